@@ -1,0 +1,17 @@
+"""Providers turn variants into DSL functions. Importing them does not import the DSL; only `source` does."""
+
+from __future__ import annotations
+
+from cubinery.variant import Variant
+from cubinery_aot.providers import native
+from cubinery_aot.providers.base import Provider
+
+PROVIDERS: dict[str, Provider] = {"native": native}
+
+
+def resolve(variant: Variant) -> list[Variant | str]:
+    """Settle a variant's `auto` keys: each result is a variant to build, or the reason why one is dropped."""
+    provider = PROVIDERS.get(variant.provider)
+    if provider is None:
+        return [f"this release has no {variant.provider} provider; it builds its own kernels, for sm_90a"]
+    return provider.resolve(variant)

@@ -1,0 +1,32 @@
+"""What a provider offers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from cubinery.variant import Variant
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A `@cute.jit` function, ready to compile."""
+
+    function: Callable[..., None]
+    #: Fake arguments by parameter name, in order. `None` marks a parameter that this variant does not have.
+    arguments: Mapping[str, Any]
+    #: Fields of `cubinery.signature.Argument` that the compiler cannot know, by argument name.
+    notes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+class Provider(Protocol):
+    def resolve(self, variant: Variant) -> list[Variant | str]:
+        """Settle the `auto` keys of a variant that `cubinery.rules` accepts, or say why the hardware cannot run it."""
+
+    def source(self, variant: Variant) -> KernelSource:
+        """The kernel of a resolved variant. Imports the DSL."""
+
+    def files(self) -> list[Path]:
+        """The source files that decide what `source` returns; the build cache is keyed on their contents."""

@@ -1,0 +1,21 @@
+"""Everything that cubinery raises on purpose."""
+
+
+class Error(Exception):
+    """The base of all of cubinery's errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """A call's arguments break a rule. Nothing was launched."""
+
+
+class NoKernelError(Error):
+    """The call is valid, but no artifact serves it."""
+
+
+class ArtifactError(Error):
+    """An artifact folder is missing, damaged or of a newer format."""
+
+
+class DriverError(Error):
+    """The CUDA driver is absent, or refused a call."""

@@ -1,0 +1,49 @@
+"""A kernel's named arguments: the contract between a provider, a launch plan and the runtime."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["tensor", "pointer", "scalar", "scratch", "stream", "resident_clusters"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Argument:
+    """One argument of a kernel's host function.
+
+    A tensor gives the plan the inputs `NAME.ptr`, `NAME.shape.I` and `NAME.stride.I` (in elements), the last two only
+    where they are symbols. Every other kind gives one input, `NAME`. The runtime itself supplies the kinds `scratch`,
+    `stream` and `resident_clusters`.
+    """
+
+    name: str
+    kind: Kind
+    dtype: str | None = None
+    #: A number is fixed. A symbol is free, but equal wherever it stands in the signature.
+    shape: tuple[int | str, ...] = ()
+    stride: tuple[int | str, ...] = ()
+    #: Of the address, in bytes.
+    align: int = 1
+    #: An absent tensor is passed as a null address with strides of 0. Its extents follow the other arguments'.
+    nullable: bool = False
+    #: Scratch, or the one element behind a pointer, must be zero when the first launch starts.
+    zeroed: bool = False
+    #: Scratch holds `unit` bytes times the product of `ceil(symbol / divisor)` over `factors`.
+    unit: int = 0
+    factors: tuple[tuple[str, int], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symbol:
+    """A run-time extent or stride: a signed integer of `bits` bits that is a multiple of `divisibility`."""
+
+    name: str
+    bits: int
+    divisibility: int = 1
+
+
+@dataclass(frozen=True)
+class Signature:
+    arguments: tuple[Argument, ...]
+    symbols: tuple[Symbol, ...]
