@@ -1,0 +1,32 @@
+"""`cubinery verify`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument(
+    "folder", metavar="[DIR]", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+@click.option("-k", "patterns", metavar="TEXT", multiple=True, help="Only artifacts whose name holds TEXT. Repeatable.")
+@click.option("-j", "--jobs", type=click.IntRange(min=1), default=4, show_default=True, help="Worker processes.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, max=86400, min_open=True),
+    default=30,
+    show_default=True,
+    help="Seconds after which one case counts as a hang.",
+)
+@click.option("--quick", is_flag=True, help="Two small cases each, as for compute-sanitizer. Records no pass.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; progress goes to standard error.")
+def verify(
+    folder: Path | None, patterns: tuple[str, ...], jobs: int, timeout: float, quick: bool, as_json: bool
+) -> None:
+    """Run every artifact for this GPU against a float64 reference, and record which passed."""
+    from cubinery_aot.verify import report
+
+    if not report.run(folder, patterns, jobs=jobs, timeout=timeout, quick=quick, as_json=as_json):
+        raise SystemExit(1)
