@@ -1,0 +1,89 @@
+"""From a manifest file to the variants that it asks for. Needs no compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from cubinery.variant import Variant
+from cubinery_aot import package
+from cubinery_aot.manifest import document
+from cubinery_aot.manifest.document import Node
+from cubinery_aot.manifest.entries import read_entries
+from cubinery_aot.manifest.expand import expand
+from cubinery_aot.manifest.values import KEYS
+
+_TOP_KEYS = ("package", "arch", "cuda", "defaults", "kernels")
+#: Top-level keys that start so are the user's own: a place for anchors.
+_OWN_PREFIXES = ("x-", ".", "_")
+_UNNAMED = {"name": "custom-kernels", "version": "0.0.0"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    path: Path
+    package: str
+    version: str
+    #: The major version of the CUDA toolchain that must build it, if it names one.
+    cuda: int | None
+    #: Each distinct variant, in the file's order, with the entries that ask for it.
+    variants: dict[Variant, tuple[str, ...]]
+    #: For every entry, the number of combinations dropped for each reason.
+    dropped: dict[str, dict[str, int]]
+
+
+def read(path: str | Path) -> Manifest:
+    """Raises `ManifestError`."""
+    path = Path(path)
+    top = _top_level(document.load(path))
+    name, version = _package(top.get("package"))
+    cuda = _cuda(top["cuda"]) if "cuda" in top else None
+    variants: dict[Variant, tuple[str, ...]] = {}
+    dropped = {}
+    for entry_name, entry in read_entries(top).items():
+        found, reasons = expand(entry_name, entry)
+        dropped[entry_name] = dict(reasons)
+        for variant in found:
+            variants[variant] = (*variants.get(variant, ()), entry_name)
+    return Manifest(path=path, package=name, version=version, cuda=cuda, variants=variants, dropped=dropped)
+
+
+def _top_level(root: Node) -> dict[str, Node]:
+    example = "`kernels: {linear: {op: gemm, dtype: bf16}}`"
+    top = root.mapping("a manifest", example)
+    for key in top:
+        if key in _TOP_KEYS or key.startswith(_OWN_PREFIXES):
+            continue
+        if key in KEYS:
+            raise root.key_place(key).error(f"{key} belongs in an entry under kernels, or under defaults.")
+        raise root.unknown_key(key, "the top of a manifest", (*_TOP_KEYS, "x-ANYTHING"))
+    if "kernels" not in top or not top["kernels"].value:
+        raise root.key_place("kernels").error(f"the manifest lists no kernels. Add some, such as {example}.")
+    return top
+
+
+def _package(node: Node | None) -> tuple[str, str]:
+    given = {}
+    if node is not None:
+        named = isinstance(node.value, str)
+        given = {"name": node} if named else node.mapping("package", "{name: acme-kernels, version: 1.2.0}")
+        for key in given:
+            if key not in _UNNAMED:
+                raise node.unknown_key(key, "package", _UNNAMED)
+
+    def parsed(key: str, parse: Callable[[str], str]) -> str:
+        try:
+            return parse(given[key].text(key)) if key in given else _UNNAMED[key]
+        except ValueError as error:
+            raise given[key].place.error(str(error)) from None
+
+    return parsed("name", package.parse_name), parsed("version", package.parse_version)
+
+
+def _cuda(node: Node) -> int:
+    typed = node.text("cuda")
+    major = typed.lower().removeprefix("cu")
+    if major not in ("12", "13"):
+        raise node.place.error(f"cuda cannot be {typed!r}. Write the major version alone: 12 or 13.")
+    return int(major)

@@ -1,0 +1,184 @@
+"""A YAML file as a tree of text, lists and mappings that remember their lines.
+
+Scalars stay text, and the key decides what they mean: to YAML itself, version 1.10 is the number 1.1.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cubinery_aot.errors import ManifestError, did_you_mean
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 20
+#: Counted as if every alias were written out.
+MAX_NODES = 200_000
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    line: int
+
+    def error(self, message: str) -> ManifestError:
+        return ManifestError(f"{self.path}:{self.line}: {message}")
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    place: Place
+    #: `None` is YAML's null.
+    value: str | list[Node] | dict[str, Node] | None
+    #: Where each of a mapping's keys stands. Keys that came through `<<` are absent.
+    written: dict[str, Place] = field(default_factory=dict)
+    size: int = 1
+
+    def items(self) -> list[Node]:
+        """The items of a list; anything else is a list of one."""
+        return self.value if isinstance(self.value, list) else [self]
+
+    def text(self, key: str) -> str:
+        if isinstance(self.value, str):
+            return self.value.strip()
+        raise self.place.error(f"{key} takes one value here, but has {self._kind()}.")
+
+    def mapping(self, what: str, example: str) -> dict[str, Node]:
+        if isinstance(self.value, dict):
+            return self.value
+        raise self.place.error(f"{what} must be a mapping, such as {example}, but is {self._kind()}.")
+
+    def key_place(self, key: str) -> Place:
+        return self.written.get(key, self.place)
+
+    def unknown_key(self, key: str, what: str, known: Collection[str]) -> ManifestError:
+        hint = " Put a space after the colon." if ":" in key else did_you_mean(key, known)
+        hint = hint or f" Its keys are {', '.join(known)}."
+        return self.key_place(key).error(f"{what} has no key {key!r}.{hint}")
+
+    def _kind(self) -> str:
+        if isinstance(self.value, str):
+            return f"the text {self.value!r}"
+        return "nothing" if self.value is None else "a list" if isinstance(self.value, list) else "a mapping"
+
+
+def load(path: Path) -> Node:
+    text = _plain_spaces(_decode(path), path)
+    try:
+        loader = _Loader(text, path)
+        documents = []
+        while loader.check_node():
+            documents.append(loader.convert(loader.get_node()))
+    except yaml.reader.ReaderError as error:
+        place = Place(path, text.count("\n", 0, error.position) + 1)
+        raise place.error(f"YAML does not allow the character U+{error.character:04X}. Remove it.") from None
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, path) from None
+    documents = [document for document in documents if document.value is not None]
+    if len(documents) > 1:
+        raise documents[1].place.error("a second YAML document starts here. Remove the `---` above it.")
+    return documents[0] if documents else Node(Place(path, 1), {})
+
+
+def _decode(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ManifestError(f"{path}: cannot read the manifest: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise ManifestError(f"{path}: a manifest may have at most {MAX_BYTES:,} bytes. Use lists as axes, or split it.")
+    if data.startswith(b"\xff\xfe") or data[1:2] == b"\0":
+        encoding = "utf-16-le"
+    elif data.startswith((b"\xfe\xff", b"\0")):
+        encoding = "utf-16-be"
+    else:
+        encoding = "utf-8"
+    # Bytes of a legacy code page do no harm in a comment. Anywhere else, `_Loader` refuses what they turn into.
+    return re.sub(r"\r\n?", "\n", data.decode(encoding, errors="replace").removeprefix("\ufeff"))
+
+
+def _plain_spaces(text: str, path: Path) -> str:
+    """Turn tabs, and the no-break spaces of pasted text, into spaces. Only a tab that indents is ambiguous."""
+    text = text.replace("\xa0", " ")
+    if indented := re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE):
+        place = Place(path, text.count("\n", 0, indented.start()) + 1)
+        raise place.error("this line is indented with a tab, which YAML does not allow. Use spaces.")
+    return text.replace("\t", " ")
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, path: Path) -> ManifestError:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+    return Place(path, line).error(
+        f"this is not valid YAML: {error.problem}{context}. "
+        "Check the indentation, that brackets and quotes are closed, and that a space follows each colon."
+    )
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._path = path
+        self._depth = 0
+        # An alias shares its anchor's node, so nothing is expanded. `None` marks a node that is being converted.
+        self._converted: dict[yaml.Node, Node | None] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise Place(self._path, self.line + 1).error(f"a manifest may be nested at most {MAX_DEPTH} deep.")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def convert(self, source: Any) -> Node:
+        place = Place(self._path, source.start_mark.line + 1)
+        if source not in self._converted:
+            self._converted[source] = None
+            self._converted[source] = self._convert(source, place)
+        node = self._converted[source]
+        if node is None:
+            raise place.error("this anchor contains an alias of itself. Remove the alias.")
+        if node.size > MAX_NODES:
+            raise place.error(f"with its aliases written out, this holds more than {MAX_NODES:,} values.")
+        return node
+
+    def _convert(self, source: yaml.Node, place: Place) -> Node:
+        if not source.tag.startswith("tag:yaml.org,2002:"):
+            raise place.error(f"a manifest takes no tags. Remove {source.tag!r}.")
+        if isinstance(source, yaml.MappingNode):
+            return self._mapping(source, place)
+        if isinstance(source, yaml.SequenceNode):
+            items = [self.convert(item) for item in source.value]
+            return Node(place, items, size=1 + sum(item.size for item in items))
+        if "\ufffd" in source.value:
+            raise place.error(f"{source.value!r} has bytes that are not UTF-8. Save the file as UTF-8.")
+        return Node(place, None if source.tag.endswith(":null") else source.value)
+
+    def _mapping(self, source: yaml.MappingNode, place: Place) -> Node:
+        merged: dict[str, Node] = {}
+        own: dict[str, Node] = {}
+        written: dict[str, Place] = {}
+        size = 1
+        for key_source, value_source in source.value:
+            key, value = self.convert(key_source), self.convert(value_source)
+            if not isinstance(key_source, yaml.ScalarNode):
+                raise key.place.error("a key must be a word. Check the brackets and braces.")
+            name = key_source.value.strip()
+            size += value.size
+            if size > MAX_NODES:
+                break
+            if key_source.tag.endswith(":merge"):
+                for base in value.items():
+                    merged = {**base.mapping("what follows `<<`", "*anchor"), **merged}
+            elif name in own:
+                raise key.place.error(f"{name!r} is already given on line {written[name].line}. Keep one of the two.")
+            else:
+                own[name], written[name] = value, key.place
+        return Node(place, {**merged, **own}, written, size)

@@ -1,0 +1,118 @@
+"""A manifest's entries, with `defaults` and `extends` applied."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from cubinery_aot.errors import did_you_mean
+from cubinery_aot.manifest.document import Node, Place
+from cubinery_aot.manifest.values import KEYS, Choice, axis
+
+Axes = dict[str, tuple[Choice, ...]]
+
+#: Counted over the whole manifest, before `auto` is settled and before anything is dropped.
+MAX_COMBINATIONS = 100_000
+_ENTRY_EXAMPLE = "{op: gemm, dtype: bf16}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    place: Place
+    axes: Axes = field(default_factory=dict)
+    configs: tuple[Axes, ...] = ({},)
+    exclude: tuple[tuple[Place, Axes], ...] = ()
+    #: The values that the entry itself lists. Each must end up in a variant.
+    listed: tuple[Choice, ...] = ()
+
+    def products(self) -> list[Axes]:
+        """The entry is the union of these products."""
+        return [{**self.axes, **config} for config in self.configs]
+
+
+def read_entries(top: dict[str, Node]) -> dict[str, Entry]:
+    """The entries under a manifest's `kernels`, in the file's order."""
+    kernels = top["kernels"]
+    nodes = kernels.mapping("kernels", f"{{linear: {_ENTRY_EXAMPLE}}}")
+    base = Entry(place=kernels.place, axes={"arch": axis("arch", top["arch"])} if "arch" in top else {})
+    if "defaults" in top and top["defaults"].value is not None:
+        base = _override(base, top["defaults"], "defaults")
+
+    entries: dict[str, Entry] = {}
+    combinations = 0
+    for name in nodes:
+        for link, parent in reversed(_lineage(name, nodes, entries).items()):
+            place = kernels.key_place(link)
+            entry = _override(base if parent is None else entries[parent], nodes[link], f"entry {link!r}", "extends")
+            entries[link] = replace(entry, place=place)
+            combinations += _count(link, entries[link])
+            if combinations > MAX_COMBINATIONS:
+                raise place.error(
+                    f"entry {link!r} brings the manifest to {combinations:,} combinations, and the limit is "
+                    f"{MAX_COMBINATIONS:,}. Shorten its lists, or pair values with configs."
+                )
+    return {name: entries[name] for name in nodes}
+
+
+def _lineage(name: str, nodes: dict[str, Node], done: dict[str, Entry]) -> dict[str, str | None]:
+    """The entry and its ancestors, as far as they are not done, each with the entry that it extends."""
+    lineage: dict[str, str | None] = {}
+    while name not in done:
+        extends = nodes[name].mapping(f"entry {name!r}", _ENTRY_EXAMPLE).get("extends")
+        if extends is None:
+            return {**lineage, name: None}
+        parent = lineage[name] = extends.text("extends")
+        if parent not in nodes:
+            raise extends.place.error(f"there is no entry {parent!r} to extend.{did_you_mean(parent, nodes)}")
+        if parent in lineage:
+            raise extends.place.error(f"extends goes in a circle: {' -> '.join([*lineage, parent])}. Remove one link.")
+        name = parent
+    return lineage
+
+
+def _count(name: str, entry: Entry) -> int:
+    if not name or not name.isprintable():
+        raise entry.place.error(f"{name!r} cannot name an entry. Use printable text, such as linear.")
+    products = entry.products()
+    for key, example in (("op", "gemm"), ("dtype", "bf16")):
+        if not all(key in axes for axes in products):
+            raise entry.place.error(f"entry {name!r} has no {key}. Add one, such as `{key}: {example}`.")
+    return sum(prod(map(len, axes.values())) for axes in products)
+
+
+def _override(base: Entry, node: Node, what: str, *other_keys: str) -> Entry:
+    """`base`, with each key that `node` gives replaced."""
+    given = node.mapping(what, _ENTRY_EXAMPLE)
+    axes = _axes(node, what, "configs", "exclude", *other_keys)
+    listed = [choice for key in axes if key in node.written for choice in axes[key]]
+
+    # A key given here beats the same key in an inherited config.
+    configs = [{key: config[key] for key in config if key not in axes} for config in base.configs]
+    if "configs" in given:
+        configs = [_axes(item, "an item of configs") for item in _items(given["configs"])]
+        if "configs" in node.written:
+            listed += [choice for config in configs for choices in config.values() for choice in choices]
+    distinct = {frozenset(config.items()): config for config in configs or [{}]}
+
+    exclude = base.exclude
+    if "exclude" in given:
+        exclude = tuple((item.place, _axes(item, "an item of exclude")) for item in _items(given["exclude"]))
+    return replace(
+        base, axes={**base.axes, **axes}, configs=tuple(distinct.values()), exclude=exclude, listed=tuple(listed)
+    )
+
+
+def _items(node: Node) -> list[Node]:
+    return [] if node.value is None else node.items()
+
+
+def _axes(node: Node, what: str, *other_keys: str) -> Axes:
+    given = node.mapping(what, "{tile: 128x128, cluster: 2x1}")
+    for key in given:
+        if key in ("entry", "params"):
+            raise node.key_place(key).error(f"{key} is for your own kernels, which are not in this release. Use op.")
+        if key in ("cuda", "package", "defaults", "kernels"):
+            raise node.key_place(key).error(f"{key} belongs at the top of the manifest, not in {what}.")
+        if key not in KEYS and key not in other_keys:
+            raise node.unknown_key(key, what, (*KEYS, *other_keys))
+    return {key: axis(key, value) for key, value in given.items() if key in KEYS}

@@ -1,0 +1,80 @@
+"""An entry's variants, and why each other combination is dropped."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import product
+
+from cubinery import rules
+from cubinery.variant import Variant
+from cubinery_aot import providers
+from cubinery_aot.manifest.entries import Entry
+from cubinery_aot.manifest.values import Choice
+
+#: What makes a key apply, for the keys that are not named after an epilogue term.
+_APPLIES_TO = {
+    "activation": "gemm_act and gemm_gated",
+    "gate_layout": "gemm_gated",
+    "sf_dtype": "gemm_amax",
+    "sf_vec_size": "gemm_amax",
+}
+
+
+def expand(name: str, entry: Entry) -> tuple[list[Variant], Counter[str]]:
+    """The distinct variants, and the number of combinations dropped for each reason."""
+    variants: dict[Variant, None] = {}
+    dropped: Counter[str] = Counter()
+    used: set[Choice] = set()
+    lost: defaultdict[Choice, Counter[str]] = defaultdict(Counter)
+    for axes in entry.products():
+        for choices in product(*axes.values()):
+            for outcome in _outcomes(entry, Variant.create(**{choice.key: choice.value for choice in choices})):
+                if isinstance(outcome, str):
+                    dropped[outcome] += 1
+                    for choice in choices:
+                        lost[choice][outcome] += 1
+                    continue
+                variants[outcome] = None
+                for choice in choices:
+                    if choice.value is None or choice.describes(outcome):
+                        used.add(choice)
+                    else:
+                        lost[choice][_why_ignored(choice, outcome)] += 1
+
+    if not variants:
+        raise entry.place.error(f"entry {name!r} gives no variant: {_commonest(dropped)}.")
+    for choice in entry.listed:
+        if choice not in used:
+            why = _commonest(lost[choice]) or f"every item of configs gives its own {choice.key}"
+            raise choice.place.error(
+                f"`{choice}` ends up in no variant of entry {name!r}: {why}. Remove it, or change what rules it out."
+            )
+    return list(variants), dropped
+
+
+def _outcomes(entry: Entry, asked: Variant) -> Iterator[Variant | str]:
+    if reason := _exclusion(entry, asked, asked) or rules.violation(asked):
+        yield reason
+        return
+    for resolved in providers.resolve(asked):
+        yield resolved if isinstance(resolved, str) else _exclusion(entry, asked, resolved) or resolved
+
+
+def _exclusion(entry: Entry, asked: Variant, resolved: Variant) -> str | None:
+    """A value in `exclude` matches what the entry asked for (which may be `auto`), or what that became."""
+    for place, axes in entry.exclude:
+        if all(any(c.describes(asked) or c.describes(resolved) for c in choices) for choices in axes.values()):
+            return f"excluded by line {place.line}"
+    return None
+
+
+def _why_ignored(choice: Choice, variant: Variant) -> str:
+    if getattr(variant, choice.key) is not None:
+        return f"the {variant.provider} provider does not offer it"
+    needs = _APPLIES_TO.get(choice.key) or f"an epilogue with {choice.key.rpartition('_')[0]}"
+    return f"{choice.key} applies only to {needs}"
+
+
+def _commonest(reasons: Counter[str]) -> str:
+    return "; also, ".join(reason for reason, _ in reasons.most_common(3))

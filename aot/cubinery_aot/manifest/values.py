@@ -1,0 +1,127 @@
+"""What each variant key's values mean, in the spellings that people use."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any
+
+from cubinery.variant import CHOICES, TERMS, TILING, Variant, spell
+from cubinery_aot.errors import did_you_mean
+from cubinery_aot.manifest.document import Node, Place
+
+KEYS = tuple(field.name for field in fields(Variant))
+
+_DTYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float4_e2m1fn_x2": "e2m1",
+    "float8_e8m0fnu": "e8m0",
+}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+#: How many extents each shape may have, and how to write it.
+_SHAPES = {
+    "tile": ((2, 3), "rows by columns, as in 128x256, or 128x256x64 with a depth"),
+    "cluster": ((2,), "blocks along the rows by blocks along the columns, as in 2x1"),
+}
+_COUNT = r"0*[1-9][0-9]{0,5}"
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """One value of one key, where the manifest lists it."""
+
+    key: str
+    #: As `Variant.create` takes it; `None` is `auto`.
+    value: Any
+    place: Place
+
+    def __str__(self) -> str:
+        return f"{self.key}: {spell(self.key, self.value)}"
+
+    def describes(self, variant: Variant) -> bool:
+        actual = getattr(variant, self.key)
+        if self.key == "tile" and self.value and actual:
+            actual = actual[: len(self.value)]
+        if self.key == "activation":
+            actual = actual or "none"
+        return actual == self.value
+
+
+def axis(key: str, node: Node) -> tuple[Choice, ...]:
+    """The distinct values that a node lists for a key."""
+    items = node.items()
+    if not items:
+        raise node.place.error(f"{key} is an empty list, which gives no variants. List a value, or remove the key.")
+    if key in _SHAPES and all(isinstance(item.value, str) and item.value.strip().isdigit() for item in items):
+        items = [node]
+    choices: dict[Any, Choice] = {}
+    for item in items:
+        value = _value(key, item)
+        choices.setdefault(value, Choice(key, value, item.place))
+    return tuple(choices.values())
+
+
+def _value(key: str, node: Node) -> Any:
+    if node.value is None and key in TILING:
+        return None
+    if node.value is None and key in ("epilogue", "activation", "ragged"):
+        typed = "none"
+    elif key in _SHAPES and isinstance(node.value, list):
+        typed = "x".join(item.text(key) for item in node.value)
+    else:
+        typed = node.text(key)
+    word = re.sub(r" ?\+ ?", "+", " ".join(typed.lower().split())).replace("-", "_")
+    try:
+        return _parse(key, word)
+    except ValueError as advice:
+        brackets = " To list several values, put them in [brackets]." if "," in word else ""
+        raise node.place.error(f"{key} cannot be {typed!r}.{advice}{brackets}") from None
+
+
+def _parse(key: str, word: str) -> Any:
+    """Raises `ValueError` with sentences of advice."""
+    if key in TILING and word == "auto":
+        return None
+    if key in _SHAPES:
+        lengths, form = _SHAPES[key]
+        extents = re.split(r" ?[x×*,] ?", word.removeprefix("(").removesuffix(")").strip())
+        if len(extents) not in lengths or not all(re.fullmatch(_COUNT, extent) for extent in extents):
+            raise ValueError(f" Write auto, or {form}.")
+        return tuple(map(int, extents))
+    if key in ("pingpong", "swap_ab"):
+        if word not in _BOOLEANS:
+            raise ValueError(" Write auto, true or false.")
+        return _BOOLEANS[word]
+    if key in ("split_k", "stages"):
+        if not re.fullmatch(_COUNT, word):
+            raise ValueError(" Write auto, or a whole number from 1 to 999999.")
+        return int(word)
+    if key == "epilogue":
+        return _terms(word)
+    return _choice(key, word)
+
+
+def _terms(word: str) -> tuple[str, ...]:
+    terms = [] if word == "none" else word.split("+")
+    for term in terms:
+        if term not in TERMS:
+            raise ValueError(f"{did_you_mean(term, TERMS)} Write none, or terms joined by +: {', '.join(TERMS)}.")
+    return tuple(term for term in TERMS if term in terms)
+
+
+def _choice(key: str, word: str) -> Any:
+    if key.endswith("dtype"):
+        word = word.removeprefix("torch.")
+        word = _DTYPES.get(word, word)
+    elif key == "arch" and (parts := re.fullmatch(r"(?:sm[_ ]?)?([0-9]+)\.?([0-9])([af]?)", word)):
+        word = f"sm_{parts[1]}{parts[2]}{parts[3] or 'a'}"
+    known = {str(choice): choice for choice in CHOICES[key]}
+    if word not in known:
+        raise ValueError(f"{did_you_mean(word, known)} It takes {', '.join(known)}.")
+    return known[word]
