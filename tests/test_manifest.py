@@ -147,7 +147,7 @@ def test_exclude_matches_what_auto_and_the_defaults_became(read):
 @pytest.mark.parametrize(
     ("key", "typed", "expected"),
     [
-        ("dtype", "[BF16, torch.bfloat16, bfloat16, ' bf16 ']", ["bf16"]),
+        ("dtype", "[BF16, torch.bfloat16, bfloat16, ' bf16 ', ｂｆ１６]", ["bf16"]),
         ("dtype", "[torch.half, Float16]", ["fp16"]),
         ("dtype", "torch.float8_e4m3fn", ["e4m3"]),
         ("out_dtype", "torch.float32", ["fp32"]),

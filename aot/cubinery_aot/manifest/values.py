@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -76,7 +77,8 @@ def _value(key: str, node: Node) -> Any:
         typed = "x".join(item.text(key) for item in node.value)
     else:
         typed = node.text(key)
-    word = re.sub(r" ?\+ ?", "+", " ".join(typed.lower().split())).replace("-", "_")
+    word = " ".join(unicodedata.normalize("NFKC", typed).lower().split())
+    word = re.sub(r" ?\+ ?", "+", word).replace("-", "_")
     try:
         return _parse(key, word)
     except ValueError as advice:

@@ -1,0 +1,105 @@
+"""From a manifest's variants to an artifact folder, compiling only what the cache lacks."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from cubinery.artifact import Artifact, Index, IndexEntry, sha256
+from cubinery.variant import Variant
+from cubinery_aot.building import cache, output, workers
+from cubinery_aot.building.cache import Compiled
+from cubinery_aot.building.progress import progress
+from cubinery_aot.errors import BuildError
+from cubinery_aot.manifest import Manifest
+from cubinery_aot.toolchain import toolchain
+
+_HASH_DIGITS = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    toolchain: dict[str, str]
+    #: The kernels now in the folder. If there is none, the folder was left as it was.
+    kernels: tuple[IndexEntry, ...]
+    #: How many of those were compiled; the rest came from the cache.
+    compiled: int
+    #: The variants left out, each with the reason.
+    failures: dict[Variant, str]
+
+
+def build(manifest: Manifest, folder: Path, *, cache_folder: Path, jobs: int, timeout: float) -> Report:
+    tools = toolchain()
+    _check_cuda(manifest, tools["cuda"])
+    output.claim(folder)
+
+    fingerprints = {name: cache.fingerprint(name, tools) for name in {v.provider for v in manifest.variants}}
+    keys = {variant: cache.key(variant, fingerprints[variant.provider]) for variant in manifest.variants}
+    cached = {variant: hit for variant, key in keys.items() if (hit := cache.get(cache_folder, key))}
+    outcomes: dict[Variant, Compiled | str] = dict(cached)
+    if missing := [variant for variant in keys if variant not in cached]:
+        finished = workers.compile_all(_import_compiler(), missing, jobs, timeout)
+        with progress(len(missing)) as advance, closing(finished):
+            for variant, outcome in finished:
+                outcomes[variant] = outcome
+                # If a source was edited meanwhile, there is no telling which version the fork read.
+                unedited = cache.fingerprint(variant.provider, tools) == fingerprints[variant.provider]
+                if isinstance(outcome, Compiled) and unedited:
+                    cache.put(cache_folder, keys[variant], outcome)
+                advance(f"{'compiled' if isinstance(outcome, Compiled) else 'failed'} {variant.name}")
+
+    kernels, contents, failures = [], {}, {}
+    for variant, entries in manifest.variants.items():
+        outcome = outcomes[variant]
+        if isinstance(outcome, str):
+            failures[variant] = outcome
+            continue
+        kernel = _index_entry(variant, entries, outcome)
+        if variant.provider == "native" and (spilled := kernel.resources.spill_bytes):
+            failures[variant] = f"it spills {spilled} bytes of registers. Choose a smaller tile, or exclude it."
+            continue
+        kernels.append(kernel)
+        contents[kernel.stem] = outcome
+
+    index = Index(folder=folder, package=manifest.package, version=manifest.version, kernels=tuple(kernels))
+    if kernels:
+        output.publish(index, contents)
+    compiled = sum(kernel.variant not in cached for kernel in kernels)
+    return Report(toolchain=tools, kernels=index.kernels, compiled=compiled, failures=failures)
+
+
+def _import_compiler() -> workers.Compile:
+    """The slow import, made once for all forks, and not at all by a build with nothing to compile."""
+    from cubinery_aot.compiler import compile_kernel
+
+    return compile_kernel
+
+
+def _check_cuda(manifest: Manifest, installed: str) -> None:
+    major = int(installed.partition(".")[0])
+    if manifest.cuda not in (None, major):
+        fix = (
+            "Install nvidia-cutlass-dsl with its cu13 extra"
+            if manifest.cuda == 13
+            else "Build in an environment without nvidia-cutlass-dsl-libs-cu13"
+        )
+        raise BuildError(
+            f"{manifest.path} says `cuda: {manifest.cuda}`, but the installed DSL compiles with CUDA {installed}. "
+            f"{fix}, or write `cuda: {major}`."
+        )
+
+
+def _index_entry(variant: Variant, entries: tuple[str, ...], compiled: Compiled) -> IndexEntry:
+    checksum = sha256(compiled.record)
+    stem = f"{variant.arch}/{variant.name}-{checksum[:_HASH_DIGITS]}"
+    artifact = Artifact.parse(compiled.record, Path(f"{stem}.json"))
+    return IndexEntry(
+        stem=stem,
+        entries=entries,
+        variant=variant,
+        resources=artifact.resources,
+        cubin_bytes=len(compiled.cubin),
+        cubin_sha256=artifact.cubin_sha256,
+        json_sha256=checksum,
+    )

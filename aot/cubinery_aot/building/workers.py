@@ -1,0 +1,99 @@
+"""Compiling each variant in a fork of its own.
+
+A symbol's name can depend on what the process compiled before, so a fork is never reused. It also keeps a compiler
+that crashes or hangs from taking other variants with it.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from cubinery.artifact import Artifact
+from cubinery.errors import Error
+from cubinery.variant import Variant
+from cubinery_aot.building.cache import Compiled
+
+Compile = Callable[[Variant], tuple[Artifact, bytes]]
+
+_LOG_TAIL_BYTES = 4000
+
+
+def compile_all(
+    compile_kernel: Compile, variants: Iterable[Variant], jobs: int, timeout: float
+) -> Generator[tuple[Variant, Compiled | str], None, None]:
+    """Each variant as it finishes, with its files or with why it failed. Closing the generator ends the workers."""
+    waiting = deque(variants)
+    running: dict[Any, _Worker] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                worker = _Worker(compile_kernel, waiting.popleft(), timeout)
+                running[worker.results] = worker
+            for ready in wait(list(running)):
+                outcome = running[ready].outcome()
+                worker = running.pop(ready)
+                worker.close()
+                yield worker.variant, outcome
+    finally:
+        for worker in running.values():
+            worker.close()
+
+
+class _Worker:
+    def __init__(self, compile_kernel: Compile, variant: Variant, timeout: float) -> None:
+        self.variant = variant
+        self._timeout = timeout
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.results, sender = multiprocessing.Pipe(duplex=False)
+        # Once only the fork holds the sending end, its death reads as the end of the pipe.
+        with sender:
+            self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(compile_kernel, sender))
+            self._process.start()
+
+    def _run(self, compile_kernel: Compile, sender: Connection) -> None:
+        # The alarm's default action ends the fork even inside native code, and even if the build was killed first.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, self._timeout)
+        self.results.close()
+        for descriptor in (1, 2):
+            os.dup2(self._log.fileno(), descriptor)
+        sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+        try:
+            artifact, cubin = compile_kernel(self.variant)
+            sender.send(Compiled(artifact.dump(), cubin))
+        except Exception as error:
+            sender.send(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
+
+    def outcome(self) -> Compiled | str:
+        try:
+            outcome = self.results.recv()
+        except (EOFError, OSError):
+            outcome = self._cause_of_death()
+        if isinstance(outcome, Compiled):
+            return outcome
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        return f"{outcome}\n{self._log.read().decode(errors='replace')}".strip()
+
+    def _cause_of_death(self) -> str:
+        self._process.join()
+        status = self._process.exitcode or 0
+        if status == -signal.SIGALRM:
+            return f"the compiler did not finish in {self._timeout:g} s. Raise --timeout if it needs longer."
+        if status == -signal.SIGKILL:
+            return "the compiler was killed. If memory ran out, lower --jobs."
+        return f"the compiler crashed ({signal.strsignal(-status) if status < 0 else f'exit status {status}'})."
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self.results.close()
+        self._log.close()

@@ -1,0 +1,146 @@
+"""`list` and `show`. They run in a deployment, so they need nothing but click."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cubinery import discovery
+from cubinery.artifact import INDEX, Artifact, Index, IndexEntry
+from cubinery.errors import ArtifactError
+from cubinery.signature import Argument
+from cubinery_aot.cli.printing import as_entry, counted, echo_json, echo_table, json_option
+from cubinery_aot.errors import did_you_mean
+from cubinery_aot.verify import record
+
+_folder_argument = click.argument(
+    "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
+)
+
+
+@click.command("list")
+@_folder_argument
+@json_option
+def list_kernels(folder: Path | None, as_json: bool) -> None:
+    """List kernels with their resource use and the GPUs on which they passed.
+
+    Without DIR: ./artifacts if it holds a build, else CUBINERY_PATH and the installed kernel wheels.
+    """
+    packages = []
+    for index in _indexes(folder):
+        passed = record.read(index.folder)
+        kernels = [_kernel_data(kernel, passed) for kernel in index.kernels]
+        packages.append({**_package_data(index), "kernels": kernels})
+    if as_json:
+        echo_json({"packages": packages})
+        return
+    for package in packages:
+        kernels = package["kernels"]
+        click.echo(
+            f"{package['package']} {package['version']}: {counted(len(kernels), 'kernel')} in {package['folder']}"
+        )
+        rows = [
+            (k["name"], k["variant"]["arch"], *k["resources"].values(), k["cubin_bytes"], _hardware(k)) for k in kernels
+        ]
+        echo_table([("name", "arch", "registers", "spills", "shared", "size", "hardware"), *rows])
+
+
+@click.command()
+@click.argument("name")
+@_folder_argument
+@json_option
+def show(name: str, folder: Path | None, as_json: bool) -> None:
+    """Describe kernels in full, and check their files.
+
+    NAME is a kernel's name, a manifest entry's name, or any part of a kernel's name. DIR is as for `list`.
+    """
+    shown = []
+    for index, kernel in _matches(name, _indexes(folder)):
+        artifact = index.artifact(kernel)
+        index.cubin(kernel)
+        data = {
+            **_package_data(index),
+            **_kernel_data(kernel, record.read(index.folder)),
+            "cubin": f"{index.folder / kernel.stem}.cubin",
+            "toolchain": artifact.toolchain,
+            "signature": asdict(artifact.signature),
+        }
+        shown.append(data)
+        if not as_json:
+            _echo_kernel(data, artifact)
+    if as_json:
+        echo_json({"kernels": shown})
+
+
+def _indexes(folder: Path | None) -> list[Index]:
+    if folder is None and Path("artifacts", INDEX).exists():
+        folder = Path("artifacts")
+    folders = discovery.folders() if folder is None else [folder]
+    if not folders:
+        raise ArtifactError("found no kernels. Run `cubinery build`, name a folder, or install a kernel wheel.")
+    return [Index.read(each) for each in folders]
+
+
+def _matches(name: str, indexes: list[Index]) -> list[tuple[Index, IndexEntry]]:
+    kernels = [(index, kernel) for index in indexes for kernel in index.kernels]
+    named = [(index, kernel) for index, kernel in kernels if name == kernel.name or name in kernel.entries]
+    if found := named or [(index, kernel) for index, kernel in kernels if name in kernel.name]:
+        return found
+    hint = did_you_mean(name, {word for _, kernel in kernels for word in (kernel.name, *kernel.entries)})
+    raise click.ClickException(f"no kernel or entry is named {name!r}.{hint} `cubinery list` prints the names.")
+
+
+def _package_data(index: Index) -> dict[str, Any]:
+    return {"package": index.package, "version": index.version, "folder": str(index.folder)}
+
+
+def _kernel_data(kernel: IndexEntry, passed: Mapping[tuple[str, str], list[str]]) -> dict[str, Any]:
+    return {
+        "name": kernel.name,
+        "entries": kernel.entries,
+        "variant": kernel.variant.keys(),
+        "resources": asdict(kernel.resources),
+        "cubin_bytes": kernel.cubin_bytes,
+        "cubin_sha256": kernel.cubin_sha256,
+        "verified_on": passed.get((kernel.cubin_sha256, kernel.json_sha256), []),
+    }
+
+
+def _hardware(data: dict[str, Any]) -> str:
+    return f"passed on {', '.join(data['verified_on'])}" if data["verified_on"] else "not run"
+
+
+def _echo_kernel(data: dict[str, Any], artifact: Artifact) -> None:
+    used = artifact.resources
+    click.echo(data["name"])
+    facts = [
+        ("package", f"{data['package']} {data['version']}"),
+        ("entries", ", ".join(data["entries"])),
+        ("variant", as_entry(artifact.variant)),
+        (
+            "resources",
+            f"{used.registers} registers, {used.spill_bytes} bytes spilled, {used.shared_bytes} bytes shared",
+        ),
+        ("cubin", f"{data['cubin']} ({data['cubin_bytes']} bytes)"),
+        ("sha256", data["cubin_sha256"]),
+        ("toolchain", ", ".join(f"{tool} {version}" for tool, version in artifact.toolchain.items())),
+        ("hardware", _hardware(data)),
+        ("arguments", ""),
+    ]
+    echo_table(facts, "  ")
+    echo_table([(a.name, a.kind, a.dtype or "", _traits(a)) for a in artifact.signature.arguments], "    ")
+
+
+def _traits(argument: Argument) -> str:
+    traits = [
+        argument.shape and f"shape ({', '.join(map(str, argument.shape))})",
+        argument.stride and f"stride ({', '.join(map(str, argument.stride))})",
+        argument.align > 1 and f"align {argument.align}",
+        argument.nullable and "nullable",
+        argument.zeroed and "zeroed",
+    ]
+    return ", ".join(str(trait) for trait in traits if trait)
