@@ -17,9 +17,10 @@ ATTRIBUTE_BYTES = 64
 
 #: What the caller is told for each kind of guard.
 GUARDS = {
-    "division": "the kernel's host function divides by zero, or overflows a division, for these arguments",
-    "trap": "the kernel's host function rejects these arguments",
-    "loop": "a loop in the kernel's host function runs longer for these arguments than a launch plan can follow",
+    "division": "the kernel's host function divides by zero, or overflows a division",
+    "trap": "the kernel's host function rejects the call",
+    "shared_memory": "a launch asks for less shared memory than its kernel uses, or for more than the GPU has",
+    "loop": "a loop in the kernel's host function runs longer than a launch plan can follow",
 }
 
 

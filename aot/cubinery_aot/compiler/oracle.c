@@ -1,0 +1,52 @@
+/* Stands in for the CUDA runtime under a kernel's native host code, and hands each launch to Python.
+ *
+ * PARAMETERS and ARGUMENTS are defined on the command line: the host function's C types, and its arguments as members
+ * of `values`. */
+
+#include <setjmp.h>
+#include <signal.h>
+#include <stdint.h>
+#include <string.h>
+
+typedef union {
+    uint64_t integer;
+    float f32;
+    double f64;
+} Scalar;
+typedef void (*Recorder)(const void *config, const char *kernel, void **params);
+
+static Recorder recorder;
+static sigjmp_buf escape;
+
+int _cudaLaunchKernelEx(const void *config, const char *kernel, void **params) {
+    recorder(config, kernel, params);
+    return 0;
+}
+
+/* A kernel's handle is its name, which the caller keeps only on its stack. */
+int _cudaLibraryGetKernel(char **kernel, void *library, const char *name) { return !(*kernel = strdup(name)); }
+int _cudaLibraryLoadData(void **library) { return *library = 0, 0; }
+int _cudaGetDevice(int *device) { return *device = 0; }
+int _cudaDeviceGetAttribute(int *value) { return *value = 0; }
+int _cuKernelGetAttribute(int *value) { return *value = 0; }
+int _cudaFuncSetAttribute(void) { return 0; }
+int _cudaKernelSetAttributeForDevice(void) { return 0; }
+
+static void on_fault(int number) { siglongjmp(escape, 1); }
+
+/* Returns the host function's result, or -1 if it divided by zero or trapped. */
+int oracle_run(int (*host)(PARAMETERS), const Scalar *values, Recorder record) {
+    static const int faults[] = {SIGFPE, SIGILL, SIGTRAP};
+    enum { COUNT = sizeof faults / sizeof *faults };
+    struct sigaction ours = {.sa_handler = on_fault}, theirs[COUNT];
+    int result;
+
+    recorder = record;
+    for (int i = 0; i < COUNT; i++) sigaction(faults[i], &ours, &theirs[i]);
+    if (sigsetjmp(escape, 1))
+        result = -1;
+    else
+        result = host(ARGUMENTS);
+    for (int i = 0; i < COUNT; i++) sigaction(faults[i], &theirs[i], 0);
+    return result;
+}

@@ -1,0 +1,168 @@
+"""Compares a launch plan with the compiler's own native host code. Needs gcc, and no GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import random
+import struct
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cutlass.compiler import ArtifactType, CompiledMlirArtifact, CuteCompiler
+
+from cubinery.errors import ArgumentError
+from cubinery.plan import Launch, Plan
+from cubinery.plan_records import ATTRIBUTE_BYTES, Field, field_bytes
+from cubinery.signature import Signature
+from cubinery_aot.compiler import Compiled
+from cubinery_aot.errors import BuildError
+
+_CONFIG = struct.Struct("<6I3QI")
+_ATTRIBUTE = struct.Struct(f"<I4x{ATTRIBUTE_BYTES}s")
+_Recorder = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
+_FLOATS = (0.0, -0.0, 1.0, -1.0, 0.1, 1e-42, 3e38, -1e39, math.inf, math.nan)
+
+
+def check_plan(compiled: Compiled, trials: int = 1000, seed: int = 0) -> int:
+    """Raise `BuildError` unless the plan and the native code agree on random arguments.
+
+    Returns how many sets were compared. One that the plan refuses is not, because the native code may never return.
+    """
+    host = NativeHost(compiled)
+    rng = random.Random(seed)
+    compared = 0
+    for _ in range(trials):
+        inputs = draw_inputs(compiled.signature, rng)
+        try:
+            planned = compiled.plan.evaluate(inputs)
+        except ArgumentError:
+            continue
+        if difference := next(_differences(compiled.plan, planned, host.run(inputs)), None):
+            raise BuildError(f"the launch plan differs from the compiler's host code: {difference}, for {inputs}")
+        compared += 1
+    return compared
+
+
+def draw_inputs(signature: Signature, rng: random.Random) -> dict[str, Any]:
+    """Random inputs that the signature allows."""
+    # Most sets are tame, since one wild value often makes the plan refuse the whole set.
+    wildness = rng.choice((0, 0.1, 0.5))
+
+    def integer(bits: int, multiple: int = 1) -> int:
+        most = ((1 << bits) - 1) // multiple
+        if rng.random() >= wildness:
+            return min(rng.randint(1, 1 << rng.randint(1, 13)), most) * multiple
+        power = 1 << rng.randrange(bits)
+        return min(rng.choice((0, 1, most, power - 1, power, power + 1, rng.randint(0, power))), most) * multiple
+
+    symbols = {symbol.name: integer(symbol.bits - 1, symbol.divisibility) for symbol in signature.symbols}
+    inputs: dict[str, Any] = {}
+    for argument in signature.arguments:
+        name, dtype = argument.name, argument.dtype or ""
+        absent = argument.nullable and rng.random() < 0.4
+        address = 0 if absent else rng.randrange(1, (1 << rng.choice((32, 47, 64))) // argument.align) * argument.align
+        if argument.kind == "tensor":
+            inputs[f"{name}.ptr"] = address
+            for part, dims in (("shape", argument.shape), ("stride", argument.stride)):
+                for axis, dim in enumerate(dims):
+                    if isinstance(dim, str):
+                        inputs[f"{name}.{part}.{axis}"] = 0 if absent and part == "stride" else symbols[dim]
+        elif argument.kind == "resident_clusters":
+            inputs[name] = rng.randint(1, 300)
+        elif argument.kind != "scalar":
+            inputs[name] = address
+        elif dtype.startswith("fp"):
+            inputs[name] = rng.choice(_FLOATS) if rng.random() < wildness else rng.uniform(-100, 100)
+        elif dtype == "bool":
+            inputs[name] = rng.getrandbits(1)
+        else:
+            bits, signed = int(dtype.removeprefix("u").removeprefix("int")), dtype.startswith("int")
+            value = integer(bits - signed)
+            inputs[name] = ~value if signed and rng.random() < wildness else value
+    return inputs
+
+
+class NativeHost:
+    """The compiler's host code for a kernel, linked to a recorder in place of the CUDA runtime."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled = compiled
+        # Compiling consumes an artifact, so this works on a copy.
+        lowered = CompiledMlirArtifact.from_bitcode(compiled.lowered.get_bitcode())
+        lowered.metadata = compiled.lowered.metadata
+        code = CuteCompiler().compile_to(lowered, ArtifactType.Object).get_data()
+        # LLVM passes a struct as its scalars, one by one.
+        kinds = [
+            (("float", "f32") if item.bits == 32 else ("double", "f64")) if item.is_float else ("uint64_t", "integer")
+            for item in compiled.inputs
+        ]
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "host.o").write_bytes(code)
+            _gcc(
+                "-DPARAMETERS=" + ",".join(c_type for c_type, _ in kinds),
+                "-DARGUMENTS=" + ",".join(f"values[{i}].{member}" for i, (_, member) in enumerate(kinds)),
+                *("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic", "-o", folder / "host.so"),
+                *(Path(__file__).with_suffix(".c"), folder / "host.o"),
+            )
+            self._library = ctypes.CDLL(str(folder / "host.so"))
+        handle = ctypes.byref(ctypes.c_void_p())
+        if self._library.cuda_init(handle) or self._library.cuda_load(handle):
+            raise BuildError("the compiler's host code did not load")
+        self._host = self._library[compiled.lowered.metadata[0].symbol_name]
+
+    def run(self, inputs: Mapping[str, Any]) -> list[Launch] | None:
+        """The launches, in which undefined bytes hold anything. `None` if the host function fails."""
+        launches = []
+
+        def record(config: int, name: bytes, pointers: Any) -> None:
+            *sizes, shared, stream, table, count = _CONFIG.unpack(ctypes.string_at(config, _CONFIG.size))
+            kernel = self._compiled.cubin.kernels[name.decode()]
+            params = b""
+            for number, (offset, size) in enumerate(zip(kernel.param_offsets, kernel.param_sizes, strict=True)):
+                params = params.ljust(offset, b"\0") + ctypes.string_at(pointers[number], size)
+            attributes = tuple(_ATTRIBUTE.iter_unpack(ctypes.string_at(table, count * _ATTRIBUTE.size)))
+            grid, block, places = tuple(sizes[:3]), tuple(sizes[3:]), (kernel.param_offsets, kernel.param_sizes)
+            launches.append(Launch(name.decode(), grid, block, shared, stream, attributes, params, *places))
+
+        values = b""
+        for name, bits, is_float in self._compiled.inputs:
+            scalar = (ctypes.c_float if bits == 32 else ctypes.c_double) if is_float else ctypes.c_uint64
+            values += bytes(scalar(inputs[name] if is_float else inputs[name] % (1 << bits))).ljust(8, b"\0")
+        return None if self._library.oracle_run(self._host, values, _Recorder(record)) else launches
+
+
+def _gcc(*arguments: str | Path) -> None:
+    try:
+        subprocess.run(["gcc", *arguments], check=True, capture_output=True, text=True)
+    except FileNotFoundError as error:
+        raise BuildError("checking a launch plan needs gcc on PATH. Install it.") from error
+    except subprocess.CalledProcessError as error:
+        raise BuildError(f"gcc could not link the compiler's host code:\n{error.stderr}") from error
+
+
+def _differences(plan: Plan, planned: list[Launch], native: list[Launch] | None) -> Iterator[str]:
+    def differing(uses: Iterable[Iterable[Field]], ours: bytes, theirs: bytes) -> list[int]:
+        """Of the bytes that are defined in every one of these uses of a kernel or an attribute."""
+        defined = [{at + i for at, node in use for i in range(field_bytes(plan.nodes[node]))} for use in uses]
+        return sorted(at for at in set.intersection(*defined) if ours[at] != theirs[at])
+
+    if native is None or len(native) != len(planned):
+        yield f"it has {len(planned)} launches, and the host code " + ("fails" if native is None else f"{len(native)}")
+        return
+    for number, (ours, theirs) in enumerate(zip(planned, native, strict=True)):
+        for part in ("kernel", "grid", "block", "shared_bytes", "stream"):
+            if getattr(ours, part) != getattr(theirs, part):
+                yield f"launch {number} has the {part} {getattr(ours, part)}, not {getattr(theirs, part)}"
+        steps = [step for step in plan.steps if step.kernel == ours.kernel]
+        if [key for key, _ in ours.attributes] != [key for key, _ in theirs.attributes]:
+            yield f"launch {number} has other attributes"
+        for (key, value), (_, expected) in zip(ours.attributes, theirs.attributes, strict=False):
+            if differing((use for step in steps for k, use in step.attributes if k == key), value, expected):
+                yield f"launch {number} has another value for attribute {key}"
+        if offsets := differing((step.fields for step in steps), ours.params, theirs.params):
+            yield f"launch {number} has other parameter bytes at {offsets}"
