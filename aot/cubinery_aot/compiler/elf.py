@@ -6,6 +6,7 @@ import io
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from elftools.elf.elffile import ELFFile
 
@@ -55,7 +56,7 @@ def read_fatbin(constants: Iterable[bytes]) -> Cubin:
 
 def read_cubin(data: bytes) -> Cubin:
     elf = ELFFile(io.BytesIO(data))
-    sections = {section.name: section for section in elf.iter_sections()}
+    sections: dict[str, Any] = {section.name: section for section in elf.iter_sections()}
 
     def records(name: str) -> list[tuple[int, bytes]]:
         return list(_records(sections[name].data())) if name in sections else []

@@ -164,7 +164,7 @@ class Graph:
         return None
 
     def _move_bits(self, op: str, source: int, constant: int) -> int:
-        """A chain of constant shifts and masks is one shift and one mask. A TMA descriptor's address is such a chain."""
+        """A chain of constant shifts and masks is one shift and one mask. TMA descriptors have many."""
         bits = self.bits(source)
         chain = [(op, constant)]
         while self.nodes[source][0] in ("and", "shl", "lshr"):

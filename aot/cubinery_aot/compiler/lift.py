@@ -214,6 +214,8 @@ class _Lifter:
                 else graph.resize(as_node(graph, source, bits), bits)
             )
         if op in ARITHMETIC:
+            if halves := {"f16", "bf16"} & {*instruction.operand_types, instruction.result_type}:
+                raise UnliftableError(f"computes with the type {min(halves)}")
             kinds = [layout(text) for text in instruction.operand_types]
             nodes = [as_node(graph, value, kind.bits) for value, kind in zip(operands, kinds, strict=True)]
             for fault in division_faults(graph, op, *nodes) if op in DIVISIONS else ():
@@ -268,7 +270,7 @@ class _Lifter:
             for offset, scalar in kind.scalars():
                 data = splice(data, offset, to_bytes(self.graph.const(scalar.bits, 0), scalar.size))
             return from_bytes(self.graph, data, kind)
-        if not kind.bits:
+        if not kind.bits or instruction.attributes["value"] is None:
             raise UnliftableError(f"uses a constant of the type {instruction.result_type}")
         return self.graph.const(kind.bits, instruction.attributes["value"])
 
@@ -322,7 +324,7 @@ class _Lifter:
 
     def _is_shared_memory_error(self, message: Value) -> bool:
         text = self.module.strings.get(message.symbol, b"") if isinstance(message, Global) else b""
-        return b"kernel '@" in text and b"shared memory" in text
+        return text.lstrip().startswith(b"Error: ") and b"shared memory" in text
 
     def _launch(self, config: Value, handle: Value, params: Value, state: _State) -> Step:
         graph = self.graph

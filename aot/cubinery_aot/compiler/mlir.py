@@ -128,9 +128,9 @@ def layout(text: str) -> Type:
     text = text.strip().removeprefix("!llvm.")
     if re.fullmatch(r"ptr(<\d+>)?", text):
         return Type(8, 8, 64)
-    if text in ("i1", "i8", "i16", "i32", "i64", "f32", "f64"):
-        size = (int(text[1:]) + 7) // 8
-        return Type(size, size, int(text[1:]), text[0] == "f")
+    if match := re.fullmatch(r"(i|f|bf)(1|8|16|32|64)", text):
+        size = (int(match[2]) + 7) // 8
+        return Type(size, size, int(match[2]), match[1] != "i")
     if match := re.fullmatch(r"array<(\d+) x (.*)>", text):
         count, item = int(match[1]), layout(match[2])
         return Type(count * item.size, item.align, members=tuple((i * item.size, item) for i in range(count)))

@@ -1,0 +1,233 @@
+import contextlib
+import copy
+import json
+import math
+import pickle
+import random
+import struct
+
+import pytest
+
+from cubinery.errors import ArgumentError
+from cubinery.plan import LaunchShape, Plan
+from plan_support import patched, random_inputs, random_nodes, storing
+
+#: `first(p, 2 * m)` if `p` is not null, then `second(q, alpha)` on `m / n` blocks.
+RECORD = {
+    "nodes": [
+        ["input", 64, "p"],
+        ["input", 64, "q"],
+        ["input", 32, "m"],
+        ["input", 32, "n"],
+        ["float_input", 32, "alpha"],
+        ["const", 64, 0],
+        ["const", 32, 0],
+        ["const", 32, 1],
+        ["const", 32, 2],
+        ["const", 1, 1],
+        ["eq", 1, 0, 5],
+        ["xor", 1, 10, 9],
+        ["eq", 1, 3, 6],
+        ["sdiv", 32, 2, 3],
+        ["mul", 32, 2, 8],
+    ],
+    "guards": [["division", 12]],
+    "steps": [
+        {
+            "kernel": "first",
+            "condition": 11,
+            "grid": [8, 7, 7],
+            "block": [8, 7, 7],
+            "shared_bytes": 6,
+            "attributes": [[4, [[0, 8], [4, 7], [8, 7]]]],
+            "param_offsets": [0, 8],
+            "param_sizes": [8, 4],
+            "fields": [[0, 0], [8, 14]],
+        },
+        {
+            "kernel": "second",
+            "condition": 9,
+            "grid": [13, 7, 7],
+            "block": [3, 7, 7],
+            "shared_bytes": 2,
+            "attributes": [],
+            "param_offsets": [8, 16],
+            "param_sizes": [8, 8],
+            "fields": [[8, 1], [20, 4]],
+        },
+    ],
+    "stream": "stream",
+}
+INPUTS = {"p": 0x1000, "q": 0x2000, "m": 7, "n": 2, "alpha": 0.5, "stream": 9}
+
+
+@pytest.fixture
+def plan():
+    return Plan.from_json(RECORD)
+
+
+def test_evaluate(plan):
+    first, second = plan.evaluate(INPUTS)
+    assert first[:5] == ("first", (2, 1, 1), (2, 1, 1), 0, 9)
+    assert first.attributes == ((4, struct.pack("<3I52x", 2, 1, 1)),)
+    assert first.params == struct.pack("<QI", 0x1000, 14)
+    assert second[:6] == ("second", (3, 1, 1), (2, 1, 1), 7, 9, ())
+    assert second[6:] == (struct.pack("<8xQ4xf", 0x2000, 0.5), (8, 16), (8, 8))
+    assert plan.evaluate({**INPUTS, "p": 0}) == [second]
+
+
+def test_static_description(plan):
+    assert plan.inputs == ("p", "q", "m", "n", "alpha", "stream")
+    assert plan.launches == (
+        LaunchShape("first", (2, 1, 1), (2, 1, 1), 0),
+        LaunchShape("second", (1, 1, 1), None, None),
+    )
+
+
+def test_round_trips(plan):
+    plan.specialise(["q"])
+    assert json.loads(json.dumps(plan.to_json())) == RECORD
+    assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+def test_a_guard_refuses_on_both_paths(plan):
+    for evaluate in (plan.evaluate, plan.specialise(["q"])):
+        with pytest.raises(ArgumentError, match="divides by zero"):
+            evaluate({**INPUTS, "n": 0})
+
+
+@pytest.mark.parametrize(("alpha", "stored"), [(1e39, math.inf), (-1e39, -math.inf), (3.4e38, 3.4e38), (2, 2.0)])
+def test_a_float_overflows_to_infinity(plan, alpha, stored):
+    inputs = {**INPUTS, "alpha": alpha}
+    for launches in (plan.evaluate(inputs), patched(plan, inputs, ["alpha"]), patched(plan, inputs, [])):
+        assert launches[1].params[20:] == struct.pack("<f", stored)
+
+
+@pytest.mark.parametrize(("p", "varying"), [(0, ["q", "alpha"]), (0x1000, ["alpha", "unused", "p", "q"])])
+def test_patch_follows_the_launches_that_happen(plan, p, varying):
+    inputs = {**INPUTS, "p": p, "unused": 1}
+    assert patched(plan, inputs, varying, nonnull=["p", "q"]) == plan.evaluate(inputs)
+
+
+def test_patch_writes_only_what_varies(plan):
+    buffers = [bytearray(b"." * 12), bytearray(b"." * 24)]
+    plan.specialise(["q"])(INPUTS).patch(buffers, 0x4141414141414141)
+    assert buffers == [b"." * 12, b"........AAAAAAAA........"]
+
+
+@pytest.mark.parametrize("name", ["p", "m", "n"])
+def test_a_configuration_cannot_vary(plan, name):
+    with pytest.raises(ValueError, match=f"'{name}' cannot vary"):
+        plan.specialise([name])
+
+
+def test_specialise_compiles_once(plan):
+    assert plan.specialise(["p"], {"p"}) is plan.specialise(("p",), ["p"])
+
+
+def test_names_stay_text():
+    name = "'\"]); raise SystemExit #\n{0}"
+    plan = Plan.from_json(json.loads(json.dumps(RECORD).replace('"q"', json.dumps(name)).replace("first", "a'b")))
+    inputs = {**INPUTS, name: 5}
+    assert patched(plan, inputs, [name]) == patched(plan, inputs, []) == plan.evaluate(inputs)
+    assert plan.evaluate(inputs)[0].kernel == "a'b"
+
+
+@pytest.mark.parametrize(
+    ("op", "bits", "operands", "expected"),
+    [
+        ("sdiv", 32, (-7, 2), -3),
+        ("srem", 32, (-7, 2), -1),
+        ("srem", 32, (7, -2), 1),
+        ("udiv", 32, (-1, 2), 2**31 - 1),
+        ("udiv", 32, (5, 0), 0),
+        ("mul", 32, (2**16, 2**16 + 1), 2**16),
+        ("ashr", 32, (-8, 1), -4),
+        ("ctlz", 32, (0,), 32),
+        ("ceil_log2", 32, (5,), 3),
+        # Rounding to a double first would land on a tie, and round down.
+        ("sitofp", 32, (2**60 + 2**36 + 1,), 0x5D800001),
+    ],
+)
+def test_operations(op, bits, operands, expected):
+    nodes = [("input", 64 if op == "sitofp" else bits, str(i)) for i in range(len(operands))]
+    plan = storing([*nodes, (op, bits, *range(len(nodes)))], [len(nodes)])
+    (launch,) = plan.evaluate({str(i): value for i, value in enumerate(operands)})
+    assert launch.params == struct.pack("<i", expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_fast_path_agrees_with_evaluate(seed):
+    rng = random.Random(seed)
+    for _ in range(40):
+        nodes = random_nodes(rng, 120)
+        plan = storing(nodes, range(len(nodes)))
+        varying = rng.sample(plan.inputs[:-1], rng.randrange(5))
+        for _ in range(10):
+            inputs = random_inputs(rng)
+            assert patched(plan, inputs, varying) == plan.evaluate(inputs)
+
+
+def test_repeated_squaring_stays_small():
+    plan = storing([("input", 64, "x"), *(("mul", 64, i, i) for i in range(300))], [300])
+    assert patched(plan, {"x": 3}, ["x"])[0].params == pow(3, 2**300, 2**64).to_bytes(8, "little")
+
+
+def replaced(path, value):
+    record = target = copy.deepcopy(RECORD)
+    for key in path[:-1]:
+        target = target[key]
+    target[path[-1]] = value
+    return record
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "fault"),
+    [
+        (("nodes", 14, 0), "pow", "unknown operation"),
+        (("nodes", 13, 2), 14, "earlier node"),
+        (("nodes", 13, 2), -1, "earlier node"),
+        (("nodes", 13, 2), 2.0, "earlier node"),
+        (("nodes", 13, 2), 0, "wrong widths"),
+        (("nodes", 13), ["sdiv", 32, 2], "number of operands"),
+        (("nodes", 7, 2), "1", "not a constant"),
+        (("nodes", 7, 2), True, "not a constant"),
+        (("nodes", 7, 2), 2**32, "not a constant"),
+        (("nodes", 7, 1), 10**9, "a width"),
+        (("guards", 0, 0), "other", "unknown guard"),
+        (("steps", 0, "fields", 1, 0), 9, "outside the parameters"),
+        (("steps", 0, "fields", 1, 0), 12, "outside the parameters"),
+        (("steps", 0, "fields", 1, 0), 4, "overlaps"),
+        (("steps", 1, "fields", 0, 0), 0, "outside the parameters"),
+        (("steps", 0, "attributes", 0, 1, 2, 0), 62, "outside the parameters"),
+        (("steps", 0, "param_sizes", 1), 2**40, "misplaced parameter"),
+        (("steps", 0, "grid"), [7, 7], "three 32-bit extents"),
+        (("steps", 0, "extra"), 1, "extra"),
+        (("steps",), None, "invalid launch plan"),
+    ],
+)
+def test_from_json_refuses(path, value, fault):
+    with pytest.raises(ValueError, match=fault):
+        Plan.from_json(replaced(path, value))
+
+
+def test_any_damage_is_refused_or_harmless():
+    def paths(value, path=()):
+        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        for key, item in items:
+            yield (*path, key)
+            yield from paths(item, (*path, key))
+
+    accepted = 0
+    for path in paths(RECORD):
+        for value in (None, True, -1, 0, 3, 1.5, 2**70, "", "p", [], [[]], {}, {"a": 1}):
+            try:
+                plan = Plan.from_json(replaced(path, value))
+            except ValueError:
+                continue
+            inputs = dict.fromkeys(plan.inputs, 3)
+            with contextlib.suppress(ArgumentError):
+                assert patched(plan, inputs, []) == plan.evaluate(inputs)
+            assert len(plan.launches) == len(plan.steps)
+            accepted += 1
+    assert accepted
