@@ -48,7 +48,7 @@ OPS = {
     "sub": Op("ww", _same, "{0} - {1}"),
     "mul": Op("ww", _same, "{0} * {1}"),
     "udiv": Op("uu", _same, "{0} // {1} if {1} else 0"),
-    "urem": Op("uu", _same, "{0} % {1} if {1} else 0"),
+    "urem": Op("uu", _same, "{0} % {1} if {1} else {0}"),
     "sdiv": Op("ss", _same, "{0} // {1} if {0} >= 0 and {1} > 0 else divide({0}, {1})"),
     "srem": Op("ss", _same, "{0} % {1} if {0} >= 0 and {1} > 0 else {0} - divide({0}, {1}) * {1}"),
     "and": Op("ww", _same, "{0} & {1}"),

@@ -80,6 +80,11 @@ def read_module(bitcode: bytes, function: str) -> Module:
     return module
 
 
+def module_text(bitcode: bytes) -> str:
+    with ir.Context():
+        return str(ir.Module.parse(bitcode))
+
+
 def _blocks(function: Any) -> Iterator[Block]:
     # The DSL overloads `==` on values, so they are known by their printed names.
     names = ir.AsmState(function)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import random
+import re
 import struct
 import subprocess
 import tempfile
@@ -19,6 +20,7 @@ from cubinery.plan import Launch, Plan
 from cubinery.plan_records import ATTRIBUTE_BYTES, Field, field_bytes
 from cubinery.signature import Signature
 from cubinery_aot.compiler import Compiled
+from cubinery_aot.compiler.mlir import module_text
 from cubinery_aot.errors import BuildError
 
 _CONFIG = struct.Struct("<6I3QI")
@@ -91,8 +93,9 @@ class NativeHost:
 
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
-        # Compiling consumes an artifact, so this works on a copy.
-        lowered = CompiledMlirArtifact.from_bitcode(compiled.lowered.get_bitcode())
+        # The DSL leaves signed overflow undefined, where a plan wraps. Without these flags, the native code wraps too.
+        text = re.sub(r" overflow<[a-z, ]*>", "", module_text(compiled.lowered.get_bitcode()))
+        lowered = CompiledMlirArtifact.from_textual_form(text.encode())
         lowered.metadata = compiled.lowered.metadata
         code = CuteCompiler().compile_to(lowered, ArtifactType.Object).get_data()
         # LLVM passes a struct as its scalars, one by one.

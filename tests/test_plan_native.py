@@ -1,0 +1,53 @@
+"""The plans of our own kernels, against the compiler's host code."""
+
+import random
+from pathlib import Path
+
+import pytest
+
+from cubinery.artifact import Artifact, sha256
+from cubinery.variant import Variant
+from cubinery_aot.compiler import compile_kernel, compile_source
+from cubinery_aot.compiler.oracle import check_plan, draw_inputs
+from cubinery_aot.providers import PROVIDERS, resolve
+from cubinery_aot.toolchain import toolchain
+from plan_support import patched
+
+VARIANTS = {
+    "plain": {"op": "gemm", "dtype": "bf16", "cluster": (2, 1)},
+    "terms": {"op": "gemm", "dtype": "fp16", "layout": "mnm", "epilogue": ("c", "rowvec_bias"), "scheduler": "dynamic"},
+    "gated": {
+        "op": "gemm_gated",
+        "dtype": "bf16",
+        "gate_layout": "concat",
+        "ragged": "m+gather",
+        "epilogue": ("preact",),
+    },
+    "square sum": {"op": "gemm_sq_reduce", "dtype": "e4m3"},
+    "block scaled": {"op": "gemm_amax", "dtype": "e2m1"},
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_native_plan(name):
+    variant = resolve(Variant.create(**VARIANTS[name], tile=(128, 128)))[0]
+    compiled = compile_source(PROVIDERS["native"].source(variant), variant.arch)
+    assert check_plan(compiled, trials=500) == 500
+
+    # As the runtime calls it: the scalars and the addresses that are not null vary.
+    rng = random.Random(0)
+    for _ in range(20):
+        inputs = draw_inputs(compiled.signature, rng)
+        kinds = {"tensor": "{}.ptr", "pointer": "{}", "scratch": "{}"}
+        names = [kinds[item.kind].format(item.name) for item in compiled.signature.arguments if item.kind in kinds]
+        addresses = [name for name in names if inputs[name]]
+        scalars = [item.name for item in compiled.signature.arguments if item.kind == "scalar"]
+        assert patched(compiled.plan, inputs, addresses + scalars, addresses) == compiled.plan.evaluate(inputs)
+
+
+def test_compile_kernel_gives_an_artifact_that_can_be_stored():
+    (variant,) = resolve(Variant.create(**VARIANTS["plain"], tile=(128, 128)))
+    artifact, cubin = compile_kernel(variant)
+    assert Artifact.parse(artifact.dump(), Path("kernel.json")) == artifact
+    assert (artifact.variant, artifact.cubin_sha256, artifact.toolchain) == (variant, sha256(cubin), toolchain())
+    assert [launch.cluster for launch in artifact.plan.launches] == [(2, 1, 1)]
