@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -25,11 +26,31 @@ from cubinery_aot.bench.suites import SUITES
 @click.option("-k", "patterns", metavar="TEXT", multiple=True, help="Only rows whose name holds TEXT. Repeatable.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Also write JSON to this file.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; the table goes to standard error.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, max=86400, min_open=True),
+    default=120,
+    show_default=True,
+    help="Seconds after which one row counts as a hang.",
+)
 def bench(
-    folder: Path | None, suites: tuple[str, ...], patterns: tuple[str, ...], output: Path | None, as_json: bool
+    folder: Path | None,
+    suites: tuple[str, ...],
+    patterns: tuple[str, ...],
+    output: Path | None,
+    as_json: bool,
+    timeout: float,
 ) -> None:
     """Race the library's public calls against cuBLAS and torch on this GPU."""
     from cubinery_aot.bench import report
 
-    if not report.run(folder, suites, patterns, output=output, as_json=as_json):
+    tasks = [
+        (suite, problem)
+        for suite in dict.fromkeys(suites)
+        for problem in SUITES[suite]
+        if not patterns or any(pattern in problem.name for pattern in patterns)
+    ]
+    if not tasks:
+        raise click.UsageError(f"no row of {', '.join(suites)} has {' or '.join(patterns)} in its name")
+    if not report.run(tasks, partial(report.start, folder), timeout=timeout, output=output, as_json=as_json):
         raise SystemExit(1)

@@ -12,12 +12,12 @@ EXPERT_LAYERS = ((1536, 2048), (2048, 768))
 
 @dataclass(frozen=True)
 class Problem:
-    #: The function of `contests` that sets the race up.
+    #: The method of `Contests` that sets the race up.
     kind: str
     m: int
     n: int
     k: int
-    #: What that function varies: a layout, a format, a spread of tokens.
+    #: What that method varies: a layout, a format, a spread of tokens.
     form: str = ""
     #: A part of the suite that has a mean of its own.
     part: str = ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -26,7 +27,9 @@ def verify(
     folder: Path | None, patterns: tuple[str, ...], jobs: int, timeout: float, quick: bool, as_json: bool
 ) -> None:
     """Run every artifact for this GPU against a float64 reference, and record which passed."""
+    import cubinery
     from cubinery_aot.verify import report
 
-    if not report.run(folder, patterns, jobs=jobs, timeout=timeout, quick=quick, as_json=as_json):
+    indexes, start = cubinery.load(folder).indexes, partial(report.start, folder, quick)
+    if not report.run(indexes, start, patterns, jobs=jobs, timeout=timeout, record_passes=not quick, as_json=as_json):
         raise SystemExit(1)

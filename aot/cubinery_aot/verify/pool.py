@@ -144,6 +144,8 @@ def describe(error: BaseException) -> str:
     """Our own errors explain themselves. Any other gets its type and the place that raised it."""
     if isinstance(error, Error):
         return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        return "torch is not installed. `pip install 'cubinery[torch]'` adds it."
     frames = traceback.extract_tb(error.__traceback__)
     places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames[-4:]]
     message = " ".join(str(error).strip().splitlines()[:2])[:400]

@@ -1,0 +1,98 @@
+"""Hands the problems to a worker and prints each row as it comes."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import textwrap
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cubinery_aot.bench.suites import Problem
+from cubinery_aot.verify import pool
+
+#: Under this many operations for each byte, an H100 is bound by memory, and the table gives TB/s.
+MEMORY_BOUND = 200
+
+Row = dict[str, Any]
+
+
+def start(folder: Path | None) -> pool.Session:
+    """Runs in the worker, so that the parent never imports torch."""
+    from cubinery_aot.bench import session
+
+    return session.start(folder)
+
+
+def run(
+    tasks: Sequence[tuple[str, Problem]],
+    start: Callable[[], pool.Session],
+    *,
+    timeout: float,
+    output: Path | None,
+    as_json: bool,
+) -> bool:
+    """Whether every row has a ratio. A task is a suite's name and a problem."""
+    say = partial(click.echo, err=as_json)
+    rows: list[Row] = []
+    document = ""
+    if output:
+        output.touch()  # A bad path should fail before the GPU has worked.
+    with closing(pool.run(start, tasks, jobs=1, timeout=timeout)) as outcomes:
+        for outcome in outcomes:
+            suite, problem = outcome.task
+            if not rows:
+                say(f"{outcome.gpu}. Ratio: the fastest peer's time over ours. Spread: the range over the rounds.")
+            if not rows or rows[-1]["suite"] != suite:
+                say(f"\n{suite:<34} {'µs':>8} {'rate':>12} {'ratio':>5} {'spread':>6}  peers (µs), artifact")
+            row = {"suite": suite, "name": problem.name, "part": problem.part, "timings": {}, "errors": {}}
+            row.update(*outcome.results)
+            if outcome.crash:
+                row["errors"]["worker"] = outcome.crash
+            rows.append(row)
+            say(_text(row))
+            document = json.dumps({"gpu": outcome.gpu, "rows": rows, "means": _means(rows)}, indent=1)
+            if output:
+                output.write_text(document + "\n")
+    say("")
+    for name, mean in _means(rows).items():
+        figure = f"{mean['ratio']:.3f}" if mean["ratio"] else "none"
+        say(f"{name}: geometric mean {figure}, from {mean['measured']} of {mean['rows']} rows")
+    if as_json:
+        click.echo(document)
+    return all("ratio" in row for row in rows)
+
+
+def _means(rows: list[Row]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row["suite"], []).append(row)
+        if row["part"]:
+            groups.setdefault(f"{row['suite']} ({row['part']})", []).append(row)
+    means = {}
+    for name, members in groups.items():
+        ratios = [row["ratio"] for row in members if "ratio" in row]
+        mean = statistics.geometric_mean(ratios) if ratios else None
+        means[name] = {"ratio": mean, "measured": len(ratios), "rows": len(members)}
+    return means
+
+
+def _text(row: Row) -> str:
+    times = {name: timing["microseconds"] for name, timing in row["timings"].items()}
+    ours = f"{times.pop('cubinery'):.1f}" if "cubinery" in times else "-"
+    rate = "-"
+    if "tflops" in row:
+        tflops, terabytes = row["tflops"], row["terabytes_per_second"]
+        rate = f"{terabytes:.2f} TB/s" if tflops < MEMORY_BOUND * terabytes else f"{tflops:.0f} TFLOP/s"
+    ratio = f"{row['ratio']:.2f}" if "ratio" in row else "-"
+    spread = f"{max(timing['spread'] for timing in row['timings'].values()):.0%}" if row["timings"] else "-"
+    notes = [*(f"{name} {time:.1f}" for name, time in times.items()), row.get("artifact")]
+    lines = [
+        f"{row['name']:<34} {ours:>8} {rate:>12} {ratio:>5} {spread:>6}  {', '.join(filter(None, notes))}".rstrip()
+    ]
+    return "\n".join([*lines, *(textwrap.indent(f"{name}: {error}", "    ") for name, error in row["errors"].items())])

@@ -1,0 +1,159 @@
+"""Turns a case's dense data into the arguments of a public call."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import torch
+
+import cubinery
+from cubinery.torch import pack_scales
+from cubinery.variant import Variant
+from cubinery_aot.verify import formats
+from cubinery_aot.verify.buffers import GUARD, POISON, Buffer
+from cubinery_aot.verify.cases import Case
+from cubinery_aot.verify.data import Data
+
+#: The top bit is set, so that a seed taken as signed somewhere shows.
+SEED = 0x9E37_79B9
+
+
+class Call:
+    """`getattr(library, variant.op)(*args, **options)` fills `outputs`."""
+
+    def __init__(self, variant: Variant, case: Case, data: Data) -> None:
+        self.variant, self.case, self.data, self.device = variant, case, data, data.a.device
+        self.options: dict[str, Any] = {}
+        self.outputs: dict[str, Buffer] = {}
+        self.batched = bool(case.groups or case.l)
+        self.l = len(data.a)
+        self.args = [self._a(), self._b()]
+        if variant.op == "gemm_amax":
+            self.args += [self._scales(data.sfa, case.m), self._scales(data.sfb, case.n)]
+        self._terms()
+        self._outputs()
+        self._options()
+
+    def rows(self, dense: torch.Tensor, fill: float = math.nan) -> torch.Tensor:
+        """Cut `(l, M, ...)` down to the rows that the call has. Rows past the last group hold `fill`."""
+        if self.variant.ragged_axis == "m":
+            return self._joined(dense, fill)
+        return dense[:, : self.case.m] if self.batched else dense[0, : self.case.m]
+
+    def columns(self, dense: torch.Tensor) -> torch.Tensor:
+        """Cut the last dimension from N down to the call's n, in the weight's order."""
+        cut = dense[..., : self.case.n]
+        return torch.cat((cut[..., 0::2], cut[..., 1::2]), -1) if self.variant.gate_layout == "concat" else cut
+
+    def output_columns(self, dense: torch.Tensor) -> torch.Tensor:
+        return dense[..., : self.case.n // 2 if self.variant.op == "gemm_gated" else self.case.n]
+
+    def _joined(self, dense: torch.Tensor, fill: float) -> torch.Tensor:
+        parts = [dense[group, :size] for group, size in enumerate(self.case.groups)]
+        return torch.cat((*parts, dense.new_full((self.case.tail, *dense.shape[2:]), fill)))
+
+    def _input(self, values: torch.Tensor, dtype: str, transposed: bool = False) -> torch.Tensor:
+        buffer = Buffer(values.shape, dtype, self.device, surround=POISON, transposed=transposed, tight=self.case.tight)
+        return buffer.write(values)
+
+    def _integers(self, values: Any) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _a(self) -> torch.Tensor:
+        variant, data = self.variant, self.data
+        if data.source is not None:
+            self.options["a_idx"] = self._joined(data.picks, 0).int()
+            values = data.source if variant.ragged_axis == "m" else data.source.T[: self.case.m]
+        elif variant.ragged_axis == "k":
+            values = self._joined(data.a.mT, math.nan).T[: self.case.m]
+        else:
+            values = self.rows(data.a)
+        return self._input(values, variant.dtype, variant.layout[0] == "m")
+
+    def _b(self) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        variant, values = self.variant, self.columns(self.data.b.mT)
+        if variant.ragged_axis == "k":
+            values = self._joined(values, math.nan)
+        elif self.case.broadcast or not self.batched:
+            values = values[0]
+        transposed = variant.layout[1] == "n"
+        # In one n-major tensor, the up half may start at an address that is not aligned.
+        unaligned = transposed and self.case.n % 16
+        if variant.gate_layout == "concat" and (unaligned or self.case.scalars == "tensors"):
+            return tuple(self._input(half.mT, variant.b_dtype, transposed) for half in values.chunk(2, -1))
+        return self._input(values.mT, variant.b_dtype, transposed)
+
+    def _scales(self, dense: torch.Tensor, rows: int) -> torch.Tensor:
+        if self.variant.sf_dtype == "e8m0":
+            codes, dtype = (dense.view(torch.int32) >> 23).to(torch.uint8), torch.float8_e8m0fnu
+        else:
+            codes, dtype = formats.encode(dense, "e4m3").view(torch.uint8), torch.float8_e4m3fn
+        blocks = codes.shape[2]
+        # The padding alternates between NaN and the scale of the largest magnitude.
+        padded = codes.new_full((self.l, math.ceil(rows / 128) * 128, math.ceil(blocks / 4) * 4), POISON)
+        padded[:, 1::2] = POISON - 1
+        padded[:, :rows, :blocks] = codes[:, :rows]
+        return pack_scales(padded).view(dtype)
+
+    def _terms(self) -> None:
+        variant, case = self.variant, self.case
+        for term, dense in self.data.terms.items():
+            if term == "add_to_output":
+                continue
+            if term == "c":
+                values = self.rows(self.columns(dense))
+            else:
+                values = self.columns(dense[:, 0]) if term.startswith("row") else self.rows(dense[..., 0])
+                if values.dim() == 2 and (case.broadcast or not self.batched):
+                    values = values[0]
+            transposed = term == "c" and variant.c_major == "m"
+            self.options[term] = self._input(values, getattr(variant, f"{term}_dtype"), transposed)
+
+    def _outputs(self) -> None:
+        variant, case = self.variant, self.case
+        rows = self.rows(self.data.a[..., :0]).shape[:-1]
+
+        def add(name: str, shape: tuple[int, ...], dtype: str, major: str | None) -> Buffer:
+            buffer = Buffer(shape, dtype, self.device, surround=GUARD, transposed=major == "m", tight=case.tight)
+            self.outputs[name], self.options[name] = buffer, buffer.tensor
+            return buffer
+
+        width = case.n // 2 if variant.op == "gemm_gated" else case.n
+        out = add("out", (*rows, width), variant.out_dtype, variant.layout[2])
+        if "add_to_output" in self.data.terms:
+            out.write(self.rows(self.columns(self.data.terms["add_to_output"])))
+        if "preact" in case.present(variant):
+            assert variant.preact_dtype
+            add("preact_out", (*rows, case.n), variant.preact_dtype, variant.preact_major)
+        if variant.op == "gemm_sq_reduce":
+            self.options["sum_sq_out"] = add("sum_sq_out", (math.prod(rows),), "fp32", None).tensor.view(rows)
+        if variant.op == "gemm_amax":
+            # A finite value, because a maximum that was not reset would drop a NaN unseen.
+            add("amax_out", (1,), "fp32", None).tensor.fill_(3e38)
+
+    def _options(self) -> None:
+        variant, case, options = self.variant, self.case, self.options
+        if case.scalars != "absent":
+            scalars = {"alpha": self.data.alpha, **({"beta": self.data.beta} if "c" in options else {})}
+            for name, value in scalars.items():
+                options[name] = torch.full((1,), value, device=self.device) if case.scalars == "tensors" else value
+        if "stochastic" in variant.epilogue:
+            seed = self._integers([SEED - 2**32]) if case.scalars == "tensors" else SEED
+            options.update(rounding="stochastic", sr_seed=seed)
+        if "add_to_output" in variant.epilogue:
+            options["add_to_output"] = True
+        if variant.ragged_axis:
+            options[f"cu_seqlens_{variant.ragged_axis}"] = self._integers([0, *itertools.accumulate(case.groups)])
+        if case.permute:
+            options["batch_idx_permute"] = self._integers([*range(1, self.l, 2), *range(0, self.l, 2)])
+        if case.max_swizzle_size:
+            options["config"] = cubinery.Config(max_swizzle_size=case.max_swizzle_size)
+        if variant.activation:
+            options["activation"] = None if variant.activation == "none" else variant.activation
+        if variant.accumulate == "fast":
+            options["accumulate"] = "fast"
+        for key in ("gate_layout", "sf_vec_size"):
+            if value := getattr(variant, key):
+                options[key] = value

@@ -1,0 +1,162 @@
+"""Runs one case and judges what it wrote.
+
+The bound: in each 64x64 block, no element's error against the float64 reference exceeds twice the baseline's largest
+error there, plus one rounding step of the output. The baseline is the same formula in torch: a tensor-core product
+with fp32 output, the epilogue in fp32, then the cast. So that luck does not decide:
+
+- The baseline always computes whole blocks, and the call is cut out of them (see `data`).
+- Its operands are padded until cuBLAS uses tensor cores and does not split K (see `reference`).
+- Its largest error counts as at least one fp32 step of the block's largest value. On a tiny K it can be exact by
+  chance, where any other order of the same fp32 operations would round.
+
+Outputs of 8 bits or fewer, and stochastic ones, are held to the baseline's error before its cast, which is stricter:
+the error after it would let nearly any value pass.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from cubinery.variant import BITS, Variant
+from cubinery_aot.verify import formats, reference
+from cubinery_aot.verify.buffers import box
+from cubinery_aot.verify.call import Call
+from cubinery_aot.verify.cases import Case
+from cubinery_aot.verify.data import BLOCK, draw
+
+Cut = Callable[[torch.Tensor], torch.Tensor]
+
+
+def check(library: Any, variant: Variant, case: Case, device: torch.device, **options: Any) -> list[str]:
+    """What is wrong with the library's answer. `options` are added to the call."""
+    data = draw(variant, case, device)
+    call = Call(variant, case, data)
+    getattr(library, variant.op)(*call.args, **{**call.options, **options})
+
+    exact_x, exact_out = reference.epilogue(variant, data, reference.exact_product(variant, data))
+    baseline_x, baseline_out = reference.epilogue(variant, data, reference.baseline_product(variant, data))
+    problems = list(_matrix(call, "out", exact_out, baseline_out, lambda x: call.rows(call.output_columns(x))))
+    if "preact_out" in call.outputs:
+        problems += _matrix(call, "preact_out", exact_x, baseline_x, lambda x: call.rows(call.columns(x)))
+    if "sum_sq_out" in call.outputs:
+        problems += _sum_sq(call, exact_x, baseline_x)
+    if "amax_out" in call.outputs:
+        problems += _amax(call, exact_x, baseline_x)
+    for name, buffer in call.outputs.items():
+        if damage := buffer.damage():
+            problems.append(f"{name}: {damage}")
+        if variant.ragged_axis == "m" and case.tail and not buffer.unwritten()[-case.tail :].all():
+            problems.append(f"{name}: written at or past row {sum(case.groups)}, where the last group ends")
+    return [*problems, f"the call: {_arguments(call)}"] if problems else []
+
+
+def _slack(exact: torch.Tensor, baseline: torch.Tensor) -> torch.Tensor:
+    """For each element, twice the baseline's largest error in its block."""
+    l, m, n = exact.shape
+
+    def largest(x: torch.Tensor) -> torch.Tensor:
+        return x.abs().reshape(l, m // BLOCK, BLOCK, n // BLOCK, BLOCK).amax(4, keepdim=True).amax(2, keepdim=True)
+
+    error = torch.maximum(largest(baseline - exact), formats.step(largest(exact), "fp32"))
+    return (2 * error).expand(-1, -1, BLOCK, -1, BLOCK).reshape(l, m, n)
+
+
+def _matrix(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor, cut: Cut) -> Iterator[str]:
+    buffer = call.outputs[name]
+    dtype, epilogue = buffer.dtype, call.variant.epilogue
+    got, want = buffer.read().double(), cut(formats.saturate(exact, dtype))
+    step, slack = formats.step(want, dtype), cut(_slack(exact, baseline))
+    if "stochastic" in epilogue:
+        # The neighbours of the least and the greatest fp32 value that may have been rounded.
+        low, high = want - slack, want + slack
+        low_step, high_step = formats.step(low, dtype), formats.step(high, dtype)
+        bound = torch.where(
+            got < want, want - (low / low_step).floor() * low_step, (high / high_step).ceil() * high_step - want
+        )
+    elif BITS[dtype] == 16:
+        bound = cut(_slack(exact, formats.rounded(baseline, dtype))) + step
+    else:
+        bound = slack + step
+    if wrong := _compare(call, name, got, want, bound):
+        yield wrong
+    elif dtype != "fp32" and "add_to_output" not in epilogue and want.numel() >= BLOCK * BLOCK:
+        # The bound's whole step would let the wrong rounding mode pass.
+        far = int(((got - want).abs() > step / 2 + slack).sum())
+        if "stochastic" in epilogue:
+            # An element goes to its far neighbour with a probability of its distance from the near one.
+            distance = (formats.rounded(want, dtype) - want).abs()
+            expected = float(torch.where(distance + 2 * slack < step / 2, (distance - slack) / step, 0.0).sum())
+            if expected > 200 and far < expected / 2:
+                yield f"{name}: not stochastic: {far} elements went to the far neighbour, where {expected:.0f} should"
+        elif far > want.numel() / 10:
+            yield f"{name}: not rounded to nearest: {far} of {want.numel()} elements are off by over half a step"
+
+
+def _sum_sq(call: Call, exact: torch.Tensor, baseline: torch.Tensor) -> Iterator[str]:
+    """The sum may be off by what each `x` within its own fp32 bound would make it."""
+    x, slack = call.columns(exact), call.columns(_slack(exact, baseline))
+    want = call.rows((x * x).sum(2))
+    bound = call.rows(((2 * x.abs() + slack) * slack).sum(2)) + formats.step(want, "fp32")
+    if wrong := _compare(call, "sum_sq_out", call.options["sum_sq_out"].double(), want, bound):
+        yield wrong
+
+
+def _amax(call: Call, exact: torch.Tensor, baseline: torch.Tensor) -> Iterator[str]:
+    got, out = call.options["amax_out"], call.outputs["out"]
+    want = call.rows(call.columns(exact)).abs().max()[None]
+    bound = _slack(exact, baseline).max() + formats.step(want, "fp32")
+    if wrong := _compare(call, "amax_out", got.double(), want, bound):
+        yield wrong
+    # Conversion keeps order, so this holds exactly if amax comes from the accumulators that were stored.
+    elif (stored := float(out.read().abs().max())) != float(formats.rounded(got.expand(2), out.dtype)[0]):
+        yield f"amax_out: {float(got)!r} does not convert to the largest magnitude in out, {stored!r}"
+
+
+def _compare(call: Call, name: str, got: torch.Tensor, want: torch.Tensor, bound: torch.Tensor) -> str | None:
+    error = (got - want).abs()
+    bad = ~((error <= bound) | (got.isnan() & want.isnan()))
+    if not bad.any():
+        return None
+    places = bad.nonzero()
+    unwritten = int((bad & call.outputs[name].unwritten().reshape(bad.shape)).sum())
+    nans = int((bad & got.isnan()).sum()) - unwritten
+    worst = float((error / bound)[bad].nan_to_num(0, math.inf).max())
+    lines = [
+        f"{name}: {len(places)} of {bad.numel()} elements wrong in {box(places)} of shape {tuple(bad.shape)}: "
+        f"{unwritten} unwritten, {max(nans, 0)} other NaN, {int((bad & (got == 0)).sum())} zero, "
+        f"worst error {worst:.3g} times its bound"
+    ]
+    if bad.dim() >= 2:
+        rows, columns = (_runs(places[:, dim].unique().tolist()) for dim in (-2, -1))
+        lines.append(f"  rows {rows}; columns {columns}")
+    last = len(places) - 1
+    for position in sorted({0, min(1, last), min(2, last), last // 2, last}):
+        at = tuple(places[position].tolist())
+        lines.append(f"  at {at}: got {float(got[at]):.9g}, want {float(want[at]):.9g} ± {float(bound[at]):.2g}")
+    return "\n".join(lines)
+
+
+def _runs(indices: list[int]) -> str:
+    """The first few runs of consecutive indices, which show whether a warp, a fragment or a tile is at fault."""
+    present = set(indices)
+    starts, ends = ([index for index in indices if index + side not in present] for side in (-1, 1))
+    runs = [f"{start}..{end}" if start < end else str(start) for start, end in zip(starts, ends, strict=True)]
+    return ", ".join(runs[:6]) + (f" and {len(runs) - 6} more runs" if len(runs) > 6 else "")
+
+
+def _arguments(call: Call) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, tuple):
+            return " and ".join(map(show, value))
+        if not isinstance(value, torch.Tensor):
+            return repr(value)
+        if value.dtype == torch.int32 and value.numel() <= 8:
+            return str(value.tolist())
+        return f"{tuple(value.shape)}:{value.stride()}".replace(" ", "")
+
+    named = {**dict(zip(("a", "b", "sfa", "sfb"), call.args, strict=False)), **call.options}
+    return ", ".join(f"{name}={show(value)}" for name, value in named.items())

@@ -1,0 +1,35 @@
+# The variants that the GPU tests call. docs/verification.md says how to build and use them.
+package: {name: cubinery-gpu-tests, version: 0.1.0}
+arch: [sm_90a]
+defaults: {dtype: bf16, tile: 128x128, cluster: 1x1, pingpong: false, swap_ab: false, split_k: 1}
+kernels:
+  every_term:
+    op: gemm
+    epilogue: c+rowvec_bias+colvec_bias+rowvec_scale+colvec_scale
+    scheduler: [static, dynamic, grid]
+  backward: {op: gemm, layout: [knn, mnn]}
+  half: {op: gemm, dtype: fp16, epilogue: c}
+  adding: {op: gemm, out_dtype: fp32, epilogue: add_to_output}
+  stochastic:
+    op: gemm
+    epilogue: c+stochastic
+    c_dtype: fp32
+    configs: [{tile: 128x128, pingpong: false}, {tile: 64x128, pingpong: true}]
+
+  ragged_m: {op: gemm, ragged: m, epilogue: rowvec_bias, scheduler: [static, dynamic]}
+  ragged_k: {op: gemm, ragged: k, layout: mnn, scheduler: [static, dynamic]}
+  gather_m: {op: gemm, ragged: m+gather, epilogue: rowvec_bias}
+  gather_k: {op: gemm, ragged: k+gather, layout: mnn}
+
+  activations:
+    op: gemm_act
+    activation: [none, relu, relu_sq, silu, gelu_tanh_approx, gelu_erf, quick_gelu, tanh]
+    epilogue: rowvec_bias+preact
+  gates: {op: gemm_gated, activation: [swiglu, swiglu_oai, reglu, geglu, glu], epilogue: preact}
+  concat: {op: gemm_gated, gate_layout: concat}
+  square_sum: {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
+
+  fp8: {op: gemm, dtype: e4m3, out_dtype: [bf16, e4m3, e5m2], epilogue: rowvec_scale+colvec_scale}
+  fp8_fast: {op: gemm, dtype: e4m3, accumulate: fast}
+  mxfp8: {op: gemm_amax, dtype: e4m3}
+  nvfp4: {op: gemm_amax, dtype: e2m1, sf_dtype: e4m3, out_dtype: [fp32, e2m1]}

@@ -1,0 +1,166 @@
+"""The races and their report, on CPU torch with a stand-in for CUDA's graphs and events."""
+
+import contextlib
+import json
+from dataclasses import replace
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+from cubinery.variant import Variant
+from cubinery_aot.bench import contests, peers, race, report
+from cubinery_aot.bench.session import Session
+from cubinery_aot.bench.suites import SUITES, Problem
+from cubinery_aot.verify import pool
+from torch_twin import CPU, Twin
+
+
+class Clock:
+    """A GPU on which a captured call takes the milliseconds that it passes to `work`, and a graph at least one."""
+
+    def __init__(self):
+        self.now, self.captured, self.replayed = 0.0, None, []
+
+    def work(self, label, milliseconds):
+        if self.captured is not None:
+            self.captured.append((label, milliseconds))
+
+    def graph(self):
+        calls = []
+
+        def replay():
+            self.now += max(1, sum(milliseconds for _, milliseconds in calls))
+            self.replayed += calls
+
+        return SimpleNamespace(
+            capture_begin=lambda **_: setattr(self, "captured", calls),
+            capture_end=lambda: setattr(self, "captured", None),
+            replay=replay,
+        )
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(elapsed_time=lambda end: end.time - event.time)
+        event.record = lambda: setattr(event, "time", self.now)
+        return event
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    fakes = {"CUDAGraph": clock.graph, "Event": clock.event, "synchronize": lambda: None}
+    for name, fake in {**fakes, "stream": contextlib.nullcontext}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    monkeypatch.setattr(race, "_stream", lambda: None)
+    monkeypatch.setattr(race, "ROTATION_BYTES", 1)
+    monkeypatch.setattr(race, "CALLS_IN_GRAPH", 2)
+    return clock
+
+
+def test_a_race_alternates_rotates_and_survives_bad_contenders(clock):
+    contenders = {
+        "slow": lambda index: clock.work(("slow", index), 5),
+        "raises": lambda index: 1 / 0,
+        "raises in capture": lambda index: 1 / (clock.captured is None),
+        "wrong": lambda index: "junk",
+        "fast": lambda index: clock.work(("fast", index), 1),
+    }
+    results = race.race(contenders, [(0,), (1,)], check=lambda name, got: "bad" if got == "junk" else None, rounds=2)
+    assert (results["slow"], results["fast"]) == (race.Timing(5000, 0), race.Timing(1000, 0))
+    assert results["wrong"] == "bad"
+    assert "ZeroDivisionError" in results["raises"] and "ZeroDivisionError" in results["raises in capture"]
+    slow, fast = [(("slow", 0), 5), (("slow", 1), 5)] * 5, [(("fast", 0), 1), (("fast", 1), 1)] * 25
+    assert clock.replayed[8:] == slow + fast + fast + slow + slow + fast
+
+
+def test_input_sets_outgrow_l2():
+    assert len(race.input_sets(lambda: (torch.empty(30_000_000, dtype=torch.uint8, device="meta"), "text"))) == 7
+
+
+KINDS = {(problem.kind, problem.form): problem for problems in SUITES.values() for problem in problems}
+
+
+def small(problem):
+    m, k = (256, 64) if problem.kind.startswith("moe") else (24, 128)
+    return replace(problem, m=24, n=32, k=2048) if problem.kind == "moe_wgrad" else replace(problem, m=m, n=32, k=k)
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Traces the peers as torch.compile does, without generating code. The list gets one item for each trace."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(peers, "compiled", cache(lambda f: torch.compile(f, backend=backend, fullgraph=True)))
+    return graphs
+
+
+def row(problem, library):
+    (result,) = Session(library, CPU, "Twin GPU").run(("suite", problem))
+    return result
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=" ".join)
+def test_every_contender_computes_the_same(clock, traced, kind):
+    result = row(small(KINDS[kind]), Twin())
+    assert result["errors"] == {}
+    assert result["ratio"] > 0 and result["artifact"] == "twin"
+
+
+def test_a_contest_takes_the_form_that_was_built(clock):
+    built = Variant.create(op="gemm_gated", dtype="bf16", ragged="m+gather")
+    library = Twin(indexes=[SimpleNamespace(kernels=[SimpleNamespace(variant=built)])])
+    problem = small(KINDS["moe_gather", "skewed"])
+    assert contests.Contests(library, CPU).moe_gather(problem).op == "gemm_gated"
+    assert row(problem, library)["errors"] == {}
+
+
+def test_one_compilation_serves_every_layer(clock, traced):
+    for n, k in [(64, 128), (96, 128), (64, 256)]:
+        assert row(Problem("amax", 16, n, k, "nvfp4"), Twin())["errors"] == {}
+    assert len(traced) == 1
+
+
+@pytest.mark.parametrize("kind", [("gemm", "kkn"), ("host", "bound")], ids=" ".join)
+def test_a_wrong_result_is_not_timed(clock, kind):
+    result = row(small(KINDS[kind]), Twin("drops the last of k"))
+    assert result["errors"]["cubinery"].startswith("wrong result")
+    assert "ratio" not in result
+
+
+def test_group_sizes_add_up():
+    groups = contests.Contests(Twin(), CPU)._groups
+    assert groups(256, "even")[0] == [2] * 128
+    sizes, offsets = groups(65536, "skewed", unit=8, least=8)
+    assert offsets[-1] == 65536 and max(sizes) > 20 * 512 and all(size and size % 8 == 0 for size in sizes)
+
+
+def test_the_report_keeps_the_rows_around_a_crash(monkeypatch, tmp_path, capsys):
+    def measured(ratio):
+        timings = {"cubinery": {"microseconds": 10, "spread": 0.02}, "peer": {"microseconds": 10 * ratio, "spread": 0}}
+        return [{"timings": timings, "ratio": ratio, "tflops": 700, "terabytes_per_second": 1, "artifact": "name"}]
+
+    tasks, output = [("fp8", SUITES["fp8"][position]) for position in (0, 1, -1)], tmp_path / "out.json"
+
+    def outcomes(*args, **options):
+        yield pool.Outcome(tasks[0], "GPU", measured(2))
+        assert len(json.loads(output.read_text())["rows"]) == 1
+        yield pool.Outcome(tasks[1], "GPU", crash="hung")
+        yield pool.Outcome(tasks[2], "GPU", measured(8))
+
+    monkeypatch.setattr(pool, "run", outcomes)
+    assert not report.run(tasks, None, timeout=1, output=output, as_json=True)
+    printed = capsys.readouterr()
+    assert json.loads(printed.out) == json.loads(output.read_text())
+    assert "10.0 700 TFLOP/s 2.00 2% peer 20.0, name" in " ".join(printed.err.split())
+    assert "worker: hung" in printed.err
+    assert "fp8: geometric mean 4.000, from 2 of 3 rows" in printed.err
+    assert "fp8 (large): geometric mean 2.000, from 1 of 2 rows" in printed.err
