@@ -8,7 +8,7 @@ import torch
 
 from cubinery import rules
 from cubinery.variant import ACTIVATIONS, CHOICES, GATES, VECTORS, Variant
-from cubinery_aot.verify import formats
+from cubinery_aot.verify import formats, reference
 from cubinery_aot.verify.call import Call
 from cubinery_aot.verify.cases import Case, cases
 from cubinery_aot.verify.check import check
@@ -18,6 +18,11 @@ from torch_twin import CPU, Twin
 ALL = ("c", *VECTORS)
 NVFP4 = {"op": "gemm_amax", "dtype": "e2m1", "sf_dtype": "e4m3"}
 MXFP8 = {"op": "gemm_amax", "dtype": "e4m3"}
+
+
+@pytest.fixture(autouse=True)
+def _small_baseline(monkeypatch):
+    monkeypatch.setattr(reference, "FULL_SIZE", 96)
 
 
 def variant(op="gemm", dtype="bf16", **keys):

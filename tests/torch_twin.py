@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
+from cubinery_aot.verify import reference
 from cubinery_aot.verify.session import Session
 
 CPU = torch.device("cpu")
@@ -185,6 +186,7 @@ class Twin:
 
 def start():
     torch.set_num_threads(1)
+    reference.FULL_SIZE = 96
     return Session(Twin(), CPU, "Twin GPU", (9, 0), multiprocessors=1, quick=True)
 
 

@@ -21,9 +21,15 @@ def lib():
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_finished(lib):
+def _seeded_and_finished(lib, request):
     import torch
 
     torch.manual_seed(0)
     yield
-    torch.cuda.synchronize()  # A fault belongs to the test that launched it.
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        # A fault spoils the context, and would fail every later test. pytest-xdist replaces a worker that ends.
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit(f"the GPU faulted in {request.node.nodeid}: {error}", returncode=1)

@@ -79,8 +79,9 @@ def _dequantized(variant: Variant, data: Data) -> tuple[torch.Tensor, torch.Tens
 
 def _tensor_core(a: torch.Tensor, b: torch.Tensor, variant: Variant) -> torch.Tensor:
     (l, m, k), n = a.shape, b.shape[1]
-    if k == 0 or a.device.type == "cpu":
-        return a @ b.mT
+    result = a.new_zeros(l, m, n)
+    if k == 0:
+        return result
     # An e2m1 value times its scale is exact in bf16.
     a_dtype, b_dtype = ("bf16", "bf16") if variant.dtype == "e2m1" else (variant.dtype, variant.b_dtype)
     if a_dtype == b_dtype == "e5m2":
@@ -91,10 +92,11 @@ def _tensor_core(a: torch.Tensor, b: torch.Tensor, variant: Variant) -> torch.Te
         for operand, dtype in ((a, a_dtype), (b, b_dtype))
     )
     one = torch.ones((), device=a.device)
-    result = torch.empty(l, m, n, device=a.device)
     for batch in range(l):
         left, right = a[batch * m :][: max(m, FULL_SIZE)], b[batch * n :][: max(n, FULL_SIZE)].T
-        if a_dtype in FP8:
+        if a.is_cpu:  # The CPU has no product with a wider output.
+            product = left.float() @ right.float()
+        elif a_dtype in FP8:
             fast = variant.accumulate == "fast"
             product = torch._scaled_mm(left, right, one, one, out_dtype=torch.float32, use_fast_accum=fast)
         else:
