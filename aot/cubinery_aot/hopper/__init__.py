@@ -1,0 +1,1 @@
+"""Our Hopper GEMM. `kernel` shows the whole; `geometry` and `tilings` need no DSL."""

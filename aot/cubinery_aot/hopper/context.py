@@ -1,0 +1,32 @@
+"""What every part of the kernel knows about the thread that runs it."""
+
+from __future__ import annotations
+
+import cutlass
+from cutlass import Int32, cute
+
+from cubinery_aot.hopper.control import divide
+from cubinery_aot.hopper.geometry import Geometry
+from cubinery_aot.hopper.parameters import Parameters
+
+
+class Context:
+    def __init__(self, geometry: Geometry, parameters: Parameters) -> None:
+        self.g = g = geometry
+        self.p = parameters
+        # Without the broadcast, the assembler derives this address anew, from a slow special register, at each use.
+        self.shared = Int32(cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
+        thread = Int32(cute.arch.thread_idx()[0])
+        self.lane = thread & 31
+        #: Within the warpgroup.
+        self.thread = thread & 127
+        warp = Int32(cute.arch.make_warp_uniform(thread >> 5))
+        self.warp = warp & 3
+        #: The consumers' warpgroups count from 0; the producers' is -1.
+        self.consumer = (warp >> 2) - 1
+        self.team = self.consumer if g.teams > 1 else Int32(0)
+        self.member = self.consumer if g.team_size > 1 else Int32(0)
+        #: This warpgroup's first row in the tile.
+        self.first_row = self.member * (64 * g.blocks)
+        self.rank = Int32(cute.arch.block_idx_in_cluster()) if g.cluster_size > 1 else Int32(0)
+        self.cluster_col, self.cluster_row = divide(self.rank, g.cluster_rows)

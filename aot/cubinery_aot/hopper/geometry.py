@@ -1,0 +1,195 @@
+"""Everything about a kernel that is fixed at build time: warps, registers and the map of shared memory.
+
+The kernel computes a tile of `rows` by `cols`, the M and N of its MMAs. Those are the problem's m and n, or with
+`swap_ab` its n and m.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import gcd
+
+from cubinery.variant import BITS, FP8, VECTORS, Variant
+from cubinery_aot.hopper.panels import Panels
+
+SHARED_BYTES = 227 * 1024
+MAX_STAGES = 16
+GATHER_WARPS = 2
+#: The barriers and the work queue.
+CONTROL_BYTES = 640
+#: FP8 MMAs lose low bits as they accumulate, so `exact` moves their sum to fp32 after this many products.
+PROMOTION_DEPTH = 128
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A or B, as one stage holds it."""
+
+    #: The tensors that fill the tile, side by side: two for the gate and up halves of a weight.
+    names: tuple[str, ...]
+    dtype: str
+    extent: int
+    k_major: bool
+    panels: Panels
+    #: How many blocks of the cluster load a slice each and multicast it.
+    sharers: int
+
+    @property
+    def box_lines(self) -> int:
+        return self.panels.outer // self.sharers // (len(self.names) if self.k_major else 1)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The 64 rows of C or of a result that one warpgroup handles in one step of the epilogue."""
+
+    name: str
+    dtype: str
+    cols: int
+    cols_contiguous: bool
+
+    @property
+    def panels(self) -> Panels:
+        inner, outer = (self.cols, 64) if self.cols_contiguous else (64, self.cols)
+        return Panels(inner, outer, BITS[self.dtype])
+
+
+def footprint(pieces: list[Piece]) -> int:
+    return sum(piece.panels.footprint for piece in pieces)
+
+
+def piece_offset(pieces: list[Piece], piece: Piece) -> int:
+    return footprint(pieces[: pieces.index(piece)])
+
+
+class Geometry:
+    def __init__(self, variant: Variant) -> None:
+        assert variant.tile and variant.cluster
+        self.variant = v = variant
+        self.swap = bool(v.swap_ab)
+        order = -1 if self.swap else 1
+        self.rows, self.cols = variant.tile[:2][::order]
+        self.depth = variant.tile[2]
+        self.cluster_rows, self.cluster_cols = variant.cluster[::order]
+        self.cluster_size = self.cluster_rows * self.cluster_cols
+
+        #: Warpgroups that share a tile. With pingpong there are two teams of one, which take turns.
+        self.team_size = 1 if v.pingpong else {64: 1, 192: 3}.get(self.rows, 2)
+        self.teams = 2 if v.pingpong else 1
+        self.consumers = self.teams * self.team_size
+        self.threads = 128 * (self.consumers + 1)
+        #: MMA blocks of 64 rows for each warpgroup.
+        self.blocks = self.rows // 64 // self.team_size
+        #: A concatenated gate puts the gate's columns in the left half of the tile and the up's in the right.
+        self.parts = 2 if v.gate_layout == "concat" else 1
+        self.part_cols = self.cols // self.parts
+
+        self.promotes = v.dtype in FP8 and v.op != "gemm_amax" and v.accumulate == "exact"
+        #: Block-scaled B is widened to bf16 in registers. Other block-scaled operands get a launch of their own.
+        self.widens = v.op == "gemm_amax" and self.swap
+        self.row_operand, self.col_operand = self._operands()[::order]
+        self.scales = self._scales()
+        self.col_offset = self.row_operand.panels.footprint
+        self.scales_offset = self.col_offset + self.col_operand.panels.footprint
+        self.stage_bytes = self.scales_offset + (self.scales.footprint if self.scales else 0)
+
+        self.vectors = [name for name in VECTORS if name in v.epilogue]
+        self.vector_bytes = 4 * sum(map(self.vector_length, self.vectors))
+        self._divide_shared_memory()
+
+    def _operands(self) -> tuple[Operand, Operand]:
+        v = self.variant
+        assert v.tile and v.cluster
+        scaled = v.op == "gemm_amax"
+
+        def operand(names: tuple[str, ...], dtype: str, extent: int, major: str, sharers: int) -> Operand:
+            bits = BITS[dtype]
+            panels = Panels(self.depth, extent, bits) if major == "k" else Panels(extent, self.depth, bits, len(names))
+            return Operand(names, dtype, extent, major == "k", panels, sharers)
+
+        b_dtype = "bf16" if scaled and not self.widens else v.b_dtype
+        return (
+            operand(("a",), "bf16" if scaled else v.dtype, v.tile[0], v.layout[0], 1 if v.gathers else v.cluster[1]),
+            operand(self.part_names("b"), b_dtype, v.tile[1], v.layout[1], v.cluster[0]),
+        )
+
+    def _scales(self) -> Panels | None:
+        """B's scales for one stage: 512 bytes, seen as four lines, for every four scale blocks."""
+        vec_size = self.variant.sf_vec_size
+        return Panels(32, self.depth // vec_size, 32) if self.widens and vec_size else None
+
+    def part_names(self, name: str) -> tuple[str, ...]:
+        return (name, f"{name}_up")[: self.parts]
+
+    def along_cols(self, vector: str) -> bool:
+        return vector.startswith("rowvec") != self.swap
+
+    def vector_length(self, vector: str) -> int:
+        return self.cols if self.along_cols(vector) else 64 * self.blocks
+
+    def _pieces(self, cols: int) -> tuple[list[Piece], list[Piece]]:
+        """What an epilogue step of `cols` columns reads, and what it writes."""
+        v = self.variant
+
+        def pieces(term: str) -> list[Piece]:
+            dtype, major = getattr(v, f"{term}_dtype"), getattr(v, f"{term}_major")
+            return [Piece(name, dtype, cols, (major == "n") != self.swap) for name in self.part_names(term) if dtype]
+
+        out_cols = cols // 2 if v.gate_layout == "interleaved" else cols
+        out = Piece("out", v.out_dtype, out_cols, (v.layout[2] == "n") != self.swap)
+        old = [Piece("old_out", out.dtype, cols, out.cols_contiguous)] if "add_to_output" in v.epilogue else []
+        return pieces("c") + old, [*pieces("preact"), out]
+
+    def _divide_shared_memory(self) -> None:
+        """Stages come first. What they leave goes to wider epilogue steps, then to more staging buffers."""
+        free = SHARED_BYTES - CONTROL_BYTES - self.consumers * self.vector_bytes
+        narrowest = 32 if self.variant.gate_layout == "interleaved" or self.variant.out_dtype == "e2m1" else 16
+        widths = [cols for cols in (64, 32, 16) if self.part_cols % cols == 0 and cols >= narrowest]
+        widths = widths or [gcd(self.part_cols, 16)]
+
+        def buffer_bytes(cols: int) -> int:
+            return self.consumers * footprint(self._pieces(cols)[1])
+
+        def steps_per_slot(cols: int) -> int:
+            return self.stage_bytes // max(1, self.team_size * footprint(self._pieces(cols)[0]))
+
+        widths = [cols for cols in widths if steps_per_slot(cols)] or widths[-1:]
+        self.max_stages = min(MAX_STAGES, (free - 2 * buffer_bytes(widths[-1])) // self.stage_bytes)
+        self.stages = self.variant.stages or self.max_stages
+        free -= self.stages * self.stage_bytes
+
+        self.step_cols = next((cols for cols in widths if 2 * buffer_bytes(cols) <= free), widths[-1])
+        self.sources, self.results = self._pieces(self.step_cols)
+        #: The (block, first column) of each step.
+        self.steps = [(b, col) for b in range(self.blocks) for col in range(0, self.part_cols, self.step_cols)]
+        self.steps_per_slot = steps_per_slot(self.step_cols)
+        self.buffers = max(2, min(free // buffer_bytes(self.step_cols), len(self.steps)))
+
+        self.staging_offset = self.stages * self.stage_bytes
+        self.vectors_offset = self.staging_offset + self.buffers * buffer_bytes(self.step_cols)
+        self.control_offset = self.vectors_offset + self.consumers * self.vector_bytes
+        self.shared_bytes = self.control_offset + CONTROL_BYTES
+
+    @property
+    def source_slots(self) -> int:
+        """Slots of the ring that a tile's C and old output pass through."""
+        return -(-len(self.steps) // self.steps_per_slot) if self.sources else 0
+
+    @property
+    def producer_registers(self) -> int:
+        return 56 if self.variant.gathers else 32 if self.consumers == 3 else 40
+
+    @property
+    def consumer_registers(self) -> int:
+        # A block starts with an equal share for every warpgroup, and can only pass those registers around.
+        total = 512 // (self.consumers + 1) // 8 * 8 * (self.consumers + 1)
+        return min(248, (total - self.producer_registers) // self.consumers // 8 * 8)
+
+    @property
+    def promotion_cols(self) -> int:
+        """The width of the FP8 MMAs' own accumulator: half the tile where a whole one would not fit."""
+        return self.cols if (self.blocks + 1) * self.cols // 2 <= 192 else self.cols // 2
+
+    @property
+    def accumulator_registers(self) -> int:
+        return (self.blocks * self.cols + (self.promotion_cols if self.promotes else 0)) // 2

@@ -1,0 +1,183 @@
+"""The host function, from which the launch plan is lifted: descriptors, parameters and grids."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from cubinery.variant import BITS, Variant
+from cubinery_aot.hopper import kernel, ptx, widen
+from cubinery_aot.hopper.arguments import WIDENED_PADDING, Arguments
+from cubinery_aot.hopper.control import ceil_div, least, select, when
+from cubinery_aot.hopper.geometry import Geometry, Piece
+from cubinery_aot.hopper.matrix import TensorMap, View, unit_bytes
+from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector
+from cubinery_aot.hopper.scheduler import cluster_tiles
+from cubinery_aot.providers.base import KernelSource
+
+
+def source(variant: Variant) -> KernelSource:
+    geometry = Geometry(variant)
+    arguments = Arguments(geometry)
+
+    # fmt: off
+    @cute.jit(preprocess=False)
+    def gemm(  # type: ignore[no-untyped-def]
+        a, b, b_up, out, c, preact, rowvec_bias, colvec_bias, rowvec_scale, colvec_scale,
+        alpha, alpha_ptr, beta, beta_ptr, sr_seed, sr_seed_ptr, cu_seqlens, a_idx, batch_idx_permute,
+        sum_sq, partials, sfa, sfb, amax, widened_a, widened_b, tile_counter, max_swizzle_size, resident_clusters, stream,
+    ) -> None:
+        _Host(geometry, {name: value for name, value in locals().items() if value is not None}).launch()
+    # fmt: on
+
+    values = {name: arguments.values.get(name) for name in inspect.signature(gemm).parameters}
+    return KernelSource(gemm, values, arguments.notes)
+
+
+def _view(tensor: cute.Tensor) -> View:
+    size = tensor.element_type.width // 8
+    inner, outer = (2, 1) if isinstance(tensor.stride[2], int) else (1, 2)
+    extents = (Int32(tensor.shape[i]) for i in (inner, outer, 0))
+    return View(tensor.iterator.toint(), *extents, *(Int64(tensor.stride[i]) * size for i in (outer, 0)))
+
+
+class _Host:
+    def __init__(self, g: Geometry, arguments: dict[str, Any]) -> None:
+        self.g, self.v, self.arguments = g, g.variant, arguments
+        b, out = arguments["b"], arguments["out"]
+        self.m, self.n = Int32(out.shape[1]), Int32(b.shape[1])
+        self.k = Int32(b.shape[2]) * (2 if self.v.dtype == "e2m1" else 1)
+        self.batches = Int32((out if self.v.ragged_axis == "k" else b).shape[0])
+        self.views = {
+            name: _view(arguments[name]) for name in ("a", "b", "b_up", "out", "c", "preact") if name in arguments
+        }
+        self.maps: dict[str, TensorMap] = {}
+        self.edges: dict[str, Edge] = {}
+
+    def _address(self, name: str) -> Int64:
+        return self.arguments[name].toint()
+
+    def _launch(self, call: Any, blocks: Any, threads: int, **options: Any) -> None:
+        call.launch(
+            grid=[blocks, 1, 1], block=[threads, 1, 1], stream=self.arguments["stream"], use_pdl=True, **options
+        )
+
+    def launch(self) -> None:
+        g, v = self.g, self.v
+        if v.op == "gemm_amax":
+            self._widen("a", v.dtype, v.layout[0] == "k")
+            if not g.widens:
+                self._widen("b", v.b_dtype, v.layout[1] == "k")
+        parameters = self._parameters()
+        tile_rows, tile_cols = cluster_tiles(g, parameters.rows, parameters.cols)
+        # With ragged m, each group can end in one more partly filled row of tiles.
+        tile_rows = tile_rows + self.batches - 1 if v.ragged_axis == "m" else tile_rows * self.batches
+        clusters = tile_rows * tile_cols
+        if v.scheduler != "grid":
+            clusters = least(clusters, self.arguments["resident_clusters"])
+
+        @cute.kernel(preprocess=False)
+        def gemm(parameters: Parameters) -> None:
+            kernel.gemm(g, parameters)
+
+        cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
+        options = {"cluster": cluster, "smem": g.shared_bytes, "min_blocks_per_mp": 1}
+        self._launch(gemm(parameters), clusters * g.cluster_size, g.threads, **options)
+        if v.op == "gemm_sq_reduce":
+            self._sum_partials()
+
+    def _parameters(self) -> Parameters:
+        g, v, arguments = self.g, self.v, self.arguments
+        for operand in (g.row_operand, g.col_operand):
+            for name in operand.names:
+                if not (name == "a" and v.gathers):
+                    ragged = v.ragged_axis == "k" or (v.ragged_axis == "m" and name == "a")
+                    self.maps[name] = TensorMap.build(self.views[name], operand.panels, operand.box_lines, ragged)
+        if g.scales:
+            lines, blocks = 4 * ceil_div(self.k, 4 * int(v.sf_vec_size or 0)), self.batches * ceil_div(self.n, 128)
+            view = View(self._address("sfb"), Int32(32), lines, blocks, Int64(128), Int64(lines) * 128)
+            self.maps["sfb"] = TensorMap.build(view, g.scales, g.scales.outer)
+        for piece in (*g.sources, *g.results):
+            self._describe(piece)
+
+        def scalar(name: str) -> Scalar:
+            value = arguments[name]
+            return Scalar(
+                ptx.as_bits(value) if isinstance(value, Float32) else Int32(value), self._address(f"{name}_ptr")
+            )
+
+        def vector(tensor: cute.Tensor) -> Vector:
+            size = tensor.element_type.width // 8
+            return Vector(tensor.iterator.toint(), Int64(tensor.stride[1]) * size, Int64(tensor.stride[0]) * size)
+
+        pointers = ("batch_idx_permute", "cu_seqlens", "a_idx", "tile_counter", "partials", "amax")
+        return Parameters(
+            rows=self.n if g.swap else self.m,
+            cols=self.m if g.swap else self.n,
+            k=self.k,
+            batches=self.batches,
+            swizzle=arguments["max_swizzle_size"],
+            maps=self.maps,
+            edges=self.edges,
+            scalars={name: scalar(name) for name in ("alpha", "beta", "sr_seed") if name in arguments},
+            vectors={name: vector(arguments[name]) for name in g.vectors},
+            pointers={name: self._address(name) for name in pointers if name in arguments},
+            gathered=self.views["a"] if v.gathers else None,
+            has_c=select(self.views["c"].address != 0, 1, 0) if "c" in arguments else None,
+        )
+
+    def _describe(self, piece: Piece) -> None:
+        """The descriptor of C or a result, and the edge that it leaves to the threads."""
+        tensor = piece.name.removeprefix("old_").removesuffix("_up")
+        view, unit = self.views[tensor], unit_bytes(piece.panels)
+        given: Any = True if tensor == "out" else view.address != 0
+        offset = Int64(0)
+        if self.g.parts == 2 and tensor != "out":
+            view = view._replace(inner=self.n) if piece.cols_contiguous else view._replace(outer=self.n)
+            if piece.name.endswith("_up"):
+                offset = Int64(self.n) * (unit if piece.cols_contiguous else view.line_stride)
+        covered = view.inner
+        if piece in self.g.results:
+            # A TMA store writes whole 16-byte pieces, even past the extent.
+            covered &= -(16 // unit)
+        mapped = view._replace(address=view.address + (offset & -16), inner=covered)
+        self.maps[piece.name] = TensorMap.build(mapped, piece.panels, piece.panels.outer, self.v.ragged_axis == "m")
+        if piece in self.g.results or (piece.name == "c_up" and piece.cols_contiguous):
+            whole = view._replace(address=view.address + offset, inner=select(given, view.inner, 0))
+            self.edges[piece.name] = Edge(whole, select((offset & 15 == 0) & given, covered, 0))
+
+    def _widen(self, name: str, dtype: str, k_major: bool) -> None:
+        """Scales an operand into scratch memory, which then stands in for it."""
+        variant, source = self.v, self.views[name]
+        inner = source.inner * (8 // BITS[dtype])
+        line_stride = Int64(ceil_div(inner, WIDENED_PADDING)) * (2 * WIDENED_PADDING)
+        batch_stride = line_stride * Int64(source.outer)
+        target = View(self._address(f"widened_{name}"), inner, source.outer, source.batches, line_stride, batch_stride)
+        self.views[name] = target
+
+        @cute.kernel(preprocess=False)
+        def widen_matrix(source: View, scales: Int64, target: View) -> None:
+            widen.widen_matrix(variant, dtype, k_major, source, scales, target)
+
+        blocks = ceil_div(inner, widen.BLOCK_ELEMENTS) * ceil_div(source.outer, widen.BLOCK_LINES) * source.batches
+        with when(self.k > 0):
+            self._launch(widen_matrix(source, self._address(f"sf{name}"), target), blocks, widen.THREADS)
+
+    def _sum_partials(self) -> None:
+        g, offsets = self.g, None
+        rows = Int64(self.m) * Int64(self.views["out"].batches)
+        if self.v.ragged_axis:
+            offsets = (self._address("cu_seqlens"), self._address("cu_seqlens") + Int64(self.batches) * 4)
+
+        @cute.kernel(preprocess=False)
+        def sum_partials(partials: Int64, sums: Int64, rows: Int64, cols: Int32, offsets: tuple | None) -> None:
+            kernel.sum_partials(g, partials, sums, rows, cols, offsets)
+
+        sums = self._address("sum_sq")
+        with when(sums != 0):
+            blocks = Int32((rows + kernel.SUM_THREADS - 1) // kernel.SUM_THREADS)
+            self._launch(
+                sum_partials(self._address("partials"), sums, rows, self.n, offsets), blocks, kernel.SUM_THREADS
+            )

@@ -1,0 +1,128 @@
+"""The GEMM kernel: who does what.
+
+    warpgroup 0, warp 0     loads operands and C into the ring by TMA (`loads`)
+                 warp 1     chooses tiles, in the cluster's first block only (`scheduler`)
+                 warps 2-3  gather A into the ring, if the variant gathers (`loads`)
+    warpgroups 1 and up     multiply (`mainloop`), then finish and store the tile (`epilogue`)
+
+Cooperative consumers share each tile by rows. Pingpong consumers take a tile each and turns at the tensor cores, so
+that one's epilogue hides behind the other's main loop.
+
+Barriers: the work queue's and the ring's are mbarriers. Named barriers 1 to 3 each join one consumer warpgroup in its
+epilogue, and 4 and 5 pass the pingpong turn.
+"""
+
+from __future__ import annotations
+
+from cutlass import Float32, Int32, Int64, cute
+
+from cubinery_aot.hopper import loads, ptx
+from cubinery_aot.hopper.context import Context
+from cubinery_aot.hopper.control import ceil_div, either, fold, select, when
+from cubinery_aot.hopper.epilogue import Epilogue
+from cubinery_aot.hopper.geometry import Geometry
+from cubinery_aot.hopper.mainloop import MainLoop
+from cubinery_aot.hopper.parameters import Parameters
+from cubinery_aot.hopper.ring import Ring
+from cubinery_aot.hopper.scheduler import Queue, schedule
+
+_TURN_BARRIER = 4
+SUM_THREADS = 128
+
+
+def gemm(g: Geometry, parameters: Parameters) -> None:
+    ctx = Context(g, parameters)
+    ring, queue = Ring(ctx), Queue(ctx)
+    with when(ctx.consumer < 0):
+        with when(ctx.warp == 0), cute.arch.elect_one():
+            for tensor_map in parameters.maps.values():
+                ptx.run("prefetch.tensormap [$0];", tensor_map.descriptor)
+        with when(ctx.warp == 1), cute.arch.elect_one():
+            ring.initialise()
+            queue.initialise()
+            cute.arch.mbarrier_init_fence()
+    _sync_cluster(g)
+    either(ctx.consumer < 0, lambda: _produce(ctx, queue, ring), lambda: _consume(ctx, queue, ring))
+    if g.cluster_size > 1:
+        # No block may leave while another can still arrive at its barriers.
+        _sync_cluster(g)
+
+
+def _sync_cluster(g: Geometry) -> None:
+    if g.cluster_size > 1:
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()
+    else:
+        cute.arch.sync_threads()
+
+
+def _produce(ctx: Context, queue: Queue, ring: Ring) -> None:
+    g = ctx.g
+    if g.consumers > 1:
+        cute.arch.setmaxregister_decrease(g.producer_registers)
+    with when(ctx.warp == 0):
+        loads.load_tiles(ctx, queue, ring)
+    with when((ctx.warp == 1) & (ctx.rank == 0)):
+        schedule(ctx, queue)
+    if g.variant.gathers:
+        with when(ctx.warp >= 2):
+            loads.gather_tiles(ctx, queue, ring, ctx.warp - 2)
+
+
+def _consume(ctx: Context, queue: Queue, ring: Ring) -> None:
+    g = ctx.g
+    pingpong = g.teams > 1
+    if g.consumers > 1:
+        cute.arch.setmaxregister_increase(g.consumer_registers)
+
+    def take_turn() -> None:
+        if pingpong:
+            ptx.barrier_sync(ctx.team + _TURN_BARRIER, 256)
+
+    def pass_turn() -> None:
+        if pingpong:
+            ptx.barrier_arrive((ctx.team ^ 1) + _TURN_BARRIER, 256)
+
+    with when(ctx.team == 1):
+        pass_turn()
+    ptx.wait_for_earlier_kernels()
+    ptx.let_next_kernel_start()
+    main_loop, epilogue = MainLoop(ctx, ring), Epilogue(ctx, ring)
+    with queue.each_tile() as (work, turn):
+
+        def compute() -> None:
+            epilogue.before_tile(work)
+            take_turn()
+            epilogue.run(work, main_loop.run(work, pass_turn))
+
+        def skip() -> None:
+            ring.skip(work.k_tiles + (select(loads.takes_sources(ctx), g.source_slots, 0) if g.sources else 0))
+
+        if pingpong:
+            either(turn.get() == ctx.team, compute, skip)
+        else:
+            compute()
+    with when(queue.turn.get() == ctx.team):
+        # The last tile's owner has passed the turn; no barrier is left half full.
+        take_turn()
+    epilogue.finish()
+
+
+def sum_partials(g: Geometry, partials: Int64, sums: Int64, rows: Int64, cols: Int32, offsets: tuple | None) -> None:
+    """The second launch of `gemm_sq_reduce`. With ragged m, `offsets` are the addresses of the first and the last."""
+    row = Int64(cute.arch.block_idx()[0]) * SUM_THREADS + Int64(cute.arch.thread_idx()[0])
+    ptx.wait_for_earlier_kernels()
+    ptx.let_next_kernel_start()
+    exists = row < rows
+    if offsets:
+        start, end = (Int64(ptx.load_global(address, 32, True, 0)) for address in offsets)
+        exists &= (row >= start) & (row < end)
+    tiles = ceil_div(cols, g.cols)
+
+    def add_eight(first: Int32, total: list[Float32]) -> list[Float32]:
+        address = partials + 4 * (row * Int64(tiles) + Int64(first))
+        found = [ptx.load_global(address + 4 * i, 32, first + i < tiles, 0) for i in range(8)]
+        return [sum(map(ptx.as_float, found), total[0])]
+
+    with when(exists):
+        ptx.store("global", sums + 4 * row, *fold(0, tiles, [Float32(0)], add_eight, step=8))

@@ -1,0 +1,87 @@
+"""A matrix in global memory, and its TMA descriptor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from cubinery_aot.hopper import ptx
+from cubinery_aot.hopper.control import most
+from cubinery_aot.hopper.panels import Panels
+
+if TYPE_CHECKING:
+    from cubinery_aot.hopper.scheduler import Work
+
+_UNITS = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}
+
+
+def unit_bytes(panels: Panels) -> int:
+    """Descriptors count whole bytes at least, so two e2m1 values make one unit."""
+    return max(1, panels.bits // 8)
+
+
+def in_units(panels: Panels, elements: Any) -> Any:
+    return elements >> 1 if panels.bits == 4 else elements
+
+
+class View(NamedTuple):
+    """Batches of `outer` lines of `inner` contiguous units. Strides are in bytes."""
+
+    address: Int64
+    inner: Int32
+    outer: Int32
+    batches: Int32
+    line_stride: Int64
+    batch_stride: Int64
+
+    def line_address(self, work: Work, line: Int32, ragged: bool) -> Int64:
+        if ragged:
+            return self.address + Int64(work.start + line) * self.line_stride
+        return self.address + Int64(work.batch) * self.batch_stride + Int64(line) * self.line_stride
+
+    def lines(self, work: Work, ragged: bool) -> Int32:
+        return work.end - work.start if ragged else self.outer
+
+
+class TensorMap(NamedTuple):
+    """A three-dimensional descriptor. Loads beyond its extents give zeros, and stores there are dropped.
+
+    A ragged matrix has a window of lines in place of batches: the third coordinate, whose stride is one line too,
+    slides the window until it ends where the group ends. So TMA itself keeps a group from its neighbour.
+    """
+
+    atom: cute.CopyAtom
+    window: Int32 | None
+
+    @classmethod
+    def build(cls, view: View, panels: Panels, box_lines: int, ragged: bool = False) -> TensorMap:
+        """On the host. One copy moves `box_lines` lines of one panel."""
+        unit = unit_bytes(panels)
+        # An extent cannot be 0. Whoever uses such a map stays outside its one element.
+        shape = (most(view.inner, 1), most(view.outer, 1), view.batches)
+        address, strides, window = view.address, (view.line_stride, view.batch_stride), None
+        if ragged:
+            window = view.outer + 1
+            shape, strides = (shape[0], window, window), (view.line_stride, view.line_stride)
+            address -= Int64(window) * view.line_stride
+        pointer = cute.make_ptr(_UNITS[8 * unit], address, cutlass.AddressSpace.gmem, assumed_align=16)
+        steps = (cute.assume(stride >> unit.bit_length() - 1, divby=16 // unit) for stride in strides)
+        tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(1, *steps)))
+        box = (panels.span // unit, box_lines)
+        swizzle = cute.make_swizzle(panels.span.bit_length() - 5, 4, 3)
+        layout = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
+        # Loads, multicast loads and stores all take the same descriptor.
+        atom, _ = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, layout, box)
+        return cls(atom, window)
+
+    @property
+    def descriptor(self) -> Int64:
+        return ptx.descriptor_address(self.atom)
+
+    def coords(self, work: Work, inner: Any, line: Any) -> tuple[Any, Any, Any]:
+        if self.window is None:
+            return inner, line, work.batch
+        return inner, self.window - (work.end - work.start) + line, work.end

@@ -1,0 +1,48 @@
+"""What the host function passes to the kernel."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cutlass import Int32, Int64
+
+from cubinery_aot.hopper.matrix import TensorMap, View
+
+
+class Scalar(NamedTuple):
+    """The 32 bits at `address`, or `bits` if that is null."""
+
+    bits: Int32
+    address: Int64
+
+
+class Vector(NamedTuple):
+    """Null when absent. Strides are in bytes."""
+
+    address: Int64
+    stride: Int64
+    batch_stride: Int64
+
+
+class Edge(NamedTuple):
+    """The part of each line that TMA cannot move, from unit `first` on: threads copy it one unit at a time."""
+
+    view: View
+    first: Int32
+
+
+class Parameters(NamedTuple):
+    #: Extents in the kernel's frame. `cols` is that of one part; a ragged extent is the total over the groups.
+    rows: Int32
+    cols: Int32
+    k: Int32
+    batches: Int32
+    swizzle: Int32
+    maps: dict[str, TensorMap]
+    edges: dict[str, Edge]
+    scalars: dict[str, Scalar]
+    vectors: dict[str, Vector]
+    pointers: dict[str, Int64]
+    gathered: View | None
+    #: 1 if the variant has C and the call gave one, else 0.
+    has_c: Int32 | None

@@ -1,0 +1,104 @@
+"""Which tilings our kernel can run, and the ones that `auto` stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from cubinery.variant import FP8, Variant, spell
+from cubinery_aot.hopper.geometry import Geometry
+
+#: Registers that a consumer needs beside its accumulators.
+_SPARE_REGISTERS = 24
+
+
+def _tiling(m: int, n: int, cluster: tuple[int, int] = (1, 1), pingpong: bool = False, swap_ab: bool = False) -> dict:
+    return {"tile": (m, n), "cluster": cluster, "pingpong": pingpong, "swap_ab": swap_ab}
+
+
+def _auto_set(v: Variant) -> list[dict]:
+    """From the largest problems to the smallest."""
+    decode = [_tiling(16, 64, swap_ab=True), _tiling(64, 64)]
+    if v.op == "gemm_amax":
+        return [_tiling(128, 256, (2, 1)), _tiling(64, 128, swap_ab=True), _tiling(16, 64, swap_ab=True)]
+    if v.ragged_axis:
+        cluster = (1, 1) if v.gathers else (1, 2)
+        return [_tiling(128, 256), _tiling(128, 128, cluster, pingpong=True), _tiling(64, 128, pingpong=True)]
+    if v.dtype in FP8 and v.accumulate == "exact":
+        return [_tiling(256, 128, (1, 2)), _tiling(128, 128), *decode]
+    return [_tiling(128, 256, (2, 1)), _tiling(128, 192, (2, 1), pingpong=True), _tiling(128, 128), *decode]
+
+
+def resolve(variant: Variant) -> list[Variant | str]:
+    if variant.arch != "sm_90a":
+        return [f"the native provider's kernels are for sm_90a, not {variant.arch}"]
+    if variant.tile:
+        return [_settle(variant)]
+    listed = variant.keys()
+    results = [_settle(replace(variant, **{**tiling, **_overlap(listed, tiling)})) for tiling in _auto_set(variant)]
+    # The user did not ask for any one of these, so it is news only if none can run.
+    return list(dict.fromkeys(result for result in results if isinstance(result, Variant))) or results[:1]
+
+
+def _overlap(listed: dict[str, Any], tiling: dict) -> dict[str, Any]:
+    return {key: listed[key] for key in tiling if key in listed}
+
+
+def _settle(v: Variant) -> Variant | str:
+    """Give every `auto` key beside the tile a value."""
+    assert v.tile
+    m, n = v.tile[:2]
+    swap_ab = m < 64 if v.swap_ab is None else v.swap_ab
+    depth = 256 if v.op == "gemm_amax" and swap_ab else 128 if v.dtype in FP8 and v.op != "gemm_amax" else 64
+    large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.ragged_axis
+    v = replace(
+        v,
+        tile=(*v.tile, depth)[:3],
+        cluster=v.cluster or ((1, 1) if not large else (1, 2) if m > n else (2, 1)),
+        pingpong=bool(v.pingpong),
+        swap_ab=swap_ab,
+        split_k=v.split_k or 1,
+        scheduler=v.scheduler or "static",
+    )
+    reason = next(_faults(v), None)
+    if reason:
+        return f"tile {spell('tile', (m, n))}{' with pingpong' * bool(v.pingpong)}: {reason}"
+    return replace(v, stages=Geometry(v).stages)
+
+
+def _faults(v: Variant) -> Iterator[str]:
+    """Each check may rely on those before it."""
+    assert v.tile and v.cluster
+    (rows, cols), (rows_name, cols_name) = (pair[:: -1 if v.swap_ab else 1] for pair in (v.tile[:2], "MN"))
+    depth = v.tile[2]
+    if v.split_k != 1:
+        yield "split_k above 1 is not in this release"
+    if v.swap_ab and (v.ragged_axis or v.op in ("gemm_gated", "gemm_sq_reduce")):
+        yield "swap_ab, which a tile M below 64 needs, is for dense gemm, gemm_act and gemm_amax"
+    if rows not in (64, 128, 192, 256):
+        yield f"tile {rows_name} must be 64, 128, 192 or 256"
+    multiple = 32 if v.op == "gemm_gated" or (v.out_dtype == "e2m1" and not v.swap_ab) else 16
+    if cols % multiple or not 0 < cols <= 256:
+        yield f"tile {cols_name} must be a multiple of {multiple}, up to 256"
+    if depth not in (32, 64, 128, 256):
+        yield "tile K must be 32, 64, 128 or 256"
+    if min(v.cluster) < 1 or v.cluster[0] * v.cluster[1] > 8:
+        yield f"a cluster has 1 to 8 blocks, not {spell('cluster', v.cluster)}"
+    g = Geometry(v)
+    if g.widens and (rows > 128 or g.blocks > 1 or depth < 128):
+        yield "with swap_ab, gemm_amax needs tile N 64 (or 128 without pingpong) and tile K 128 or 256"
+    if v.gathers and g.row_operand.panels.span < 128:
+        yield "gathering needs 128 bytes of tile K"
+    for operand in (g.row_operand, g.col_operand):
+        lines = operand.panels.outer // (len(operand.names) if operand.k_major else 1)
+        if lines % (8 * operand.sharers):
+            yield f"cluster {spell('cluster', v.cluster)} cannot share {lines} lines of an operand in slices of 8"
+    if g.accumulator_registers + _SPARE_REGISTERS > g.consumer_registers:
+        yield f"its {g.accumulator_registers} accumulators for each thread would spill"
+    if not g.steps_per_slot:
+        yield "a stage is too small to carry C; make tile K deeper"
+    if g.max_stages < 2:
+        yield "shared memory does not hold two stages"
+    if not 2 <= g.stages <= g.max_stages:
+        yield f"stages must be from 2 to {g.max_stages}, not {g.stages}"
