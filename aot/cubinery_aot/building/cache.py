@@ -38,9 +38,11 @@ def default_folder() -> Path:
 def fingerprint(provider: str, toolchain: dict[str, str]) -> str:
     """Everything but the variant that decides what a provider's kernels compile to, as it is on disk now."""
     runtime = Path(artifact.__file__).parent
+    compiler = Path(__file__).parents[1] / "compiler"
     sources = [
         *PROVIDERS[provider].files(),
-        *sorted((Path(__file__).parents[1] / "compiler").rglob("*.py")),
+        # The oracle only checks what the rest made.
+        *sorted(path for path in compiler.rglob("*.py") if path.stem != "oracle"),
         *sorted(runtime.glob("plan*.py")),
         runtime / "signature.py",
         runtime / "artifact.py",

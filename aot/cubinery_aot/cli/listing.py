@@ -28,7 +28,7 @@ _folder_argument = click.argument(
 def list_kernels(folder: Path | None, as_json: bool) -> None:
     """List kernels with their resource use and the GPUs on which they passed.
 
-    Without DIR: ./artifacts if it holds a build, else CUBINERY_PATH and the installed kernel wheels.
+    Without DIR: ./artifacts if it holds a build, else CUBINERY_PATH, else the installed kernel wheels.
     """
     packages = []
     for index in _indexes(folder):
