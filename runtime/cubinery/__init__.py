@@ -1,0 +1,34 @@
+"""GEMM kernels that were compiled ahead of time, launched with no compiler."""
+
+from cubinery.config import Config
+from cubinery.errors import ArgumentError, ArtifactError, DriverError, Error, NoKernelError
+from cubinery.library import DEFAULT as _DEFAULT
+from cubinery.library import Library, load
+
+gemm = _DEFAULT.gemm
+gemm_act = _DEFAULT.gemm_act
+gemm_gated = _DEFAULT.gemm_gated
+gemm_sq_reduce = _DEFAULT.gemm_sq_reduce
+gemm_amax = _DEFAULT.gemm_amax
+bind = _DEFAULT.bind
+explain = _DEFAULT.explain
+preload = _DEFAULT.preload
+
+__all__ = [
+    "ArgumentError",
+    "ArtifactError",
+    "Config",
+    "DriverError",
+    "Error",
+    "Library",
+    "NoKernelError",
+    "bind",
+    "explain",
+    "gemm",
+    "gemm_act",
+    "gemm_amax",
+    "gemm_gated",
+    "gemm_sq_reduce",
+    "load",
+    "preload",
+]

@@ -107,8 +107,9 @@ class Variant:
             is_fp32 = term == "colvec_scale" or (term == "rowvec_scale" and dtype in FP8)
             conditional[f"{term}_dtype"] = None if term not in terms else "fp32" if is_fp32 else half
         applied = {key: default and given.get(key, default) for key, default in conditional.items()}
-        shapes = {key: tuple(given[key]) for key in ("tile", "cluster") if key in given}
-        return cls(op=op, dtype=dtype, **{**always, **given, **applied, **shapes, "epilogue": terms})
+        shapes: dict[str, Any] = {key: tuple(given[key]) for key in ("tile", "cluster") if key in given}
+        settled: dict[str, Any] = {**always, **given, **applied, **shapes, "epilogue": terms}
+        return cls(op=op, dtype=dtype, **settled)
 
     def keys(self) -> dict[str, Any]:
         """The keys that are set; `Variant.create(**variant.keys())` gives the variant back."""

@@ -27,7 +27,8 @@ def source(variant: Variant) -> KernelSource:
     def gemm(  # type: ignore[no-untyped-def]
         a, b, b_up, out, c, preact, rowvec_bias, colvec_bias, rowvec_scale, colvec_scale,
         alpha, alpha_ptr, beta, beta_ptr, sr_seed, sr_seed_ptr, cu_seqlens, a_idx, batch_idx_permute,
-        sum_sq, partials, sfa, sfb, amax, widened_a, widened_b, tile_counter, max_swizzle_size, resident_clusters, stream,
+        sum_sq, partials, sfa, sfb, amax, widened_a, widened_b, tile_counter,
+        max_swizzle_size, resident_clusters, stream,
     ) -> None:
         _Host(geometry, {name: value for name, value in locals().items() if value is not None}).launch()
     # fmt: on
@@ -50,7 +51,7 @@ class _Host:
         self.m, self.n = Int32(out.shape[1]), Int32(b.shape[1])
         self.k = Int32(b.shape[2]) * (2 if self.v.dtype == "e2m1" else 1)
         self.batches = Int32((out if self.v.ragged_axis == "k" else b).shape[0])
-        self.views = {
+        self.views: dict[str, View] = {
             name: _view(arguments[name]) for name in ("a", "b", "b_up", "out", "c", "preact") if name in arguments
         }
         self.maps: dict[str, TensorMap] = {}

@@ -225,7 +225,7 @@ class Amax(_RowReduction):
         self.largest.set(self.combine(self.largest.get(), select(exists, total, Float32(0))))
 
     def finish(self) -> None:
-        # Floats that are not negative order as their bits do, with NaN on top.
-        bits = ptx.asm("redux.sync.max.u32 $0, $1, 0xffffffff;", [Int32], [ptx.as_bits(self.largest.get())])[0]
+        # As signed integers, magnitudes keep their order, with NaN on top and any negative starting value below.
+        bits = ptx.asm("redux.sync.max.s32 $0, $1, 0xffffffff;", [Int32], [ptx.as_bits(self.largest.get())])[0]
         with when(self.ctx.lane == 0):
-            ptx.run("red.relaxed.gpu.global.max.u32 [$0], $1;", self.ctx.p.pointers["amax"], bits)
+            ptx.run("red.relaxed.gpu.global.max.s32 [$0], $1;", self.ctx.p.pointers["amax"], bits)

@@ -70,7 +70,8 @@ def _settle(v: Variant) -> Variant | str:
 def _faults(v: Variant) -> Iterator[str]:
     """Each check may rely on those before it."""
     assert v.tile and v.cluster
-    (rows, cols), (rows_name, cols_name) = (pair[:: -1 if v.swap_ab else 1] for pair in (v.tile[:2], "MN"))
+    rows, cols = v.tile[:2][:: -1 if v.swap_ab else 1]
+    rows_name, cols_name = ("N", "M") if v.swap_ab else ("M", "N")
     depth = v.tile[2]
     if v.split_k != 1:
         yield "split_k above 1 is not in this release"

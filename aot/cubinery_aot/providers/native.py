@@ -14,9 +14,9 @@ resolve = tilings.resolve
 
 
 def source(variant: Variant) -> KernelSource:
-    from cubinery_aot.hopper import host
+    from cubinery_aot.hopper.host import source
 
-    return host.source(variant)
+    return source(variant)
 
 
 def files() -> list[Path]:

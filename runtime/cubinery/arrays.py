@@ -1,0 +1,99 @@
+"""Arrays and streams of other libraries, in our terms. No framework is imported here: the caller already has."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+from cubinery import dlpack, driver
+from cubinery.errors import ArgumentError
+
+#: Our name for each of torch's. A packed pair of e2m1 values is one element.
+TORCH_DTYPES = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float8_e8m0fnu": "e8m0",
+    "float4_e2m1fn_x2": "e2m1",
+}
+_TYPESTRS = {"f2": "fp16", "f4": "fp32", "i1": "int8", "i4": "int32", "i8": "int64", "u1": "uint8", "u4": "uint32"}
+_ITEM_BYTES = {"fp32": 4, "int32": 4, "uint32": 4, "fp16": 2, "bf16": 2, "int64": 8}
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    #: In elements.
+    strides: tuple[int, ...]
+    dtype: str
+    device: int
+    address: int
+
+
+def item_bytes(dtype: str) -> int:
+    return _ITEM_BYTES.get(dtype, 1)
+
+
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def dtype_name(dtype: Any) -> str:
+    """From our name, torch's, or a torch or NumPy dtype."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    return TORCH_DTYPES.get(name, name)
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def describe(name: str, value: Any, stream: int) -> Array:
+    if is_torch(value):
+        if not value.is_cuda:
+            raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device")
+        return Array(tuple(value.shape), value.stride(), dtype_name(value.dtype), value.device.index, value.data_ptr())
+    if hasattr(value, "__dlpack__"):
+        kind, ordinal = value.__dlpack_device__()
+        if kind not in dlpack.CUDA_DEVICES:
+            raise ArgumentError(f"{name} is not in GPU memory; move it to a CUDA device")
+        address, shape, strides, dtype = dlpack.read(value, stream)
+        return Array(shape, strides or row_major(shape), dtype, ordinal, address)
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        raise ArgumentError(
+            f"{name} is of type {type(value).__name__}; it must be a torch tensor, or offer DLPack or the CUDA array "
+            "interface"
+        )
+    typestr, shape, address = interface["typestr"], tuple(interface["shape"]), interface["data"][0]
+    size = int(typestr[2:])
+    if any(stride % size for stride in interface.get("strides") or ()):
+        raise ArgumentError(f"{name} has the byte strides {interface['strides']}, which split its elements; copy it")
+    strides = tuple(stride // size for stride in interface.get("strides") or ()) or row_major(shape)
+    dtype = typestr if typestr[0] == ">" else _TYPESTRS.get(typestr[1:], typestr)
+    return Array(shape, strides, dtype, driver.ordinal_of(address) if address else driver.current_ordinal(), address)
+
+
+def stream_handle(stream: Any) -> int:
+    """From an integer, or a stream of torch, CuPy, cuda.core or cuda.bindings."""
+    if hasattr(stream, "__cuda_stream__"):
+        return stream.__cuda_stream__()[1]
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, (bool, float)) or not hasattr(handle, "__int__") or not 0 <= int(handle) < 2**64:
+        raise ArgumentError(f"stream is {stream!r}; it must be a stream object or its handle as an integer")
+    return int(handle)
+
+
+def owner_stream(value: Any) -> int:
+    """The current stream of the library that made an array; the legacy default stream if it does not say."""
+    if is_torch(value):
+        return sys.modules["torch"].cuda.current_stream(value.device).cuda_stream if value.is_cuda else 0
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        with value.device:
+            return cupy.cuda.get_current_stream().ptr
+    if hasattr(value, "__dlpack__"):
+        return 0
+    return getattr(value, "__cuda_array_interface__", {}).get("stream") or 0

@@ -1,0 +1,1 @@
+"""Other libraries' signatures over our kernels, so that an existing caller changes only an import."""

@@ -1,0 +1,98 @@
+"""The interface of cuDNN's block-scaled GEMM with amax, for torch tensors.
+
+It is batch-last: A is `(m, k, l)`, B `(n, k, l)`, C `(m, n, l)`, the scales `(32, 4, Rm, 4, Rk, l)` and amax
+`(1, 1, 1)`. On Hopper the tile and the cluster are hints, which selection does not follow.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from cubinery import operations
+from cubinery.errors import ArgumentError
+from cubinery.library import DEFAULT
+from cubinery.operations import Tensor
+
+__all__ = ["GemmAmaxSm100", "gemm_amax_wrapper_sm100"]
+
+_RUNNING_AMAX = replace(operations.AMAX, options=(*operations.AMAX.options, "keeps_amax"))
+
+
+def _batch_first(name: str, tensor: Tensor) -> Tensor:
+    order = (5, 2, 4, 0, 1, 3) if name.startswith("sf") else (2, 0, 1)
+    if not isinstance(tensor, torch.Tensor) or tensor.dim() != len(order):
+        found = f"has the shape {tuple(tensor.shape)}" if isinstance(tensor, torch.Tensor) else "is not a torch tensor"
+        raise ArgumentError(f"{name} {found}; it must have {len(order)} dimensions, with the batch last")
+    return tensor.permute(order)
+
+
+def _operands(*tensors: Tensor) -> list[Tensor]:
+    return list(map(_batch_first, ("a", "b", "sfa", "sfb", "c"), tensors))
+
+
+def _expect_fp32(acc_dtype: Any) -> None:
+    if acc_dtype != torch.float32:
+        raise ArgumentError(f"acc_dtype is {acc_dtype}; it must be torch.float32")
+
+
+class GemmAmaxSm100:
+    # fmt: off
+    def __init__(
+        self, sample_a: Tensor, sample_b: Tensor, sample_sfa: Tensor, sample_sfb: Tensor, sample_c: Tensor,
+        sample_amax: Tensor, acc_dtype: Any = torch.float32, mma_tiler_mn: tuple[int, int] = (128, 128),
+        cluster_shape_mn: tuple[int, int] = (1, 1), sf_vec_size: int = 32,
+    ) -> None:
+        self._samples = (sample_a, sample_b, sample_sfa, sample_sfb, sample_c)
+        self._amax, self._acc_dtype, self._sf_vec_size = sample_amax, acc_dtype, sf_vec_size
+
+    def check_support(self) -> bool:
+        """True, or an error that gives the rule or the manifest entry that is missing."""
+        _expect_fp32(self._acc_dtype)
+        *inputs, c = _operands(*self._samples)
+        DEFAULT.bind("gemm_amax", *inputs, out=c, amax_out=self._amax, sf_vec_size=self._sf_vec_size)
+        return True
+
+    def compile(self, current_stream: Any = None) -> None:
+        """Loads the kernel; nothing is compiled."""
+        self.check_support()
+
+    def execute(
+        self, a_tensor: Tensor, b_tensor: Tensor, sfa_tensor: Tensor, sfb_tensor: Tensor, c_tensor: Tensor,
+        amax_tensor: Tensor, current_stream: Any = None, skip_compile: bool = False,
+    ) -> None:
+        """`amax_tensor` keeps the larger of its value and this product's amax."""
+        _expect_fp32(self._acc_dtype)
+        a, b, sfa, sfb, c = _operands(a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor)
+        options = (None, None, self._sf_vec_size, True)
+        DEFAULT._dispatch(_RUNNING_AMAX, (a, b, c, None, sfa, sfb, amax_tensor), options, current_stream)
+
+
+def gemm_amax_wrapper_sm100(
+    a_tensor: Tensor,
+    b_tensor: Tensor,
+    sfa_tensor: Tensor,
+    sfb_tensor: Tensor,
+    c_major: str = "n",
+    c_dtype: Any = torch.float32,
+    acc_dtype: Any = torch.float32,
+    mma_tiler_mn: tuple[int, int] = (128, 128),
+    cluster_shape_mn: tuple[int, int] = (1, 1),
+    sf_vec_size: int = 32,
+    stream: Any = None,
+) -> tuple[Tensor, Tensor]:
+    # fmt: on
+    """Allocates and returns `(c, amax)`."""
+    _expect_fp32(acc_dtype)
+    if c_major not in ("m", "n"):
+        raise ArgumentError(f"c_major is {c_major!r}; it must be 'm' or 'n'")
+    a, b, sfa, sfb = _operands(a_tensor, b_tensor, sfa_tensor, sfb_tensor)
+    out = None
+    if c_major == "m":
+        unit = 16 // c_dtype.itemsize
+        padded = (a.shape[0], b.shape[1], -(-a.shape[1] // unit) * unit)
+        out = torch.empty(padded, dtype=c_dtype, device=a.device)[:, :, : a.shape[1]].mT
+    c, amax = DEFAULT.gemm_amax(a, b, sfa, sfb, out=out, out_dtype=c_dtype, sf_vec_size=sf_vec_size, stream=stream)
+    return c.view(c_dtype).permute(1, 2, 0), amax.view(1, 1, 1)

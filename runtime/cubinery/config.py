@@ -1,0 +1,51 @@
+"""A caller's say in which kernel runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from cubinery.errors import ArgumentError
+from cubinery.variant import CHOICES, TILING
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**31
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Narrows the selection to variants with these values. A field left as `None` is free."""
+
+    #: Output rows and columns, and optionally the depth.
+    tile: tuple[int, ...] | None = None
+    cluster: tuple[int, int] | None = None
+    pingpong: bool | None = None
+    scheduler: str | None = None
+    swap_ab: bool | None = None
+    split_k: int | None = None
+    stages: int | None = None
+    #: How many clusters wide the bands are in which tiles are scheduled. A run-time value: it selects nothing.
+    max_swizzle_size: int = 8
+
+    def __post_init__(self) -> None:
+        for name in ("tile", "cluster"):
+            if isinstance(getattr(self, name), list):
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+        for name, value in {**self.tiling(), "max_swizzle_size": self.max_swizzle_size}.items():
+            if name in ("tile", "cluster"):
+                lengths, wanted = ((2, 3), "such as (128, 256)") if name == "tile" else ((2,), "such as (2, 1)")
+                valid = isinstance(value, tuple) and len(value) in lengths and all(map(_is_count, value))
+                wanted = f"a tuple {wanted}"
+            elif name in ("pingpong", "swap_ab"):
+                valid, wanted = isinstance(value, bool), "True or False"
+            elif name == "scheduler":
+                valid, wanted = value in CHOICES[name], " or ".join(CHOICES[name])
+            else:
+                valid, wanted = _is_count(value), "a positive integer"
+            if not valid:
+                raise ArgumentError(f"Config's {name} is {value!r}; it must be {wanted}")
+
+    def tiling(self) -> dict[str, Any]:
+        """The variant keys that it pins."""
+        return {key: value for key in TILING if (value := getattr(self, key)) is not None}

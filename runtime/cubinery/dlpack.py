@@ -1,0 +1,56 @@
+"""Reading an array's description through DLPack."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+#: `kDLCUDA` and `kDLCUDAManaged`.
+CUDA_DEVICES = (2, 13)
+#: By type code, bits and lanes.
+_DTYPES = {
+    (0, 8, 1): "int8",
+    (0, 32, 1): "int32",
+    (0, 64, 1): "int64",
+    (1, 8, 1): "uint8",
+    (1, 32, 1): "uint32",
+    (2, 16, 1): "fp16",
+    (2, 32, 1): "fp32",
+    (2, 64, 1): "fp64",
+    (4, 16, 1): "bf16",
+    (10, 8, 1): "e4m3",
+    (12, 8, 1): "e5m2",
+    (14, 8, 1): "e8m0",
+    (17, 4, 2): "e2m1",
+}
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def read(array: Any, stream: int) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, str]:
+    """The address, shape, strides (`None` if row-major) and dtype. The array's owner makes `stream` wait for it."""
+    # DLPack calls the legacy default stream 1. The capsule is not consumed, so its own destructor releases it.
+    capsule = array.__dlpack__(stream=stream or 1)
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    kind = (tensor.code, tensor.bits, tensor.lanes)
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    return tensor.data + tensor.byte_offset, shape, strides, _DTYPES.get(kind, f"the DLPack type {kind}")

@@ -1,0 +1,97 @@
+"""An artifact that is loaded on a device, and the memory through which it is launched."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from typing import Any
+
+from cubinery import driver
+from cubinery.artifact import Index, IndexEntry
+from cubinery.errors import DriverError
+from cubinery.plan import Launch
+
+#: `CUlaunchConfig`: grid, block, shared bytes, stream, the attributes' address and their count.
+_CONFIG = struct.Struct("<7I4xQQI4x")
+_STREAM_OFFSET = 32
+#: `CUlaunchAttribute`: its number and its value.
+_ATTRIBUTE = struct.Struct("<I4x64s")
+_CLUSTER_ATTRIBUTE = 4
+_pack_address = struct.Struct("<Q").pack_into
+
+
+class Frame:
+    """One launch as the driver reads it. Packing these bytes is much quicker than filling the bindings' objects."""
+
+    __slots__ = ("_block", "config", "function", "params", "pointers")
+
+    def __init__(self, function: Any, launch: Launch) -> None:
+        attributes = b"".join([_ATTRIBUTE.pack(*attribute) for attribute in launch.attributes])
+        pointers_at = _CONFIG.size + len(attributes)
+        params_at = pointers_at + 8 * len(launch.param_offsets)
+        self._block = block = bytearray(params_at) + launch.params
+        base = ctypes.addressof(ctypes.c_char.from_buffer(block))
+        configuration = (
+            *launch.grid,
+            *launch.block,
+            launch.shared_bytes,
+            0,
+            base + _CONFIG.size,
+            len(launch.attributes),
+        )
+        _CONFIG.pack_into(block, 0, *configuration)
+        addresses = [base + params_at + offset for offset in launch.param_offsets]
+        struct.pack_into(f"<{len(attributes)}s{len(addresses)}Q", block, _CONFIG.size, attributes, *addresses)
+        self.function = function
+        self.config = driver.api().CUlaunchConfig(base)
+        self.pointers = base + pointers_at
+        self.params = memoryview(block)[params_at:]
+
+    def set_stream(self, stream: int) -> None:
+        _pack_address(self._block, _STREAM_OFFSET, stream)
+
+
+class Kernel:
+    """It stays loaded for the life of the process, since a captured graph may still launch it."""
+
+    def __init__(self, index: Index, entry: IndexEntry, device: driver.Device) -> None:
+        self.name = entry.name
+        self.artifact = index.artifact(entry)
+        cubin, launches = index.cubin(entry), self.artifact.plan.launches
+        with device.current():
+            try:
+                module = driver.call("cuModuleLoadData", cubin)
+            except DriverError as error:
+                version = driver.call("cuDriverGetVersion")
+                raise DriverError(
+                    f"{error} for {entry.name}, which was built with CUDA {self.artifact.toolchain.get('cuda')}; "
+                    f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}"
+                ) from error
+            self.functions = {launch.kernel: _function(module, launch.kernel, device) for launch in launches}
+            #: Of the launch that takes the most shared memory, which is the persistent one.
+            self.resident_clusters = self._resident_clusters(max(launches, key=lambda it: it.shared_bytes or 0), device)
+
+    def _resident_clusters(self, shape: Any, device: driver.Device) -> int:
+        function = self.functions[shape.kernel]
+        if shape.cluster == (1, 1, 1):
+            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
+            count = driver.call(query, function, math.prod(shape.block), shape.shared_bytes) * device.multiprocessors
+        else:
+            attributes = ((_CLUSTER_ATTRIBUTE, struct.pack("<3I", *shape.cluster)),)
+            launch = Launch(shape.kernel, shape.cluster, shape.block, shape.shared_bytes, 0, attributes, b"", (), ())
+            frame = Frame(function, launch)
+            count = driver.call("cuOccupancyMaxActiveClusters", function, frame.config)
+        if count < 1:
+            raise DriverError(f"device {device.ordinal} has no room for one cluster of {self.name}")
+        return count
+
+
+def _function(module: Any, name: str, device: driver.Device) -> Any:
+    function = driver.call("cuModuleGetFunction", module, name.encode())
+    attributes = driver.api().CUfunction_attribute
+    static_bytes = driver.call("cuFuncGetAttribute", attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    limit = device.shared_bytes - static_bytes
+    driver.call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit)
+    driver.call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    return function

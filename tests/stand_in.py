@@ -1,0 +1,159 @@
+"""A recording stand-in for the CUDA driver, and arrays that exist only as descriptions."""
+
+import ctypes
+import io
+import itertools
+import struct
+import threading
+from typing import NamedTuple
+
+from cuda.bindings import driver as bindings
+
+OK = bindings.CUresult.CUDA_SUCCESS
+MULTIPROCESSORS = 132
+
+
+class Recorded(NamedTuple):
+    kernel: str
+    grid: tuple
+    block: tuple
+    shared_bytes: int
+    stream: int
+    attributes: dict
+    params: bytes
+    context: int
+
+    def holds(self, fmt, value):
+        """Whether the parameters contain this value at an aligned offset."""
+        packed = struct.pack(fmt, value)
+        return any(self.params[at : at + len(packed)] == packed for at in range(0, len(self.params), 4))
+
+
+def _attributes(config):
+    """Each attribute's first word, read through the bindings' own idea of the layout."""
+    first = ctypes.c_uint64.from_address(config.getPtr() + 40).value
+    found = (bindings.CUlaunchAttribute(first + 72 * i) for i in range(config.numAttrs))
+    return {int(attribute.id): attribute.value.clusterDim.x for attribute in found}
+
+
+class Driver:
+    """Each method stands for the function of `cuda.bindings.driver` with its name, and reads memory as that would."""
+
+    def __init__(self):
+        self.capability = (9, 0)
+        self.launch_status = OK
+        self.modules, self.functions, self.launches, self.memsets = [], [], [], []
+        self._thread = threading.local()
+
+    def install(self, monkeypatch):
+        for name in dir(self):
+            if name.startswith("cu"):
+                monkeypatch.setattr(bindings, name, getattr(self, name))
+
+    @property
+    def contexts(self):
+        return vars(self._thread).setdefault("stack", [0])
+
+    def cuInit(self, flags):
+        return (OK,)
+
+    def cuDeviceGet(self, ordinal):
+        return OK, ordinal
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        return OK, {
+            "COMPUTE_CAPABILITY_MAJOR": self.capability[0],
+            "COMPUTE_CAPABILITY_MINOR": self.capability[1],
+            "MULTIPROCESSOR_COUNT": MULTIPROCESSORS,
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 * 1024,
+        }[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, 100 + device
+
+    def cuCtxGetCurrent(self):
+        return OK, self.contexts[-1]
+
+    def cuCtxGetDevice(self):
+        return OK, self.contexts[-1] - 100
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        return OK, self.contexts.pop()
+
+    def cuPointerGetAttribute(self, attribute, address):
+        return OK, address >> 48
+
+    def cuModuleLoadData(self, cubin):
+        assert cubin.startswith(b"\x7fELF") and self.contexts[-1]
+        self.modules.append(cubin)
+        return OK, len(self.modules) - 1
+
+    def cuModuleGetFunction(self, module, name):
+        from elftools.elf.elffile import ELFFile
+
+        constants = ELFFile(io.BytesIO(self.modules[module])).get_section_by_name(f".nv.constant0.{name.decode()}")
+        # Parameters start at this offset of the constant bank on Hopper.
+        self.functions.append((name.decode(), constants.data_size - 0x210))
+        return OK, len(self.functions) - 1
+
+    def cuFuncGetAttribute(self, attribute, function):
+        return OK, 0
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        return (OK,)
+
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
+        return OK, 1
+
+    def cuOccupancyMaxActiveClusters(self, function, config):
+        return OK, MULTIPROCESSORS // _attributes(config)[4]
+
+    def cuMemsetD8Async(self, address, value, size, stream):
+        self.memsets.append((address, value, size, stream, len(self.launches)))
+        return (OK,)
+
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        name, size = self.functions[function]
+        # The first parameter is at offset 0, and the runtime keeps the rest in place behind it.
+        params = ctypes.string_at(ctypes.c_uint64.from_address(pointers).value, size)
+        self.launches.append(
+            Recorded(
+                name,
+                (config.gridDimX, config.gridDimY, config.gridDimZ),
+                (config.blockDimX, config.blockDimY, config.blockDimZ),
+                config.sharedMemBytes,
+                int(config.hStream),
+                _attributes(config),
+                params,
+                self.contexts[-1],
+            )
+        )
+        return (self.launch_status,)
+
+
+_addresses = itertools.count(0x7F00_0000_0000, 1 << 34)
+_CODES = {"bf16": (4, 16), "fp16": (2, 16), "fp32": (2, 32), "e4m3": (10, 8), "int32": (0, 32), "uint8": (1, 8)}
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+class Array:
+    """Offers DLPack."""
+
+    def __init__(self, *shape, dtype="bf16", strides=None, offset=0, device=0):
+        self.address, self.device = next(_addresses) + offset, device
+        self._extents = [(ctypes.c_int64 * len(shape))(*values) for values in (shape, strides or ())]
+        extents_at, strides_at = map(ctypes.addressof, self._extents)
+        fields = (2, device, len(shape), *_CODES[dtype], 1, extents_at, strides_at if strides else 0)
+        self._tensor = ctypes.create_string_buffer(struct.pack("<QiiiBBHQQQ", self.address - offset, *fields, offset))
+
+    def __dlpack_device__(self):
+        return 2, self.device
+
+    def __dlpack__(self, stream=None):
+        return _new_capsule(ctypes.addressof(self._tensor), b"dltensor", None)

@@ -1,0 +1,293 @@
+"""The runtime, on real artifacts, against a recording stand-in for the driver."""
+
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+from stand_in import MULTIPROCESSORS, Array, Driver, bindings
+
+import cubinery
+from cubinery import ArgumentError, Config, NoKernelError, driver, library
+from cubinery_aot import manifest
+
+MANIFEST = """
+package: {name: runtime-tests, version: 1.0}
+defaults: {op: gemm, dtype: bf16, tile: 128x128}
+kernels:
+  plain: {tile: [128x256, 16x64]}
+  biased: {tile: 128x256, epilogue: c+rowvec_bias}
+  half: {dtype: fp16}
+  groups: {ragged: m+gather, scheduler: dynamic}
+  gated: {op: gemm_gated, gate_layout: concat}
+  squares: {op: gemm_sq_reduce}
+  scaled: {op: gemm_amax, dtype: e2m1, sf_dtype: e4m3, tile: 16x64}
+"""
+CLUSTER, EARLY_START = 4, 6
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    pytest.importorskip("cutlass")
+    root = tmp_path_factory.mktemp("runtime")
+    (root / "kernels.yaml").write_text(MANIFEST)
+    build = ["build", "kernels.yaml", "-o", "artifacts", "--cache", "cache"]
+    subprocess.run([sys.executable, "-m", "cubinery_aot", *build], cwd=root, check=True)
+    return root / "artifacts"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    stand_in = Driver()
+    stand_in.install(monkeypatch)
+    monkeypatch.setattr(library, "_kernels", {})
+    monkeypatch.setattr(driver, "device", driver.cache(driver.Device))
+    monkeypatch.setattr(driver, "api", driver.cache(driver.api.__wrapped__))
+    return stand_in
+
+
+@pytest.fixture
+def lib(folder, gpu):
+    return cubinery.load(folder)
+
+
+def operands(m=4096, n=4096, k=512, **keys):
+    return Array(m, k, **keys), Array(n, k, **keys), Array(m, n, **keys)
+
+
+def test_import_loads_only_the_standard_library():
+    script = "import sys; old = set(sys.modules); import cubinery; print(*(set(sys.modules) - old))"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"cubinery"}
+
+
+def test_a_launch_has_the_plans_configuration_and_the_callers_addresses(lib, gpu):
+    a, b, out = operands()
+    assert lib.gemm(a, b, out=out, alpha=0.375, stream=77) is out
+    (launch,) = gpu.launches
+    assert (launch.grid, launch.block, launch.stream) == ((MULTIPROCESSORS, 1, 1), (384, 1, 1), 77)
+    assert launch.attributes[CLUSTER] == 2 and launch.attributes[EARLY_START] == 1
+    assert all(launch.holds("<Q", array.address) for array in (a, b, out)) and launch.holds("<f", 0.375)
+
+
+def test_a_repeated_call_patches_what_a_first_call_would_write(lib, gpu, folder):
+    a, b, out = operands()
+    lib.gemm(a, b, out=out, alpha=2.0, stream=5)
+    a, b, out = operands()
+    lib.gemm(a, b, out=out, alpha=3.0)
+    cubinery.load(folder).gemm(a, b, out=out, alpha=3.0)
+    assert gpu.launches[1] == gpu.launches[2] != gpu.launches[0]
+    assert len(gpu.modules) == 1
+
+
+def test_the_tile_follows_the_shape_unless_a_config_pins_it(lib):
+    def chosen(m, **options):
+        a, b, out = operands(m=m, k=4096)
+        return lib.explain("gemm", a, b, out=out, **options).chosen
+
+    assert "-kkn-128x256" in chosen(4096) and "-16x64" in chosen(8)
+    assert "-kkn-128x256" in chosen(8, config=Config(tile=(128, 256)))
+    assert "-c-rowvec_bias-" in chosen(4096, rowvec_bias=Array(4096))
+
+
+def test_explain_gives_a_reason_for_every_other_artifact(lib, gpu):
+    a, b, out = operands()
+    explanation = lib.explain("gemm", a, b, out=out)
+    assert len(explanation.rejected) == len(lib.indexes[0].kernels) - 1
+    assert "dtype is fp16, and the call needs bf16" in str(explanation) and "estimated at" in str(explanation)
+    assert not gpu.modules
+
+
+def test_a_python_beta_of_zero_leaves_c_out(lib, gpu):
+    (a, b, out), c = operands(), Array(4096, 4096)
+    for beta in (0.5, 0.0):
+        lib.gemm(a, b, out=out, c=c, beta=beta)
+    assert [launch.holds("<Q", c.address) for launch in gpu.launches] == [True, False]
+
+
+def test_a_miss_gives_an_entry_that_builds_what_the_call_needs(lib, gpu, tmp_path):
+    a, b, out = Array(64, 32, strides=(1, 64)), Array(48, 32), Array(64, 48, dtype="fp32")
+    with pytest.raises(NoKernelError, match="The nearest are") as raised:
+        lib.gemm(a, b, out=out, colvec_bias=Array(64, dtype="fp16"), config=Config(tile=(64, 64)))
+    path = tmp_path / "kernels.yaml"
+    path.write_text(f"package: {{name: p, version: 1}}\nkernels:\n{str(raised.value).splitlines()[-1]}\n")
+    (v,) = manifest.read(path).variants
+    assert (v.layout, v.out_dtype, v.colvec_bias_dtype, v.tile[:2]) == ("mkn", "fp32", "fp16", (64, 64))
+    assert not gpu.launches
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 1), (10, 0), (12, 0)])
+def test_a_cubin_never_reaches_another_architecture(lib, gpu, capability):
+    gpu.capability = capability
+    a, b, out = operands()
+    lib.preload()
+    with pytest.raises(NoKernelError, match=f"it is for sm_90a, and the GPU is sm_{capability[0]}"):
+        lib.gemm(a, b, out=out)
+    assert not gpu.modules
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"a": Array(64, 64, offset=2)}, "a is misaligned"),
+        ({"b": Array(64, 64, strides=(68, 1))}, "multiples of 16 bytes"),
+        ({"b": Array(64, 64, strides=(128, 2))}, "must have stride 1"),
+        ({"b": Array(64, 64, strides=(-64, 1))}, "strides from 0"),
+        ({"b": Array(64, 32)}, r"a has the shape \(64, 64\) and b \(64, 32\)"),
+        ({"b": Array(64, 64, dtype="fp16")}, "only e4m3 and e5m2 can be mixed"),
+        ({"b": Array(64, 64, device=1)}, "use one device"),
+        ({"b": [1.0]}, "b is of type list"),
+        ({"b": None}, "b is of type NoneType"),
+        ({"a": Array(64, 64, dtype="fp32")}, "a's dtype is 'fp32'"),
+        ({"out": Array(64, 32)}, r"must be \(64, 64\)"),
+        ({"out": Array(64, 64, strides=(0, 1))}, "overlap"),
+        ({"out": None}, "allocates only for torch"),
+        ({"out_dtype": "fp32"}, "out is bf16, but out_dtype is fp32"),
+        ({"rowvec_bias": Array(63)}, "rowvec_bias has the shape"),
+        ({"rowvec_bias": Array(64, offset=1)}, "rowvec_bias is misaligned"),
+        ({"c": 1.0}, "c is of type float"),
+        ({"alpha": Array(2, dtype="fp32")}, "one element"),
+        ({"alpha": Array(1)}, "alpha is bf16; it must be fp32"),
+        ({"sr_seed": 0.5}, "sr_seed is 0.5"),
+        ({"rounding": ["up"]}, "rounding is"),
+        ({"accumulate": "fast"}, "for FP8 operands"),
+        ({"a_idx": Array(64, dtype="int32")}, "a_idx needs cu_seqlens"),
+        ({"config": {"tile": (128, 256)}}, "must be a cubinery.Config"),
+        ({"stream": "default"}, "stream is 'default'"),
+    ],
+)
+def test_bad_arguments_are_named_before_any_launch_even_after_a_good_call(lib, gpu, changes, message):
+    good = dict(zip(("a", "b", "out"), operands(64, 64, 64), strict=True))
+    lib.gemm(**good)
+    with pytest.raises(ArgumentError, match=message):
+        lib.gemm(**{**good, **changes})
+    assert len(gpu.launches) == 1
+
+
+@pytest.mark.parametrize("keys", [{"tile": 128}, {"cluster": (0, 1)}, {"scheduler": "x"}, {"max_swizzle_size": 0}])
+def test_a_bad_config_is_refused(keys):
+    with pytest.raises(ArgumentError, match=next(iter(keys))):
+        Config(**keys)
+
+
+def test_leading_dimensions_become_rows_or_else_batches(lib, gpu):
+    b, config = Array(256, 64), Config(tile=(128, 256))
+    lib.gemm(Array(4, 8, 64), b, out=Array(4, 8, 256), config=config)
+    lib.gemm(Array(4, 8, 64, strides=(1024, 64, 1)), b, out=Array(4, 8, 256), config=config)
+    assert [launch.grid[0] for launch in gpu.launches] == [2, 8]
+    with pytest.raises(ArgumentError, match="leading dimensions"):
+        lib.gemm(Array(2, 4, 8, 64, strides=(8192, 1024, 64, 1)), b, out=Array(2, 4, 8, 256))
+
+
+def test_an_empty_output_launches_nothing_and_an_empty_k_does(lib, gpu):
+    for sizes in ((0, 64, 64), (64, 0, 64), (64, 64, 0)):
+        a, b, out = operands(*sizes)
+        lib.gemm(a, b, out=out)
+    assert len(gpu.launches) == 1
+
+
+def test_concatenated_weights_are_passed_in_place(lib, gpu):
+    a, whole, gate, up, out = Array(8, 64), Array(96, 64), Array(48, 64), Array(48, 64), Array(8, 48)
+    lib.gemm_gated(a, whole, gate_layout="concat", out=out)
+    lib.gemm_gated(a, (gate, up), out=out)
+    assert gpu.launches[0].holds("<Q", whole.address + 48 * 64 * 2)
+    assert gpu.launches[1].holds("<Q", gate.address) and gpu.launches[1].holds("<Q", up.address)
+
+
+def test_scratch_comes_from_the_workspace_and_is_zeroed_before_each_launch(lib, gpu):
+    ragged = {"cu_seqlens_m": Array(4, dtype="int32"), "a_idx": Array(500, dtype="int32"), "out": Array(500, 64)}
+    workspace = Array(4, dtype="uint8")
+    call = lib.bind("gemm", Array(10, 64), Array(3, 64, 64), **ragged, workspace=workspace, stream=9)
+    call(), call()
+    assert gpu.memsets == [(workspace.address, 0, 4, 9, launched) for launched in (0, 1)]
+
+
+def test_the_square_sum_needs_room_for_each_tiles_sums(lib, gpu):
+    a, b, out = operands(100, 264, 64)
+    options = {"out": out, "sum_sq_out": Array(100, dtype="fp32")}
+    with pytest.raises(ArgumentError, match="this call needs 1200"):
+        lib.gemm_sq_reduce(a, b, **options, workspace=Array(1199, dtype="uint8"))
+    lib.gemm_sq_reduce(a, b, **options, workspace=Array(1200, dtype="uint8"))
+    assert len(gpu.launches) == 2 and gpu.launches[1].holds("<Q", options["sum_sq_out"].address)
+
+
+def test_amax_is_reset_and_the_scales_extents_are_checked(lib, gpu):
+    a, b, amax = Array(5, 48, dtype="uint8"), Array(200, 48, dtype="uint8"), Array(1, dtype="fp32")
+    sfa, sfb = (Array(1, rows, 2, 32, 4, 4, dtype="e4m3") for rows in (1, 2))
+    options = {"out": Array(5, 200, dtype="fp32"), "amax_out": amax, "workspace": Array(1 << 20, dtype="uint8")}
+    lib.gemm_amax(a, b, sfa, sfb, **options)
+    assert gpu.memsets == [(amax.address, 0, 4, 0, 0)] and gpu.launches[-1].holds("<Q", sfb.address)
+    with pytest.raises(ArgumentError, match=re.escape("it must be (1, 2, 2, 32, 4, 4)")):
+        lib.gemm_amax(a, b, sfa, sfa, **options)
+
+
+def test_a_bound_call_launches_what_the_call_does(lib, gpu):
+    a, b, out = operands()
+    call = lib.bind("gemm", a, b, out=out)
+    assert not gpu.launches
+    assert call() is out
+    lib.gemm(a, b, out=out)
+    assert gpu.launches[0] == gpu.launches[1]
+
+
+def test_the_threads_context_is_left_as_found(lib, gpu):
+    a, b, out = operands(device=1)
+    gpu.contexts.append(100)
+    lib.gemm(a, b, out=out)
+    thread = threading.Thread(target=lambda: lib.gemm(a, b, out=out))
+    thread.start(), thread.join()
+    assert [launch.context for launch in gpu.launches] == [101, 101] and gpu.contexts == [0, 100]
+
+
+def test_the_cuda_array_interface_gives_strides_and_a_stream(lib, gpu):
+    def array(address):
+        interface = {"shape": (64, 64), "typestr": "<f2", "data": (address, False), "strides": (256, 2), "stream": 42}
+        return SimpleNamespace(__cuda_array_interface__=interface)
+
+    lib.gemm(array(0x10000), array(0x20000), out=array(0x30000))
+    assert gpu.launches[0].stream == 42 and gpu.launches[0].holds("<q", 256)
+
+
+def test_after_preload_no_file_is_read(folder, gpu, tmp_path):
+    lib = cubinery.load(shutil.copytree(folder, tmp_path / "copy"))
+    lib.preload()
+    shutil.rmtree(tmp_path / "copy")
+    a, b, out = operands()
+    lib.gemm(a, b, out=out)
+    assert len(gpu.launches) == 1 and len(gpu.modules) == len(lib.indexes[0].kernels)
+
+
+@pytest.mark.parametrize("suffix", ["cubin", "json"])
+def test_an_altered_file_is_never_loaded(folder, gpu, tmp_path, suffix):
+    for path in shutil.copytree(folder, tmp_path / "copy").glob(f"sm_90a/*.{suffix}"):
+        path.write_bytes(path.read_bytes()[:-1] + b"?")
+    a, b, out = operands()
+    with pytest.raises(cubinery.ArtifactError, match="checksum"):
+        cubinery.load(tmp_path / "copy").gemm(a, b, out=out)
+    assert not gpu.modules
+
+
+def test_the_drivers_refusal_is_raised(lib, gpu):
+    gpu.launch_status = bindings.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
+    a, b, out = operands()
+    with pytest.raises(cubinery.DriverError, match="cuLaunchKernelEx failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
+        lib.gemm(a, b, out=out)
+
+
+def test_the_shape_cache_is_bounded(lib, gpu, monkeypatch):
+    monkeypatch.setattr(library, "_CACHE_ENTRIES", 8)
+    for m in range(1, 30):
+        a, b, out = operands(m=m)
+        lib.gemm(a, b, out=out)
+    assert len(lib._calls) == 8 and len(gpu.launches) == 29
+
+
+def test_cubinery_path_names_the_folders(folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUBINERY_PATH", str(folder))
+    assert [index.package for index in cubinery.load().indexes] == ["runtime-tests"]
+    monkeypatch.setenv("CUBINERY_PATH", str(tmp_path))
+    with pytest.raises(cubinery.ArtifactError, match=r"cannot read .*index\.json"):
+        cubinery.load()
