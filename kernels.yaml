@@ -1,0 +1,34 @@
+# The GEMMs of a Llama layer and of a mixture-of-experts layer, forward and backward, with FP8 and block-scaled forms.
+# docs/manifest.md explains the keys. Each entry gets the small set of tiles that `tile: auto` stands for.
+package: {name: cubinery-kernels, version: 0.1.0}
+arch: [sm_90a]
+cuda: 12
+defaults: {dtype: bf16}
+
+kernels:
+  linear: {op: gemm, dtype: [bf16, fp16], epilogue: [none, c+rowvec_bias]}
+  input_grad: {op: gemm, layout: knn}
+  weight_grad: {op: gemm, layout: mnn}
+  weight_grad_sum: {op: gemm, layout: mnn, out_dtype: fp32, epilogue: add_to_output}
+
+  gelu: {op: gemm_act, activation: gelu_tanh_approx, epilogue: rowvec_bias}
+  swiglu: {op: gemm_gated, activation: swiglu, gate_layout: [interleaved, concat]}
+  swiglu_training: {extends: swiglu, gate_layout: concat, epilogue: colvec_scale+preact}
+
+  # A fused RMSNorm: the first GEMM sums the squares, and the next one scales its rows.
+  residual_norm: {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
+  normed_linear: {op: gemm, epilogue: colvec_scale}
+
+  moe_up: {op: gemm_gated, activation: swiglu, gate_layout: concat, ragged: m+gather, epilogue: [none, preact]}
+  moe_linear: {op: gemm, ragged: [m, m+gather]}
+  moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
+  moe_weight_grad: {op: gemm, layout: mnn, ragged: [k, k+gather]}
+
+  fp8: {op: gemm, dtype: e4m3, accumulate: [exact, fast], epilogue: [none, rowvec_scale+colvec_scale]}
+  block_scaled:
+    op: gemm_amax
+    out_dtype: [fp32, bf16]
+    configs:
+      - {dtype: e4m3}                  # MXFP8
+      - {dtype: e2m1}                  # MXFP4
+      - {dtype: e2m1, sf_dtype: e4m3}  # NVFP4
