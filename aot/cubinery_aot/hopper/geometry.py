@@ -177,7 +177,12 @@ class Geometry:
 
     @property
     def producer_registers(self) -> int:
-        return 56 if self.variant.gathers else 32 if self.consumers == 3 else 40
+        """Ample where the accumulators allow; else what the loads can just do with."""
+        if self.accumulator_registers <= (96 if self.consumers == 3 else 128):
+            return 72
+        if self.variant.gathers:
+            return 56
+        return 24 if self.accumulator_registers > 200 else 32 if self.consumers == 3 else 40
 
     @property
     def consumer_registers(self) -> int:

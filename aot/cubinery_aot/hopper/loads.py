@@ -8,7 +8,7 @@ from cutlass import Int32, Int64, cute
 
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, fold, repeat, select, when
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, fold, repeat, select, when
 from cubinery_aot.hopper.geometry import GATHER_WARPS, Operand, Piece, footprint, piece_offset
 from cubinery_aot.hopper.matrix import in_units, unit_bytes
 from cubinery_aot.hopper.ring import Ring
@@ -59,7 +59,7 @@ def load_tiles(ctx: Context, queue: Queue, ring: Ring) -> None:
                 _load_operand(ctx, g.col_operand, work, work.col, k, target, full, ctx.cluster_row, col_mask)
                 if g.scales:
                     block = work.batch * ceil_div(ctx.p.rows, 128) + (work.row >> 7)
-                    coords = (0, k_tile * g.scales.outer, block)
+                    coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
                     ptx.tma_load(ctx.p.maps["sfb"].descriptor, coords, stage + g.scales_offset, full)
 
         repeat(0, work.k_tiles, load_stage)

@@ -10,7 +10,7 @@ from cubinery.variant import FP8, Variant, spell
 from cubinery_aot.hopper.geometry import Geometry
 
 #: Registers that a consumer needs beside its accumulators.
-_SPARE_REGISTERS = 24
+_SPARE_REGISTERS = 32
 
 
 def _tiling(m: int, n: int, cluster: tuple[int, int] = (1, 1), pingpong: bool = False, swap_ab: bool = False) -> dict:
