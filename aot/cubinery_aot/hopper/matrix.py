@@ -15,6 +15,8 @@ from cubinery_aot.hopper.panels import Panels
 if TYPE_CHECKING:
     from cubinery_aot.hopper.scheduler import Work
 
+#: Lines. No group can be longer.
+_WINDOW = 2**30
 _UNITS = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}
 
 
@@ -47,10 +49,12 @@ class View(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """A three-dimensional descriptor. Loads beyond its extents give zeros, and stores there are dropped.
+    """A descriptor of units, lines and batches. Loads beyond its extents give zeros, and stores there are dropped.
 
     A ragged matrix has a window of lines in place of batches: the third coordinate, whose stride is one line too,
-    slides the window until it ends where the group ends. So TMA itself keeps a group from its neighbour.
+    slides the window until it ends where the group ends. So TMA itself keeps a group from its neighbour. A fourth
+    coordinate takes the window's length off the address again, by wrapping around 2^64. Moving the base address back
+    would be simpler, but a load needs that address to be mapped.
     """
 
     atom: cute.CopyAtom
@@ -61,13 +65,12 @@ class TensorMap(NamedTuple):
         """On the host. One copy moves `box_lines` lines of one panel."""
         unit = unit_bytes(panels)
         # An extent cannot be 0. Whoever uses such a map stays outside its one element.
-        shape = (most(view.inner, 1), most(view.outer, 1), view.batches)
-        address, strides, window = view.address, (view.line_stride, view.batch_stride), None
+        shape: tuple = (most(view.inner, 1), most(view.outer, 1), view.batches)
+        strides: tuple = (view.line_stride, view.batch_stride)
         if ragged:
-            window = view.outer + 1
-            shape, strides = (shape[0], window, window), (view.line_stride, view.line_stride)
-            address -= Int64(window) * view.line_stride
-        pointer = cute.make_ptr(_UNITS[8 * unit], address, cutlass.AddressSpace.gmem, assumed_align=16)
+            shape = (shape[0], Int32(_WINDOW), view.outer + 1, Int32(_WINDOW + 1))
+            strides = (view.line_stride, view.line_stride, -view.line_stride & 2**64 // _WINDOW - 1)
+        pointer = cute.make_ptr(_UNITS[8 * unit], view.address, cutlass.AddressSpace.gmem, assumed_align=16)
         steps = (cute.assume(stride >> unit.bit_length() - 1, divby=16 // unit) for stride in strides)
         tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(1, *steps)))
         box = (panels.span // unit, box_lines)
@@ -75,13 +78,13 @@ class TensorMap(NamedTuple):
         layout = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
         # Loads, multicast loads and stores all take the same descriptor.
         atom, _ = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, layout, box)
-        return cls(atom, window)
+        return cls(atom, Int32(_WINDOW) if ragged else None)
 
     @property
     def descriptor(self) -> Int64:
         return ptx.descriptor_address(self.atom)
 
-    def coords(self, work: Work, inner: Any, line: Any) -> tuple[Any, Any, Any]:
+    def coords(self, work: Work, inner: Any, line: Any) -> tuple:
         if self.window is None:
             return inner, line, work.batch
-        return inner, self.window - (work.end - work.start) + line, work.end
+        return inner, self.window - (work.end - work.start) + line, work.end, self.window

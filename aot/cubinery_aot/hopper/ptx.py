@@ -133,17 +133,17 @@ def descriptor_address(atom: cute.CopyAtom) -> Int64:
 
 
 def tma_load(descriptor: Int64, coords: Sequence[Any], target: Int32, barrier: Int32, mask: Any = None) -> None:
-    copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = "[$0], [$1, {$2, $3, $4}], [$5]"
-    if mask is None:
-        run(f"{copy} {operands};", target, descriptor, *coords, barrier)
-    else:
-        text = f"{{ .reg .b16 mask; cvt.u16.u32 mask, $6; {copy}.multicast::cluster {operands}, mask; }}"
-        run(text, target, descriptor, *coords, barrier, mask)
+    copy = f"cp.async.bulk.tensor.{len(coords)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = f"[$0], [$1, {registers(4, len(coords))}], [$2]"
+    text = f"{copy} {operands};"
+    if mask is not None:
+        text = f"{{ .reg .b16 mask; cvt.u16.u32 mask, $3; {copy}.multicast::cluster {operands}, mask; }}"
+    run(text, target, descriptor, barrier, 0 if mask is None else mask, *coords)
 
 
 def tma_store(descriptor: Int64, coords: Sequence[Any], source: Int32) -> None:
-    run("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$1, $2, $3}], [$4];", descriptor, *coords, source)
+    copy = f"cp.async.bulk.tensor.{len(coords)}d.global.shared::cta.bulk_group"
+    run(f"{copy} [$0, {registers(2, len(coords))}], [$1];", descriptor, source, *coords)
 
 
 def wait_for_earlier_kernels() -> None:
