@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from cubinery import dlpack, driver
@@ -55,12 +56,19 @@ def describe(name: str, value: Any, stream: int) -> Array:
     if is_torch(value):
         if not value.is_cuda:
             raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device")
-        return Array(tuple(value.shape), value.stride(), dtype_name(value.dtype), value.device.index, value.data_ptr())
+        if value.is_nested or value.layout != sys.modules["torch"].strided:
+            raise ArgumentError(f"{name} is a sparse or nested tensor; it must be a dense one")
+        if value.numel() and not value.data_ptr():
+            raise ArgumentError(f"{name} has no memory: its storage was freed, or it only wraps other tensors")
+        return Array(tuple(value.shape), value.stride(), dtype_name(value.dtype), value.get_device(), value.data_ptr())
     if hasattr(value, "__dlpack__"):
         kind, ordinal = value.__dlpack_device__()
         if kind not in dlpack.CUDA_DEVICES:
             raise ArgumentError(f"{name} is not in GPU memory; move it to a CUDA device")
-        address, shape, strides, dtype = dlpack.read(value, stream)
+        try:
+            address, shape, strides, dtype = dlpack.read(value, stream)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise ArgumentError(f"{name} cannot be exported through DLPack: {error}") from error
         return Array(shape, strides or row_major(shape), dtype, ordinal, address)
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
@@ -85,6 +93,12 @@ def stream_handle(stream: Any) -> int:
     if isinstance(handle, (bool, float)) or not hasattr(handle, "__int__") or not 0 <= int(handle) < 2**64:
         raise ArgumentError(f"stream is {stream!r}; it must be a stream object or its handle as an integer")
     return int(handle)
+
+
+def allocating_on(stream: int, ordinal: int) -> AbstractContextManager:
+    """Torch reuses freed memory at once on the stream that it was allocated for, so that must be the launch's."""
+    cuda = sys.modules["torch"].cuda
+    return cuda.stream(cuda.ExternalStream(stream, ordinal) if stream else cuda.default_stream(ordinal))
 
 
 def owner_stream(value: Any) -> int:

@@ -40,7 +40,7 @@ def summarise(form: Form, values: tuple, options: tuple, stream: int | None) -> 
                 value.dtype,
                 value.device,
                 value.requires_grad,
-                address & _LOW_BITS,
+                address & _LOW_BITS if address else None,
             )
             given.append(address)
         elif kind is float or kind is int:
@@ -103,12 +103,6 @@ class Call:
     def _current_stream(self, values: tuple) -> int:
         return self._torch_stream(self._ordinal) if self._torch_stream else arrays.owner_stream(values[0])
 
-    def _allocate(self, given: list[Any], stream: int | None) -> dict[str, Any]:
-        if stream is None:
-            return self._launcher.allocate(given)
-        with self._launcher.allocating_on(stream):
-            return self._launcher.allocate(given)
-
     def _returned(self, values: tuple, made: dict[str, Any]) -> Any:
         results = [made.get(name, values[position]) for name, position in self._results]
         return results[0] if len(results) == 1 else tuple(results)
@@ -116,7 +110,7 @@ class Call:
     def run(self, values: tuple, given: list[Any], stream: int | None) -> Any:
         if self._differentiable:
             self._expect_no_gradient()
-        made = self._allocate(given, stream)
+        made = self._launcher.allocate(given, stream)
         self._launcher.launch(given, self._current_stream(values) if stream is None else stream)
         return self._returned(values, made)
 
@@ -125,7 +119,7 @@ class Call:
         if self._differentiable:
             self._expect_no_gradient()
         launcher = self._launcher
-        made = self._allocate(given, stream)
+        made = launcher.allocate(given, stream)
         results = self._returned(values, made)
         launcher.patch(given)
 
@@ -133,8 +127,7 @@ class Call:
             handle = self._current_stream(values) if stream is None else stream
             if launcher.needs_scratch:
                 # Scratch kept from call to call would be shared by graphs that replay at the same time.
-                with launcher.allocating_on(handle):
-                    renewed, _scratch = launcher.renew_scratch(given)
+                renewed, _scratch = launcher.renew_scratch(given, stream)
                 launcher.launch(renewed, handle)
             else:
                 launcher.launch(given, handle, patched=True)

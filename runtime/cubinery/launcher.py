@@ -6,11 +6,10 @@ import math
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from cubinery import driver, views
-from cubinery.arrays import TORCH_DTYPES, Array, item_bytes
+from cubinery.arrays import TORCH_DTYPES, Array, allocating_on, item_bytes
 from cubinery.binding import WORKSPACE, Binding
 from cubinery.errors import ArgumentError
 from cubinery.kernel import Frame, Kernel
@@ -92,15 +91,14 @@ class Launcher:
         dtype = getattr(torch, _TORCH_NAMES.get(array.dtype, array.dtype))
         return name, torch.empty_strided, array.shape, array.strides, dtype, torch.device("cuda", array.device)
 
-    def allocating_on(self, stream: int) -> AbstractContextManager:
-        """Torch reuses freed memory at once on the stream that it was allocated for, so that must be the launch's."""
-        if not self._recipes:
-            return nullcontext()
-        cuda, ordinal = sys.modules["torch"].cuda, self._device.ordinal
-        return cuda.stream(cuda.ExternalStream(stream, ordinal) if stream else cuda.default_stream(ordinal))
+    def allocate(self, values: list[Any], stream: int | None, first: int = 0) -> dict[str, Any]:
+        """Completes `values`, from allocation number `first`. The arrays must outlive the launch call.
 
-    def allocate(self, values: list[Any], first: int = 0) -> dict[str, Any]:
-        """Completes `values`, from allocation number `first`. The arrays must outlive the launch call."""
+        `stream` is the launch's, or `None` for the current one.
+        """
+        if stream is not None and self._recipes:
+            with allocating_on(stream, self._device.ordinal):
+                return self.allocate(values, None, first)
         made = {}
         for name, empty, shape, strides, dtype, device in self._recipes[first:]:
             made[name] = array = empty(shape, strides, dtype=dtype, device=device)
@@ -109,10 +107,10 @@ class Launcher:
             values.append(values[source] + offset)
         return made
 
-    def renew_scratch(self, values: list[Any]) -> tuple[list[Any], Any]:
+    def renew_scratch(self, values: list[Any], stream: int | None) -> tuple[list[Any], Any]:
         """A copy of completed values with a new workspace, which is always the last allocation, and that workspace."""
         renewed = values[: len(self._sources) - 1]
-        return renewed, self.allocate(renewed, -1)
+        return renewed, self.allocate(renewed, stream, -1)
 
     def patch(self, values: list[Any]) -> None:
         if self._frames:

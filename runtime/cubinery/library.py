@@ -71,6 +71,8 @@ class Library(Operations):
 
     def preload(self, *, device: int | None = None) -> None:
         """Check and load every artifact for a device, the current one by default. No call then reads a file."""
+        if device is not None and not (type(device) is int and 0 <= device < 2**31):
+            raise ArgumentError(f"device is {device!r}; it must be a GPU's number, such as 0")
         target = driver.device(driver.current_ordinal() if device is None else device)
         for candidate in self._candidates:
             if candidate.entry.variant.arch == target.arch:
@@ -97,11 +99,13 @@ class Library(Operations):
     def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
         if stream is not None:
             stream = stream_handle(stream)
-        key, given = calls.summarise(form, values, options, stream)
         try:
+            key, given = calls.summarise(form, values, options, stream)
             call = self._calls.get(key)
-        except TypeError:
-            call = None  # An option is a list or the like, which the checks will name.
+        except (TypeError, RuntimeError):
+            # An option is a list, a tensor is sparse, or the like. The checks name it.
+            calls.check(form, values, options, stream)
+            raise
         if call is None:
             call = _remember(self._calls, key, self._prepare(form, values, options, stream))
         return call.run(values, given, stream)
@@ -136,6 +140,9 @@ class _Redirected(Operations):
 
 def _read(folders: Sequence[str | os.PathLike | None]) -> list[Index]:
     named = [folder for folder in folders if folder is not None]
+    for folder in named:
+        if not isinstance(folder, (str, os.PathLike)):
+            raise ArgumentError(f"a folder is {folder!r}; pass each as a path of its own: load('one', 'two')")
     return [Index.read(Path(folder).absolute()) for folder in named or discovery.folders()]
 
 

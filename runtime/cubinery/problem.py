@@ -64,17 +64,16 @@ class Problem:
                 self._choose(key, "none" if key == "activation" and options[key] is None else options[key])
         if (rounding := options.get("rounding", "nearest")) not in ("nearest", "stochastic"):
             raise ArgumentError(f"rounding is {rounding!r}; it must be 'nearest' or 'stochastic'")
-        self._terms = ["stochastic"] * (rounding == "stochastic") + ["add_to_output"] * bool(
-            options.get("add_to_output")
-        )
-        if "add_to_output" in self._terms and "out" not in self.arrays:
+        if (adds := options.get("add_to_output", False)) not in (True, False):
+            raise ArgumentError(f"add_to_output is {adds!r}; it must be True or False")
+        if adds and "out" not in self.arrays:
             raise ArgumentError("add_to_output adds to out, so out must be given")
+        self._terms = ["stochastic"] * (rounding == "stochastic") + ["add_to_output"] * bool(adds)
 
     def _read_scalars(self, numbers: dict[str, Any]) -> None:
         self.numbers = numbers
-        for name, value in numbers.items():
-            if name == "sr_seed" and not isinstance(value, int):
-                raise ArgumentError(f"sr_seed is {value!r}; it must be an int or a one-element int32 tensor")
+        if not isinstance(seed := numbers.get("sr_seed", 0), int):
+            raise ArgumentError(f"sr_seed is {seed!r}; it must be an int or a one-element int32 tensor")
         for name in SCALARS:
             if array := self.arrays.get(name):
                 if math.prod(array.shape) != 1:
@@ -113,15 +112,17 @@ class Problem:
                 (ranks[0] >= 1 and ranks[1] == 2) or ranks == (2, 3) or (ranks == (3, 3) and a.shape[0] == b.shape[0])
             )
             wanted = "they must be (..., k) and (n, k), or (l, m, k) and (l, n, k)"
-        if not valid or not (a.shape[-1] == b.shape[-1] or (by_k and indices)):
+        # A packed operand beside an unpacked one has a rule of its own, which says more than their shapes do.
+        any_depth = (by_k and indices) or (a.dtype == "e2m1") != (b.dtype == "e2m1")
+        if not valid or not (any_depth or a.shape[-1] == b.shape[-1]):
             raise ArgumentError(f"a has the shape {a.shape} and b {b.shape}; {wanted}")
 
         self.k = b.shape[-1]
-        self.lead = a.shape[:-1] if by_m else b.shape[:-2] + a.shape[-2:-1] if ranks == (2, 3) else a.shape[:-1]
+        self.lead = (b.shape[0], a.shape[0]) if ranks == (2, 3) else a.shape[:-1]
         self._axis = "m" if by_m else "k" if by_k else None
         self._keys["ragged"] = f"{self._axis or 'none'}{'+gather' * bool(indices)}"
-        #: The number of batches or groups, where the arguments tell them from rows.
-        self._batches = b.shape[0] if ranks[1] == 3 else self.lead[0] if len(self.lead) == 2 else None
+        #: The number of batches or groups that an argument can tell apart. More leading dimensions count as rows.
+        self._batches = self.lead[0] if len(self.lead) == 2 else 1
         if offsets := by_m or by_k:
             name = f"cu_seqlens_{self._axis}"
             self._batches = b.shape[0] if by_m else max(math.prod(offsets.shape) - 1, 0)
@@ -132,9 +133,14 @@ class Problem:
         if indices:
             expect_shape("a_idx", indices, self.lead if by_m else (self.k,))
             self.views["a_idx"] = views.packed("a_idx", indices, "int32")
+            if indices.shape[0] and not a.shape[0 if by_m else 1]:
+                raise ArgumentError(f"a has the shape {a.shape}, so there is nothing for a_idx to pick")
         if permute := self.arrays.get("batch_idx_permute"):
-            expect_shape("batch_idx_permute", permute, (1 if self._batches is None else self._batches,))
-            self.views["batch_idx_permute"] = views.packed("batch_idx_permute", permute, "int32")
+            expect_shape("batch_idx_permute", permute, (self._batches,))
+            order = views.packed("batch_idx_permute", permute, "int32")
+            # One batch has one order, and folding may yet cut it into several.
+            if self._batches > 1:
+                self.views["batch_idx_permute"] = order
         self._read_weights(b)
 
     def _read_weights(self, b: Array) -> None:
@@ -162,7 +168,7 @@ class Problem:
         return self.arrays[name]
 
     def _read_results(self) -> None:
-        asked = self.options["out_dtype"] and dtype_name(self.options["out_dtype"])
+        asked = None if self.options["out_dtype"] is None else dtype_name(self.options["out_dtype"])
         asked = "e2m1" if asked == "uint8" and self.op == "gemm_amax" else asked
         given = "out" in self.arrays and self._operand("out").dtype
         if given and asked and given != asked:
@@ -196,8 +202,8 @@ class Problem:
                 continue
             expect_dtype(name, array.dtype, *WIDE)
             if term.startswith("rowvec"):
-                expect_shape(name, array, (n,), (1 if self._batches is None else self._batches, n))
-                view = views.broadcast(name, array, (1 if self._batches is None else self._batches, n))
+                expect_shape(name, array, (n,), (self._batches, n))
+                view = views.broadcast(name, array, (self._batches, n))
             elif term.startswith("colvec"):
                 expect_shape(name, array, lead, unbatched, (1, *lead) if len(lead) == 1 else lead)
                 array = array._replace(shape=(*array.shape[-len(lead) :], 1), strides=(*array.strides[-len(lead) :], 0))
@@ -226,7 +232,7 @@ class Problem:
             name = next(found[name].source for name in found if name not in folded)
             raise ArgumentError(f"the strides of {name} do not let its leading dimensions merge; make it contiguous")
         self.l, self.m = folded["out"].shape[:2]
-        self.l = self._batches or 0 if self._axis else self.l
+        self.l = self._batches if self._axis else self.l
         for name, view in folded.items():
             self.views[name] = view._replace(shape=view.shape[:2], strides=view.strides[:2]) if "vec" in name else view
         for name, view in rowvecs.items():
@@ -243,7 +249,13 @@ class Problem:
         )
         self._choose("sf_dtype", sfa, "sfa's dtype")
         expect_dtype("sfb", sfb, sfa)
-        self._choose("sf_vec_size", self.options["sf_vec_size"] or (16 if sfa == "e4m3" else 32))
+        size = self.options["sf_vec_size"]
+        size = self._choose("sf_vec_size", (16 if sfa == "e4m3" else 32) if size is None else size)
+        if size == 16 and self._keys["dtype"] == "e2m1" and "uint8" in (self.arrays[it].dtype for it in ("sfa", "sfb")):
+            raise ArgumentError(
+                "uint8 scales with sf_vec_size 16 could be NVFP4's e4m3 or e8m0; "
+                "view them as float8_e4m3fn or float8_e8m0fnu"
+            )
         self.k *= 2 if self._keys["dtype"] == "e2m1" else 1
 
     def _check_scale_shapes(self) -> None:

@@ -52,8 +52,9 @@ def packed(name: str, array: Array, *dtypes: str) -> View:
 
 
 def broadcast(name: str, array: Array, shape: tuple[int, ...]) -> View:
-    """Missing leading dimensions repeat the array."""
-    return View(name, shape, (0,) * (len(shape) - len(array.shape)) + array.strides, array.dtype)
+    """Missing leading dimensions repeat the array, and so does a dimension of size 1 if it is stretched later."""
+    strides = tuple(0 if extent == 1 else stride for extent, stride in zip(array.shape, array.strides, strict=True))
+    return View(name, shape, (0,) * (len(shape) - len(strides)) + strides, array.dtype)
 
 
 def fold(view: View, split: int, kept: int) -> View | None:
@@ -90,7 +91,12 @@ def majors(view: View, array: Array, letters: str) -> str:
             f"{described}; all strides but the 1 must be multiples of {ALIGNMENT} bytes "
             f"({ALIGNMENT // size} elements). Copy it into a slice of a padded tensor."
         )
-    if excess := (array.address + view.offset) % ALIGNMENT:
+    if view.offset % ALIGNMENT:
+        raise ArgumentError(
+            f"{described}, so its up half does not start at a multiple of {ALIGNMENT} bytes. "
+            "Pass the pair (w_gate, w_up), each aligned."
+        )
+    if excess := array.address % ALIGNMENT:
         raise ArgumentError(
             f"{view.source} is misaligned: it starts {excess} bytes past a multiple of {ALIGNMENT}. "
             f"Slice it at a multiple of {ALIGNMENT // size} elements, or clone it."

@@ -6,12 +6,13 @@ It is batch-last: A is `(m, k, l)`, B `(n, k, l)`, C `(m, n, l)`, the scales `(3
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cubinery import operations
+from cubinery import arrays, operations
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
 from cubinery.operations import Tensor
@@ -36,6 +37,13 @@ def _operands(*tensors: Tensor) -> list[Tensor]:
 def _expect_fp32(acc_dtype: Any) -> None:
     if acc_dtype != torch.float32:
         raise ArgumentError(f"acc_dtype is {acc_dtype}; it must be torch.float32")
+
+
+def _m_major(a: Tensor, b: Tensor, dtype: torch.dtype, stream: Any) -> Tensor:
+    (l, m, _), unit = a.shape, 16 // dtype.itemsize
+    n = b.shape[1] // (2 if arrays.dtype_name(dtype) in ("e2m1", "uint8") else 1)
+    with nullcontext() if stream is None else arrays.allocating_on(arrays.stream_handle(stream), a.get_device()):
+        return a.new_empty((l, n, -(-m // unit) * unit), dtype=dtype)[:, :, :m].mT
 
 
 class GemmAmaxSm100:
@@ -89,10 +97,8 @@ def gemm_amax_wrapper_sm100(
     if c_major not in ("m", "n"):
         raise ArgumentError(f"c_major is {c_major!r}; it must be 'm' or 'n'")
     a, b, sfa, sfb = _operands(a_tensor, b_tensor, sfa_tensor, sfb_tensor)
-    out = None
-    if c_major == "m":
-        unit = 16 // c_dtype.itemsize
-        padded = (a.shape[0], b.shape[1], -(-a.shape[1] // unit) * unit)
-        out = torch.empty(padded, dtype=c_dtype, device=a.device)[:, :, : a.shape[1]].mT
+    if not isinstance(c_dtype, torch.dtype):
+        raise ArgumentError(f"c_dtype is {c_dtype!r}; it must be a torch dtype")
+    out = _m_major(a, b, c_dtype, stream) if c_major == "m" and a.is_cuda else None
     c, amax = DEFAULT.gemm_amax(a, b, sfa, sfb, out=out, out_dtype=c_dtype, sf_vec_size=sf_vec_size, stream=stream)
     return c.view(c_dtype).permute(1, 2, 0), amax.view(1, 1, 1)
