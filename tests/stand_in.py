@@ -5,6 +5,8 @@ import io
 import itertools
 import struct
 import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from cuda.bindings import driver as bindings
@@ -157,3 +159,40 @@ class Array:
 
     def __dlpack__(self, stream=None):
         return _new_capsule(ctypes.addressof(self._tensor), b"dltensor", None)
+
+
+def disguise_torch(monkeypatch):
+    """Makes torch's CPU tensors pass for those of device 0. Gives the state of its streams, and what it allocated."""
+    import torch
+
+    state = SimpleNamespace(stream=0, allocations=[])
+    empty_strided = torch.empty_strided
+
+    def allocate(shape, strides, *, dtype, device):
+        assert device == torch.device("cuda", 0)
+        tensor = empty_strided(shape, strides, dtype=dtype)
+        if dtype == torch.uint8:
+            # Scratch counts on the alignment of CUDA's allocator.
+            room = torch.empty(tensor.numel() + 512, dtype=dtype)
+            tensor = room.as_strided(shape, strides, -room.data_ptr() % 512)
+        state.allocations.append((tensor, state.stream))
+        return tensor
+
+    def stream(handle, device=None):
+        return SimpleNamespace(cuda_stream=handle)
+
+    @contextmanager
+    def on(stream):
+        before, state.stream = state.stream, stream.cuda_stream
+        yield
+        state.stream = before
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_cpu))
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
+    monkeypatch.setattr(torch, "empty_strided", allocate)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: state.stream, raising=False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream(state.stream))
+    monkeypatch.setattr(torch.cuda, "default_stream", lambda device: stream(0))
+    monkeypatch.setattr(torch.cuda, "ExternalStream", stream)
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    return state

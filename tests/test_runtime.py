@@ -8,50 +8,13 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from stand_in import MULTIPROCESSORS, Array, Driver, bindings
 
 import cubinery
-from cubinery import ArgumentError, Config, NoKernelError, driver, library
+from cubinery import ArgumentError, Config, NoKernelError, library
 from cubinery_aot import manifest
+from stand_in import MULTIPROCESSORS, Array, bindings
 
-MANIFEST = """
-package: {name: runtime-tests, version: 1.0}
-defaults: {op: gemm, dtype: bf16, tile: 128x128}
-kernels:
-  plain: {tile: [128x256, 16x64]}
-  biased: {tile: 128x256, epilogue: c+rowvec_bias}
-  half: {dtype: fp16}
-  groups: {ragged: m+gather, scheduler: dynamic}
-  gated: {op: gemm_gated, gate_layout: concat}
-  squares: {op: gemm_sq_reduce}
-  scaled: {op: gemm_amax, dtype: e2m1, sf_dtype: e4m3, tile: 16x64}
-"""
 CLUSTER, EARLY_START = 4, 6
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    pytest.importorskip("cutlass")
-    root = tmp_path_factory.mktemp("runtime")
-    (root / "kernels.yaml").write_text(MANIFEST)
-    build = ["build", "kernels.yaml", "-o", "artifacts", "--cache", "cache"]
-    subprocess.run([sys.executable, "-m", "cubinery_aot", *build], cwd=root, check=True)
-    return root / "artifacts"
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    stand_in = Driver()
-    stand_in.install(monkeypatch)
-    monkeypatch.setattr(library, "_kernels", {})
-    monkeypatch.setattr(driver, "device", driver.cache(driver.Device))
-    monkeypatch.setattr(driver, "api", driver.cache(driver.api.__wrapped__))
-    return stand_in
-
-
-@pytest.fixture
-def lib(folder, gpu):
-    return cubinery.load(folder)
 
 
 def operands(m=4096, n=4096, k=512, **keys):
@@ -153,6 +116,8 @@ def test_a_cubin_never_reaches_another_architecture(lib, gpu, capability):
         ({"alpha": Array(1)}, "alpha is bf16; it must be fp32"),
         ({"sr_seed": 0.5}, "sr_seed is 0.5"),
         ({"rounding": ["up"]}, "rounding is"),
+        ({"add_to_output": "no"}, "add_to_output is 'no'"),
+        ({"out_dtype": []}, "out_dtype is"),
         ({"accumulate": "fast"}, "for FP8 operands"),
         ({"a_idx": Array(64, dtype="int32")}, "a_idx needs cu_seqlens"),
         ({"config": {"tile": (128, 256)}}, "must be a cubinery.Config"),
@@ -180,6 +145,37 @@ def test_leading_dimensions_become_rows_or_else_batches(lib, gpu):
     assert [launch.grid[0] for launch in gpu.launches] == [2, 8]
     with pytest.raises(ArgumentError, match="leading dimensions"):
         lib.gemm(Array(2, 4, 8, 64, strides=(8192, 1024, 64, 1)), b, out=Array(2, 4, 8, 256))
+
+
+def test_arguments_of_one_batch_serve_all_that_folding_makes(lib, gpu):
+    a, b, out = Array(2, 4, 8, 64, strides=(4096, 64 * 8, 64, 1)), Array(256, 64), Array(2, 4, 8, 256)
+    row, vector = Array(1, 256), Array(256)
+    lib.gemm(a, b, out=out, rowvec_bias=row, batch_idx_permute=Array(1, dtype="int32"))
+    lib.gemm(a, b, out=out, rowvec_bias=vector)
+    addresses = (array.address.to_bytes(8, "little") for array in (row, vector))
+    assert gpu.launches[0].params.replace(*addresses) == gpu.launches[1].params
+
+
+def test_what_a_kernel_would_misread_is_refused(lib):
+    offsets, indices = Array(2, dtype="int32"), Array(8, dtype="int32")
+    with pytest.raises(ArgumentError, match="nothing for a_idx to pick"):
+        lib.gemm(Array(0, 64), Array(1, 64, 64), out=Array(8, 64), cu_seqlens_m=offsets, a_idx=indices)
+    with pytest.raises(ArgumentError, match="Pass the pair"):
+        lib.gemm_gated(
+            Array(8, 64), Array(24, 64, strides=(1, 24)), gate_layout="concat", out=Array(8, 12, strides=(16, 1))
+        )
+    fp4, scales = Array(8, 32, dtype="uint8"), Array(1, 1, 1, 32, 4, 4, dtype="uint8")
+    with pytest.raises(ArgumentError, match="could be NVFP4's"):
+        lib.gemm_amax(fp4, fp4, scales, scales, sf_vec_size=16)
+    with pytest.raises(ArgumentError, match="cannot be mixed with FP8"):
+        lib.gemm_amax(fp4, Array(8, 64, dtype="e4m3"), scales, scales)
+
+
+def test_a_bad_folder_or_device_is_named(lib, folder):
+    with pytest.raises(ArgumentError, match="a path of its own"):
+        cubinery.load([folder])
+    with pytest.raises(ArgumentError, match="device is 'cuda:0'"):
+        lib.preload(device="cuda:0")
 
 
 def test_an_empty_output_launches_nothing_and_an_empty_k_does(lib, gpu):

@@ -1,0 +1,48 @@
+"""What the runtime's tests share: one small build, and a stand-in for the driver."""
+
+import subprocess
+import sys
+
+import pytest
+
+import cubinery
+from cubinery import driver, library
+from stand_in import Driver
+
+MANIFEST = """
+package: {name: runtime-tests, version: 1.0}
+defaults: {op: gemm, dtype: bf16, tile: 128x128}
+kernels:
+  plain: {tile: [128x256, 16x64]}
+  biased: {tile: 128x256, epilogue: c+rowvec_bias}
+  half: {dtype: fp16}
+  groups: {ragged: m+gather, scheduler: dynamic}
+  gated: {op: gemm_gated, gate_layout: concat}
+  squares: {op: gemm_sq_reduce}
+  scaled: {op: gemm_amax, dtype: e2m1, sf_dtype: e4m3, tile: 16x64}
+"""
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    pytest.importorskip("cutlass")
+    root = tmp_path_factory.mktemp("runtime")
+    (root / "kernels.yaml").write_text(MANIFEST)
+    build = ["build", "kernels.yaml", "-o", "artifacts", "--cache", "cache"]
+    subprocess.run([sys.executable, "-m", "cubinery_aot", *build], cwd=root, check=True)
+    return root / "artifacts"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    stand_in = Driver()
+    stand_in.install(monkeypatch)
+    monkeypatch.setattr(library, "_kernels", {})
+    monkeypatch.setattr(driver, "device", driver.cache(driver.Device))
+    monkeypatch.setattr(driver, "api", driver.cache(driver.api.__wrapped__))
+    return stand_in
+
+
+@pytest.fixture
+def lib(folder, gpu):
+    return cubinery.load(folder)

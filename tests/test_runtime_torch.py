@@ -1,0 +1,134 @@
+"""The runtime's torch path and the familiar signatures, with CPU tensors that pass for the GPU's."""
+
+import gc
+import weakref
+
+import pytest
+
+import cubinery
+from cubinery import ArgumentError
+from stand_in import disguise_torch
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def cuda(monkeypatch, lib):
+    from cubinery.compat import cudnn, quack
+
+    for module in (cudnn, quack):
+        monkeypatch.setattr(module, "DEFAULT", lib)
+    return disguise_torch(monkeypatch)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def holds(launch, *tensors):
+    return all(launch.holds("<Q", tensor.data_ptr()) for tensor in tensors)
+
+
+def test_each_call_gets_a_new_output_with_padded_rows(lib, gpu):
+    x, w = empty(2, 3, 64), empty(257, 64)
+    outs = [lib.gemm(x, w) for _ in range(2)]
+    assert (outs[0].shape, outs[0].stride(), outs[0].dtype) == ((2, 3, 257), (792, 264, 1), torch.bfloat16)
+    assert [[holds(launch, x, w, out) for out in outs] for launch in gpu.launches] == [[True, False], [False, True]]
+    assert lib.gemm(x[:0], w).shape == (0, 3, 257) and len(gpu.launches) == 2
+
+
+def test_memory_is_allocated_for_the_stream_of_the_launch(lib, gpu, cuda):
+    cuda.stream = 16
+    for stream in (None, torch.cuda.ExternalStream(32), 48, 0):
+        lib.gemm(empty(8, 64), empty(8, 64), stream=stream)
+    assert [launch.stream for launch in gpu.launches] == [stream for _, stream in cuda.allocations] == [16, 32, 48, 0]
+    assert cuda.stream == 16
+
+
+@pytest.mark.parametrize("stream", [None, 48])
+def test_a_bound_call_keeps_its_results_and_renews_its_scratch(lib, gpu, cuda, stream):
+    call = lib.bind("gemm_sq_reduce", empty(8, 64), empty(8, 64), stream=stream)
+    for cuda.stream in (16, 32):
+        cuda.allocations.clear()
+        out, sum_sq = call()
+        ((scratch, allocated_for),) = cuda.allocations
+        gemm, total = gpu.launches[-2:]
+        assert holds(gemm, out, scratch) and holds(total, scratch, sum_sq)
+        assert gemm.stream == total.stream == allocated_for == (stream or cuda.stream)
+    assert call()[0] is out and (sum_sq.shape, sum_sq.dtype) == ((8,), torch.float32)
+
+
+def test_only_a_bound_call_keeps_its_tensors_alive(lib):
+    a, b = empty(8, 64), empty(8, 64)
+    lib.gemm(a, b)
+    call, reference = lib.bind("gemm", a, b), weakref.ref(a)
+    del a
+    assert reference() is not None
+    del call
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_gradient_is_never_dropped_silently(lib):
+    x, w = empty(8, 64), torch.nn.Parameter(empty(8, 64))
+    lib.gemm(x, w.detach())
+    with torch.no_grad():
+        lib.gemm(x, w)
+    for call in (lib.gemm, lambda *operands: lib.bind("gemm", *operands)):
+        with pytest.raises(ArgumentError, match="b requires a gradient"):
+            call(x, w)
+
+
+def test_a_tensor_without_dense_gpu_memory_is_refused_even_after_a_good_call(lib, gpu):
+    room, freed = empty(1024), empty(8, 64)
+    # Its address has the low bits of a null one.
+    x = room.as_strided((8, 64), (64, 1), -room.data_ptr() % 128 // 2)
+    freed.untyped_storage().resize_(0)
+    lib.gemm(x, x)
+    for message, bad in {"has no memory": freed, "is a sparse": x.to_sparse(), "is on meta": x.to("meta")}.items():
+        with pytest.raises(ArgumentError, match=f"b {message}"):
+            lib.gemm(x, bad)
+    assert len(gpu.launches) == 1
+
+
+def test_quack_selects_exactly_and_writes_where_it_is_told(gpu):
+    from cubinery.compat import quack
+
+    a, b, c, d, bias = empty(2, 8, 64), empty(2, 264, 64), empty(2, 8, 264), empty(2, 8, 264), empty(2, 264)
+    quack.gemm(a, b, d, c, None, 128, 256, 2, 1, rowvec_bias=bias, beta=0.375)
+    assert holds(gpu.launches[0], a, b, c, d, bias) and gpu.launches[0].holds("<f", 0.375)
+    with pytest.raises(cubinery.NoKernelError, match="scheduler: grid"):
+        quack.gemm(a, b, d, c, None, 128, 256, 2, 1, persistent=False)
+    with pytest.raises(cubinery.NoKernelError, match=r"op: gemm_act.*activation: silu.*scheduler: dynamic"):
+        quack.gemm_act(a, b, None, None, d, empty(1), "silu-tanh", 128, 128, 1, 1)
+
+
+def test_quack_s_square_sum_is_one_launch_into_the_caller_s_parts(lib, gpu, cuda):
+    from cubinery.compat import quack
+
+    (variant,) = (entry.variant for entry in lib.indexes[0].kernels if entry.variant.op == "gemm_sq_reduce")
+    a, b, d, parts = empty(2, 8, 64), empty(2, 264, 64), empty(2, 8, 264), empty(2, 8, 3, dtype=torch.float32)
+    quack.gemm_sq_reduce(a, b, d, None, parts, None, 128, 128, *variant.cluster, pingpong=variant.pingpong)
+    (launch,) = gpu.launches
+    assert holds(launch, d, parts) and not cuda.allocations
+
+
+def test_cudnn_is_batch_last_and_only_its_class_keeps_the_maximum(gpu):
+    from cubinery.compat import cudnn
+
+    a, b = (empty(2, rows, 32, dtype=torch.uint8).permute(1, 2, 0) for rows in (5, 24))
+    scales = empty(2, 1, 1, 32, 4, 4, dtype=torch.float8_e4m3fn).permute(3, 4, 1, 5, 2, 0)
+    inputs = (a, b, scales, scales)
+    c, amax = cudnn.gemm_amax_wrapper_sm100(*inputs, sf_vec_size=16)
+    assert (c.shape, c.stride(), amax.shape) == ((5, 24, 2), (24, 1, 120), (1, 1, 1))
+
+    gemm = cudnn.GemmAmaxSm100(*inputs, c, amax, sf_vec_size=16)
+    gemm.compile()
+    gemm.execute(*inputs, c, amax, current_stream=16)
+    assert [memset[0] for memset in gpu.memsets] == [amax.data_ptr()]
+    assert holds(gpu.launches[-1], c, amax) and gpu.launches[-1].stream == 16
+
+    with pytest.raises(cubinery.NoKernelError, match="layout: kkm"):
+        cudnn.gemm_amax_wrapper_sm100(*inputs, c_major="m", sf_vec_size=16, stream=16)
+    with pytest.raises(ArgumentError, match="e2m1 output must be contiguous in n"):
+        cudnn.gemm_amax_wrapper_sm100(*inputs, c_major="m", c_dtype=torch.uint8, sf_vec_size=16)
