@@ -90,7 +90,8 @@ def stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         return stream.__cuda_stream__()[1]
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if isinstance(handle, (bool, float)) or not hasattr(handle, "__int__") or not 0 <= int(handle) < 2**64:
+    integral = hasattr(handle, "__int__") and not isinstance(handle, (bool, float)) and not hasattr(handle, "__len__")
+    if not integral or not 0 <= int(handle) < 2**64:
         raise ArgumentError(f"stream is {stream!r}; it must be a stream object or its handle as an integer")
     return int(handle)
 
