@@ -130,6 +130,8 @@ class Problem:
             self.views["cu_seqlens"] = views.packed(name, offsets, "int32")
             total = math.prod(indices.shape) if indices else a.shape[0]
             self.lead = (total,) if by_m else (self._batches, a.shape[0])
+            if (extent := total if by_m else self.k) > views.MAX_RAGGED_EXTENT:
+                raise ArgumentError(f"total_{self._axis} is {extent}; it goes up to {views.MAX_RAGGED_EXTENT}")
         if indices:
             expect_shape("a_idx", indices, self.lead if by_m else (self.k,))
             self.views["a_idx"] = views.packed("a_idx", indices, "int32")

@@ -13,6 +13,8 @@ from cubinery.errors import ArgumentError
 ALIGNMENT = 16
 #: Room is left for a kernel to round an extent up to whole tiles in 32 bits.
 MAX_EXTENT = 2**31 - 2**12
+#: The length of the window through which a kernel sees a group.
+MAX_RAGGED_EXTENT = 2**30
 #: TMA's limit, in bytes.
 MAX_STRIDE = 2**40
 

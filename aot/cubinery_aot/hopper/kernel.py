@@ -32,17 +32,16 @@ SUM_THREADS = 128
 
 def gemm(g: Geometry, parameters: Parameters) -> None:
     ctx = Context(g, parameters)
-    ring, queue = Ring(ctx), Queue(ctx)
     with when(ctx.consumer < 0):
         with when(ctx.warp == 0), cute.arch.elect_one():
             for tensor_map in parameters.maps.values():
                 ptx.run("prefetch.tensormap [$0];", tensor_map.descriptor)
         with when(ctx.warp == 1), cute.arch.elect_one():
-            ring.initialise()
-            queue.initialise()
+            Ring(ctx).initialise()
+            Queue(ctx).initialise()
             cute.arch.mbarrier_init_fence()
     _sync_cluster(g)
-    either(ctx.consumer < 0, lambda: _produce(ctx, queue, ring), lambda: _consume(ctx, queue, ring))
+    either(ctx.consumer < 0, lambda: _produce(ctx), lambda: _consume(ctx))
     if g.cluster_size > 1:
         # No block may leave while another can still arrive at its barriers.
         _sync_cluster(g)
@@ -56,20 +55,20 @@ def _sync_cluster(g: Geometry) -> None:
         cute.arch.sync_threads()
 
 
-def _produce(ctx: Context, queue: Queue, ring: Ring) -> None:
+def _produce(ctx: Context) -> None:
     g = ctx.g
     if g.consumers > 1:
         cute.arch.setmaxregister_decrease(g.producer_registers)
-    with when(ctx.warp == 0):
-        loads.load_tiles(ctx, queue, ring)
-    with when((ctx.warp == 1) & (ctx.rank == 0)):
-        schedule(ctx, queue)
     if g.variant.gathers:
         with when(ctx.warp >= 2):
-            loads.gather_tiles(ctx, queue, ring, ctx.warp - 2)
+            loads.gather_tiles(ctx, Queue(ctx), Ring(ctx), ctx.warp - 2)
+    with when(ctx.warp == 0):
+        loads.load_tiles(ctx, Queue(ctx), Ring(ctx))
+    with when((ctx.warp == 1) & (ctx.rank == 0)):
+        schedule(ctx, Queue(ctx))
 
 
-def _consume(ctx: Context, queue: Queue, ring: Ring) -> None:
+def _consume(ctx: Context) -> None:
     g = ctx.g
     pingpong = g.teams > 1
     if g.consumers > 1:
@@ -87,6 +86,7 @@ def _consume(ctx: Context, queue: Queue, ring: Ring) -> None:
         pass_turn()
     ptx.wait_for_earlier_kernels()
     ptx.let_next_kernel_start()
+    queue, ring = Queue(ctx), Ring(ctx)
     main_loop, epilogue = MainLoop(ctx, ring), Epilogue(ctx, ring)
     with queue.each_tile() as (work, turn):
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, cute
 
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
@@ -143,7 +143,7 @@ def gather_tiles(ctx: Context, queue: Queue, ring: Ring, warp: Int32) -> None:
             following = held if by_rows else indices(k + g.depth)
             first_line, first_unit = (work.row, k) if by_rows else (k, work.row)
             held = [clamp(index, 0, view.outer - 1) for index in held]
-            lines_left = select(view.outer > 0, work.end - work.start - first_line - warp * lines - (ctx.lane >> 3), 0)
+            lines_left = work.end - work.start - first_line - warp * lines - (ctx.lane >> 3)
             bytes_left = clamp(view.inner - first_unit, 0, panels.inner) * unit - own_byte
             sizes = [clamp(bytes_left - 128 * panel, 0, 16) for panel in range(panels.count)]
             # A copy of no bytes reads nothing, but is still given an address inside the line.
@@ -156,7 +156,7 @@ def gather_tiles(ctx: Context, queue: Queue, ring: Ring, warp: Int32) -> None:
                 index = ptx.shuffle(held[line // 32], (ctx.lane >> 3) + line % 32)
                 for panel, (start, size) in enumerate(zip(starts, sizes, strict=True)):
                     target = stage + warp * (lines * 128) + panels.moved(own_offset, line, 128 * panel)
-                    source = start + Int64(index) * view.line_stride
+                    source = start + Int64(Uint32(index)) * view.line_stride
                     copy = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
                     ptx.run(copy, target, source, select(lines_left > line, size, 0))
             ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
