@@ -144,7 +144,9 @@ class Geometry:
         """Stages come first. What they leave goes to wider epilogue steps, then to more staging buffers."""
         free = SHARED_BYTES - CONTROL_BYTES - self.consumers * self.vector_bytes
         narrowest = 32 if self.variant.gate_layout == "interleaved" or self.variant.out_dtype == "e2m1" else 16
-        widths = [cols for cols in (64, 32, 16) if self.part_cols % cols == 0 and cols >= narrowest]
+        # A step's C and vectors need registers beside the accumulators.
+        widest = 32 if self.variant.epilogue and self.blocks * self.cols > 320 else 64
+        widths = [cols for cols in (64, 32, 16) if self.part_cols % cols == 0 and narrowest <= cols <= widest]
         widths = widths or [gcd(self.part_cols, 16)]
 
         def buffer_bytes(cols: int) -> int:

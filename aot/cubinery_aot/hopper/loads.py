@@ -8,9 +8,9 @@ from cutlass import Int32, Int64, Uint32, cute
 
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, divide, fold, repeat, select, when
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, fold, least, repeat, select, when
 from cubinery_aot.hopper.geometry import GATHER_WARPS, Operand, Piece, footprint, piece_offset
-from cubinery_aot.hopper.matrix import in_units, unit_bytes
+from cubinery_aot.hopper.matrix import TensorMap, in_units, unit_bytes
 from cubinery_aot.hopper.ring import Ring
 from cubinery_aot.hopper.scheduler import Queue, Work
 
@@ -24,16 +24,23 @@ def takes_sources(ctx: Context) -> Any:
     return is_given(ctx, ctx.g.sources[-1])
 
 
-def source_offset(ctx: Context, step: int, member: Any, piece: Piece) -> Any:
-    """Where a piece is in its slot."""
+def source_offset(ctx: Context, place: Any, member: Any, piece: Piece) -> Any:
+    """Where a piece is in its slot, for the step that is number `place` there."""
     g = ctx.g
-    return (step % g.steps_per_slot * g.team_size + member) * footprint(g.sources) + piece_offset(g.sources, piece)
+    return (place * g.team_size + member) * footprint(g.sources) + piece_offset(g.sources, piece)
 
 
 def piece_origin(piece: Piece, row: Any, col: Any) -> tuple[Any, Any]:
     """The unit and the line of the element at (row, col)."""
     inner, line = (col, row) if piece.cols_contiguous else (row, col)
     return in_units(piece.panels, inner), line
+
+
+def piece_boxes(tensor_map: TensorMap, piece: Piece, work: Work, unit: Any, line: Any) -> list[tuple[tuple, int]]:
+    """For each of a piece's panels, its coordinates and its offset in shared memory."""
+    panels = piece.panels
+    step = panels.span // unit_bytes(panels)
+    return [(tensor_map.coords(work, unit + i * step, line), i * panels.panel_bytes) for i in range(panels.count)]
 
 
 def load_tiles(ctx: Context, queue: Queue, ring: Ring) -> None:
@@ -95,28 +102,29 @@ def _load_operand(
 
 
 def _load_sources(ctx: Context, ring: Ring, work: Work, team: Int32) -> None:
+    """In run-time loops: unrolled, the coordinates would not fit in a producer's registers."""
     g = ctx.g
-    for first in range(0, len(g.steps), g.steps_per_slot):
-        steps = range(first, min(first + g.steps_per_slot, len(g.steps)))
+    step_bytes = g.team_size * sum(select(is_given(ctx, piece), piece.panels.bytes, 0) for piece in g.sources)
+
+    def load_slot(first: Int32) -> None:
+        steps = least(len(g.steps) - first, g.steps_per_slot)
         slot, full = ring.acquire(team)
         with cute.arch.elect_one():
-            step_bytes = sum(select(is_given(ctx, piece), piece.panels.bytes, 0) for piece in g.sources)
-            ptx.mbarrier_expect(full, step_bytes * (len(steps) * g.team_size))
+            ptx.mbarrier_expect(full, steps * step_bytes)
+
+        def load_step(index: Int32) -> None:
+            place, member = divide(index, g.team_size)
+            block, across = divide(first + place, g.part_cols // g.step_cols)
+            row, col = work.row + 64 * (member * g.blocks + block), work.col + across * g.step_cols
             for piece in g.sources:
-                with when(is_given(ctx, piece)):
-                    for step in steps:
-                        for member in range(g.team_size):
-                            _load_piece(ctx, piece, work, step, member, slot, full)
+                tensor_map, tile = ctx.p.maps[piece.name], slot + source_offset(ctx, place, member, piece)
+                with when(is_given(ctx, piece)), cute.arch.elect_one():
+                    for coords, offset in piece_boxes(tensor_map, piece, work, *piece_origin(piece, row, col)):
+                        ptx.tma_load(tensor_map.descriptor, coords, tile + offset, full)
 
+        repeat(0, steps * g.team_size, load_step)
 
-def _load_piece(ctx: Context, piece: Piece, work: Work, step: int, member: int, slot: Int32, full: Int32) -> None:
-    tensor_map, panels = ctx.p.maps[piece.name], piece.panels
-    block, col = ctx.g.steps[step]
-    unit, line = piece_origin(piece, work.row + 64 * (member * ctx.g.blocks + block), work.col + col)
-    for panel in range(panels.count):
-        coords = tensor_map.coords(work, unit + panel * panels.span // unit_bytes(panels), line)
-        target = slot + (source_offset(ctx, step, member, piece) + panel * panels.panel_bytes)
-        ptx.tma_load(tensor_map.descriptor, coords, target, full)
+    repeat(0, len(g.steps), load_slot, step=g.steps_per_slot)
 
 
 def gather_tiles(ctx: Context, queue: Queue, ring: Ring, warp: Int32) -> None:

@@ -54,11 +54,12 @@ class AddSources(Term):
 
     def apply(self, step: Step) -> None:
         ctx, g = self.ctx, self.ctx.g
-        if step.index % g.steps_per_slot == 0:
+        place = step.index % g.steps_per_slot
+        if place == 0:
             with when(loads.takes_sources(ctx)):
                 self.slot.set(self.ring.wait())
         for piece in g.sources:
-            tile = self.ring.address(self.slot.get()) + loads.source_offset(ctx, step.index, ctx.member, piece)
+            tile = self.ring.address(self.slot.get()) + loads.source_offset(ctx, place, ctx.member, piece)
             if piece.name in ctx.p.edges:
                 self._refill(piece, step, tile)
             part = int(piece.name == "c_up")
@@ -127,11 +128,9 @@ class Staging:
         self._current.set(select(current == g.buffers - 1, 0, current + 1))
 
     def _store(self, piece: Piece, step: Step) -> None:
-        tensor_map, panels = self.ctx.p.maps[piece.name], piece.panels
-        unit, line = _origin(self.ctx, piece, step)
-        for panel in range(panels.count):
-            coords = tensor_map.coords(step.work, unit + panel * panels.span // unit_bytes(panels), line)
-            ptx.tma_store(tensor_map.descriptor, coords, self.tile(piece) + panel * panels.panel_bytes)
+        tensor_map = self.ctx.p.maps[piece.name]
+        for coords, offset in loads.piece_boxes(tensor_map, piece, step.work, *_origin(self.ctx, piece, step)):
+            ptx.tma_store(tensor_map.descriptor, coords, self.tile(piece) + offset)
 
     def drain(self) -> None:
         self._wait(0)
