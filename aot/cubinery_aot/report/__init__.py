@@ -1,0 +1,1 @@
+"""`cubinery report`: artifacts and benchmark results as one HTML page."""
