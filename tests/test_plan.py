@@ -1,16 +1,17 @@
 import contextlib
-import copy
 import json
 import math
 import pickle
 import random
 import struct
+from fractions import Fraction
 
 import pytest
 
 from cubinery.errors import ArgumentError
 from cubinery.plan import LaunchShape, Plan
-from plan_support import patched, random_inputs, random_nodes, storing
+from json_support import paths, replaced
+from plan_support import awkward, patched, random_inputs, random_nodes, storing
 
 #: `first(p, 2 * m)` if `p` is not null, then `second(q, alpha)` on `m / n` blocks.
 RECORD = {
@@ -96,7 +97,15 @@ def test_a_guard_refuses_on_both_paths(plan):
             evaluate({**INPUTS, "n": 0})
 
 
-@pytest.mark.parametrize(("alpha", "stored"), [(1e39, math.inf), (-1e39, -math.inf), (3.4e38, 3.4e38), (2, 2.0)])
+@pytest.mark.parametrize(
+    ("alpha", "stored"),
+    [
+        *((sign * huge, sign * math.inf) for sign in (1, -1) for huge in (1e39, 10**39, 10**400)),
+        (3.4e38, 3.4e38),
+        (2, 2.0),
+    ],
+    ids=lambda value: str(value)[:8],
+)
 def test_a_float_overflows_to_infinity(plan, alpha, stored):
     inputs = {**INPUTS, "alpha": alpha}
     for launches in (plan.evaluate(inputs), patched(plan, inputs, ["alpha"]), patched(plan, inputs, [])):
@@ -168,17 +177,53 @@ def test_the_fast_path_agrees_with_evaluate(seed):
             assert patched(plan, inputs, varying) == plan.evaluate(inputs)
 
 
+def _truncated(x, y):
+    return math.trunc(Fraction(x, y))
+
+
+#: Each integer operation by its definition, given the operands as unsigned (x, y) and as signed (s, t).
+DEFINITIONS = {
+    "add": lambda x, y, s, t, bits: s + t,
+    "sub": lambda x, y, s, t, bits: s - t,
+    "mul": lambda x, y, s, t, bits: s * t,
+    "udiv": lambda x, y, s, t, bits: _truncated(x, y),
+    "urem": lambda x, y, s, t, bits: x - y * _truncated(x, y),
+    "sdiv": lambda x, y, s, t, bits: _truncated(s, t),
+    "srem": lambda x, y, s, t, bits: s - t * _truncated(s, t),
+    "shl": lambda x, y, s, t, bits: x * 2 ** (y % bits),
+    "lshr": lambda x, y, s, t, bits: x // 2 ** (y % bits),
+    "ashr": lambda x, y, s, t, bits: s // 2 ** (y % bits),
+    "umin": lambda x, y, s, t, bits: min(x, y),
+    "umax": lambda x, y, s, t, bits: max(x, y),
+    "smin": lambda x, y, s, t, bits: min(s, t),
+    "smax": lambda x, y, s, t, bits: max(s, t),
+    "ult": lambda x, y, s, t, bits: x < y,
+    "slt": lambda x, y, s, t, bits: s < t,
+}
+
+
+@pytest.mark.parametrize("op", DEFINITIONS)
+def test_integer_operations_follow_their_definitions(op):
+    rng = random.Random(op)
+    for bits in (8, 16, 32, 64):
+        width = 1 if op.endswith("lt") else bits
+        plan = storing([("input", bits, "x"), ("input", bits, "y"), (op, width, 0, 1)], [2])
+        for _ in range(100):
+            x, y = (awkward(rng, bits) % 2**bits for _ in range(2))
+            y = y or 3
+            s, t = (int.from_bytes(value.to_bytes(bits // 8, "big"), "big", signed=True) for value in (x, y))
+            for launches in (plan.evaluate({"x": s, "y": y}), patched(plan, {"x": s, "y": y}, ["x"])):
+                assert int.from_bytes(launches[0].params, "little") == DEFINITIONS[op](x, y, s, t, bits) % 2**width
+
+
+def test_an_integer_overflows_a_double_to_infinity():
+    plan, inputs = storing([("float_input", 64, "x")], [0]), {"x": -(10**400)}
+    assert patched(plan, inputs, ["x"])[0].params == plan.evaluate(inputs)[0].params == struct.pack("<d", -math.inf)
+
+
 def test_repeated_squaring_stays_small():
     plan = storing([("input", 64, "x"), *(("mul", 64, i, i) for i in range(300))], [300])
     assert patched(plan, {"x": 3}, ["x"])[0].params == pow(3, 2**300, 2**64).to_bytes(8, "little")
-
-
-def replaced(path, value):
-    record = target = copy.deepcopy(RECORD)
-    for key in path[:-1]:
-        target = target[key]
-    target[path[-1]] = value
-    return record
 
 
 @pytest.mark.parametrize(
@@ -208,26 +253,20 @@ def replaced(path, value):
 )
 def test_from_json_refuses(path, value, fault):
     with pytest.raises(ValueError, match=fault):
-        Plan.from_json(replaced(path, value))
+        Plan.from_json(replaced(RECORD, path, value))
 
 
 def test_any_damage_is_refused_or_harmless():
-    def paths(value, path=()):
-        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-        for key, item in items:
-            yield (*path, key)
-            yield from paths(item, (*path, key))
-
     accepted = 0
     for path in paths(RECORD):
         for value in (None, True, -1, 0, 3, 1.5, 2**70, "", "p", [], [[]], {}, {"a": 1}):
             try:
-                plan = Plan.from_json(replaced(path, value))
+                plan = Plan.from_json(replaced(RECORD, path, value))
             except ValueError:
                 continue
             inputs = dict.fromkeys(plan.inputs, 3)
             with contextlib.suppress(ArgumentError):
                 assert patched(plan, inputs, []) == plan.evaluate(inputs)
-            assert len(plan.launches) == len(plan.steps)
+            assert not plan.steps or len(plan.launches) == len(plan.steps)
             accepted += 1
     assert accepted

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from cubinery import artifact_contract
+from cubinery import artifact_fields as fields
 from cubinery.errors import ArtifactError
 from cubinery.plan import Plan
-from cubinery.signature import Argument, Signature, Symbol
+from cubinery.signature import Signature
 from cubinery.variant import Variant
 
 FORMAT = 1
 INDEX = "index.json"
 #: A kernel wheel names, in this entry-point group, the import package whose folder holds its `index.json`.
 ENTRY_POINT_GROUP = "cubinery.kernels"
+#: Of any one file. A larger one is refused unread.
+MAX_BYTES = 1 << 29
+_REMEDY = "Rebuild or reinstall the kernels."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +63,16 @@ class Artifact:
 
     @classmethod
     def parse(cls, data: bytes, path: Path) -> Artifact:
-        with _reading(data, path) as record:
-            arguments = tuple(Argument(**_tuples(item)) for item in record["signature"]["arguments"])
+        with reading(data, path) as record:
+            fields.check(record, "the artifact", fields.ARTIFACT)
+            signature, plan = fields.signature(record["signature"]), Plan.from_json(record["plan"])
+            if fault := artifact_contract.fault(signature, plan):
+                raise ValueError(fault)
             return cls(
-                variant=Variant.create(**record["variant"]),
-                signature=Signature(arguments, tuple(Symbol(**item) for item in record["signature"]["symbols"])),
-                plan=Plan.from_json(record["plan"]),
-                resources=Resources(**record["resources"]),
+                variant=fields.variant(record["variant"], {}),
+                signature=signature,
+                plan=plan,
+                resources=_resources(record["resources"]),
                 cubin_sha256=record["cubin_sha256"],
                 toolchain=record["toolchain"],
             )
@@ -104,52 +114,82 @@ class Index:
     @classmethod
     def read(cls, folder: Path) -> Index:
         path = folder / INDEX
-        with _reading(_read(path), path) as record:
-            kernels = tuple(_index_entry(item) for item in record["kernels"])
-            return cls(folder=folder, package=record["package"], version=record["version"], kernels=kernels)
+        with reading(read_file(path), path) as record:
+            fields.check(record, "the index", fields.INDEX)
+            seen: dict[str, dict[str, Any]] = {}
+            kernels: dict[str, IndexEntry] = {}
+            for number, item in enumerate(record["kernels"], 1):
+                try:
+                    kernel = _index_entry(item, seen)
+                except ValueError as error:
+                    raise ValueError(f"in kernel {number}, {error}") from None
+                if kernels.setdefault(kernel.stem, kernel) is not kernel:
+                    raise ValueError(f"{kernel.stem} is listed twice")
+            listed = tuple(kernels.values())
+            return cls(folder=folder, package=record["package"], version=record["version"], kernels=listed)
 
     def artifact(self, kernel: IndexEntry) -> Artifact:
         path = self.folder / f"{kernel.stem}.json"
-        return Artifact.parse(_read(path, kernel.json_sha256), path)
+        artifact = Artifact.parse(self._checked(path, kernel.json_sha256), path)
+        for key in ("variant", "resources", "cubin_sha256"):
+            if getattr(artifact, key) != getattr(kernel, key):
+                raise ArtifactError(f"{path} and {INDEX} disagree about its {key}. {_REMEDY}")
+        return artifact
 
     def cubin(self, kernel: IndexEntry) -> bytes:
-        return _read(self.folder / f"{kernel.stem}.cubin", kernel.cubin_sha256)
+        path = self.folder / f"{kernel.stem}.cubin"
+        data = self._checked(path, kernel.cubin_sha256)
+        # The driver would take anything else for PTX, and compile it.
+        if not data.startswith(b"\x7fELF") or len(data) != kernel.cubin_bytes:
+            raise ArtifactError(f"{path} is not an ELF file of {kernel.cubin_bytes} bytes. {_REMEDY}")
+        return data
+
+    def _checked(self, path: Path, checksum: str) -> bytes:
+        # Some installers link every file to a store of their own. The package is where its index really is.
+        home = os.path.dirname(os.path.realpath(self.folder / INDEX))
+        if not Path(os.path.realpath(path)).is_relative_to(home):
+            raise ArtifactError(f"{path} is reached by a link that leaves the folder. Put the file itself there.")
+        data = read_file(path)
+        if sha256(data) != checksum:
+            raise ArtifactError(f"{path} does not match its checksum in {INDEX}. {_REMEDY}")
+        return data
 
 
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _index_entry(item: dict[str, Any]) -> IndexEntry:
-    stem = PurePosixPath(item["stem"])
-    if stem.is_absolute() or ".." in stem.parts:
-        raise ValueError(f"the path {item['stem']!r} leaves the folder")
-    parsed = {"variant": Variant.create(**item["variant"]), "resources": Resources(**item["resources"])}
-    return IndexEntry(**{**item, **parsed, "entries": tuple(item["entries"])})
+def _index_entry(item: dict[str, Any], seen: dict[str, dict[str, Any]]) -> IndexEntry:
+    fields.check(item, "the entry", fields.ENTRY)
+    variant = fields.variant(item["variant"], seen)
+    if item["stem"].partition("/")[0] != variant.arch:
+        raise ValueError(f"{item['stem']} is not in the folder {variant.arch}")
+    item.update(variant=variant, resources=_resources(item["resources"]), entries=tuple(item["entries"]))
+    return IndexEntry(**item)
 
 
-def _tuples(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _tuples(item) for key, item in value.items()}
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _resources(record: dict[str, Any]) -> Resources:
+    return Resources(**fields.check(record, "the resources", fields.RESOURCES))
 
 
-def _read(path: Path, checksum: str | None = None) -> bytes:
+def read_file(path: Path, remedy: str = "`cubinery build` writes it.") -> bytes:
+    """Refuses a pipe or a device, whose reading might never end."""
     try:
-        data = path.read_bytes()
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
+            raise ArtifactError(f"{path} is not a plain file of at most {MAX_BYTES:,} bytes. {remedy}")
+        return path.read_bytes()
     except OSError as error:
-        raise ArtifactError(f"cannot read {path}: {error.strerror}. `cubinery build` writes it.") from error
-    if checksum is not None and sha256(data) != checksum:
-        raise ArtifactError(f"{path} does not match its checksum in {INDEX}. Rebuild or reinstall the kernels.")
-    return data
+        raise ArtifactError(f"cannot read {path}: {error.strerror}. {remedy}") from error
 
 
 @contextmanager
-def _reading(data: bytes, path: Path) -> Iterator[dict[str, Any]]:
+def reading(data: bytes, path: Path, remedy: str = _REMEDY) -> Iterator[Any]:
+    """Gives the JSON unless it is of a newer format, and turns the block's `ValueError` into an `ArtifactError`."""
     try:
         record = json.loads(data)
-        if record["format"] > FORMAT:
-            raise ArtifactError(f"{path} has format {record['format']}; this cubinery reads {FORMAT}. Upgrade it.")
+        if type(record) is dict and type(stated := record.get("format")) is int and stated > FORMAT:
+            raise ArtifactError(f"{path} has format {stated}; this cubinery reads {FORMAT}. Upgrade it.")
         yield record
-    except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
-        raise ArtifactError(f"{path} is damaged ({error!r}). Rebuild or reinstall the kernels.") from error
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(f"{path}: the file is damaged: {error}. {remedy}") from error

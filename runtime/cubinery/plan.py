@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from cubinery.errors import ArgumentError
+from cubinery.errors import ArgumentError, ArtifactError
 from cubinery.plan_ops import FLOAT_BITS, HELPERS, OPS, function
 from cubinery.plan_records import (
     ATTRIBUTE_BYTES,
@@ -44,6 +44,7 @@ class Plan:
     stream: str
 
     def __post_init__(self) -> None:
+        _require_lists(self.nodes, self.guards, self.steps)
         widths: list[int] = []
         for node in self.nodes:
             _check_node(node, widths)
@@ -63,6 +64,7 @@ class Plan:
     def from_json(cls, record: Any) -> Plan:
         """Raises `ValueError` for anything but a valid plan."""
         try:
+            _require(type(record["steps"]) is list, "not a list", record["steps"])
             steps = tuple(Step(**{key: _tuples(value) for key, value in step.items()}) for step in record["steps"])
             return cls(**{**{key: _tuples(value) for key, value in record.items()}, "steps": steps})
         except (TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -76,6 +78,8 @@ class Plan:
     @cached_property
     def launches(self) -> tuple[LaunchShape, ...]:
         """Every launch that can happen."""
+        if not self.steps:
+            raise ArtifactError("a launch plan launches nothing. Rebuild or reinstall the kernels.")
         return tuple(map(self._shape, self.steps))
 
     def evaluate(self, inputs: Mapping[str, Any]) -> list[Launch]:
@@ -161,6 +165,11 @@ def _require(holds: bool, fault: str, value: Any) -> None:
         raise ValueError(f"invalid launch plan: {fault}: {value!r:.80}")
 
 
+def _require_lists(*values: Any) -> None:
+    for value in values:
+        _require(type(value) is tuple, "not a list", value)
+
+
 def _within(value: Any, low: int, high: int) -> bool:
     return type(value) is int and low <= value <= high
 
@@ -185,7 +194,8 @@ def _check_node(node: Node, widths: Sequence[int]) -> None:
 
 
 def _check_step(step: Step, widths: Sequence[int]) -> None:
-    _require(type(step.kernel) is str and "\0" not in step.kernel, "not a kernel's name", step.kernel)
+    _require(type(step.kernel) is str and step.kernel.isprintable(), "not a kernel's name", step.kernel)
+    _require_lists(step.attributes, step.param_offsets, step.param_sizes)
     _require(_width(step.condition, widths) == 1, "a condition is not one bit wide", step.condition)
     for extents in (step.grid, step.block):
         _require([_width(index, widths) for index in extents] == [32] * 3, "not three 32-bit extents", extents)
@@ -193,8 +203,9 @@ def _check_step(step: Step, widths: Sequence[int]) -> None:
     for key, fields in step.attributes:
         _require(_within(key, 0, 2**31 - 1), "not an attribute's number", key)
         _check_fields(fields, [(0, ATTRIBUTE_BYTES)], widths)
-        offsets = [offset for offset, _ in fields]
-        _require(key != _CLUSTER_ATTRIBUTE or offsets == [0, 4, 8], "a cluster lacks three extents", fields)
+        layout = [(offset, widths[index]) for offset, index in fields]
+        is_cluster = layout == [(0, 32), (4, 32), (8, 32)]
+        _require(key != _CLUSTER_ATTRIBUTE or is_cluster, "a cluster lacks three extents", fields)
     spans: list[tuple[int, int]] = []
     for offset, size in zip(step.param_offsets, step.param_sizes, strict=True):
         placed = _within(offset, spans[-1][1] if spans else 0, _MAX_PARAMS_BYTES)
@@ -205,6 +216,7 @@ def _check_step(step: Step, widths: Sequence[int]) -> None:
 
 def _check_fields(fields: Sequence[Field], spans: Sequence[tuple[int, int]], widths: Sequence[int]) -> None:
     """Fields ascend without overlap, and each lies inside one of the ascending spans."""
+    _require_lists(fields)
     remaining = iter(spans)
     start = end = free = 0
     for offset, index in fields:

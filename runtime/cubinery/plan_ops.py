@@ -105,9 +105,17 @@ def _to_float(value: int, bits: int) -> float:
     return float(value)
 
 
+def _double(value: float) -> float:
+    """An integer can be too large even for this."""
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
 def _bits32(value: float) -> int:
     try:
-        return int.from_bytes(struct.pack("<f", value), "little")
+        return int.from_bytes(struct.pack("<f", _double(value)), "little")
     except OverflowError:
         return 0x7F800000 if value > 0 else 0xFF800000
 
@@ -120,7 +128,7 @@ HELPERS: dict[str, Any] = {
     "to_float": _to_float,
     "to_integer": lambda value: int(value) if math.isfinite(value) else 0,
     "bits32": _bits32,
-    "bits64": lambda value: int.from_bytes(struct.pack("<d", value), "little"),
+    "bits64": lambda value: int.from_bytes(struct.pack("<d", _double(value)), "little"),
     "float32": lambda bits: struct.unpack("<f", bits.to_bytes(4, "little"))[0],
     "float64": lambda bits: struct.unpack("<d", bits.to_bytes(8, "little"))[0],
 }

@@ -15,7 +15,7 @@ import struct
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cubinery.errors import ArgumentError
+from cubinery.errors import ArgumentError, ArtifactError
 from cubinery.plan_ops import HELPERS, OPS, signed
 from cubinery.plan_records import ATTRIBUTE_BYTES, GUARDS, INPUTS, Field, Launch, Node, Prepared, Step, field_bytes
 
@@ -24,6 +24,10 @@ _CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _HUGE = 1 << 200
 #: Python's fastest integers lie below this.
 _ONE_DIGIT = 1 << 30
+
+
+class _Unlaunchable(ArtifactError, ValueError):
+    """The plan is sound in itself, but cannot be patched as a call needs."""
 
 
 class _Value(NamedTuple):
@@ -43,7 +47,10 @@ def compile_plan(
     writer = _Writer(nodes, varying, nonnull)
     for index in itertools.chain((index for _, index in guards), *(step.configuration for step in steps)):
         if (name := writer.cause[index]) is not None:
-            raise ValueError(f"the input {name!r} cannot vary: a launch's configuration or a guard depends on it")
+            raise _Unlaunchable(
+                f"a launch plan's input {name!r} cannot vary from call to call, because a launch's configuration "
+                "or a guard depends on it. Rebuild or reinstall the kernels."
+            )
     for kind, index in guards:
         writer.prepare.append(f"if {writer.read(index, 'u').text}: raise ArgumentError({writer.share(GUARDS[kind])})")
     writer.prepare += ["launches = []", f"stream = inputs.get({writer.share(stream)}, 0)"]

@@ -7,24 +7,29 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from cubinery.errors import ArtifactError
+from cubinery import artifact
+from cubinery.artifact_fields import OBJECT, TEXT, check, list_of, whole
 
 FILE = "verified.json"
 
 #: The SHA-256 of an artifact's cubin, and of its JSON file.
 Checksums = tuple[str, str]
 
+_RECORD = {"format": whole(1), "passed": list_of(OBJECT)}
+_PASS = {"cubin_sha256": TEXT, "json_sha256": TEXT, "gpus": list_of(TEXT)}
+_REMEDY = "Delete it and run `cubinery verify`."
+
 
 def read(folder: Path) -> dict[Checksums, list[str]]:
     """The names of the GPUs on which each artifact has passed. Empty if the folder was never verified."""
-    path = folder / FILE
-    try:
-        passed = json.loads(path.read_bytes())["passed"]
-        return {(item["cubin_sha256"], item["json_sha256"]): list(item["gpus"]) for item in passed}
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ArtifactError(f"cannot read {path} ({error!r}). Delete it and run `cubinery verify`.") from error
+    return read_file(folder / FILE) if os.path.lexists(folder / FILE) else {}
+
+
+def read_file(path: Path) -> dict[Checksums, list[str]]:
+    """As `read`, for a record that has travelled, under any name."""
+    with artifact.reading(artifact.read_file(path, _REMEDY), path, _REMEDY) as record:
+        passes = [check(item, "a pass", _PASS) for item in check(record, "the record", _RECORD, ["passed"])["passed"]]
+        return {(item["cubin_sha256"], item["json_sha256"]): item["gpus"] for item in passes if item["gpus"]}
 
 
 def update(folder: Path, gpu: str, outcomes: Mapping[Checksums, bool]) -> None:
@@ -36,7 +41,7 @@ def update(folder: Path, gpu: str, outcomes: Mapping[Checksums, bool]) -> None:
     items = [{"cubin_sha256": c, "json_sha256": j, "gpus": gpus} for (c, j), gpus in sorted(record.items()) if gpus]
     draft = folder / f".{FILE}.{os.getpid()}"
     try:
-        draft.write_text(json.dumps({"passed": items}, indent=1) + "\n")
+        draft.write_text(json.dumps({"format": artifact.FORMAT, "passed": items}, indent=1) + "\n")
         draft.replace(folder / FILE)
     finally:
         if draft.exists():
