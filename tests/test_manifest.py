@@ -3,10 +3,12 @@ import random
 import time
 
 import pytest
+import yaml
 
 from cubinery.variant import CHOICES
 from cubinery_aot import manifest
 from cubinery_aot.errors import ManifestError
+from cubinery_aot.manifest import document
 
 PLAIN = "op: gemm, dtype: bf16, tile: 128x128"
 
@@ -209,8 +211,10 @@ kernels:
         ("op: gemm_act", "'op' is already given on line 4"),
         ("out_dtype: pf32", "Did you mean fp32?"),
         ("out_dtype: bf16, fp32", r"put them in \[brackets\]"),
-        ("out_dtype:", "has nothing"),
-        ("out_dtype: {a: b}", "has a mapping"),
+        ("out_dtype:", "has nothing. Write one, such as bf16"),
+        ("out_dtype: {a: b}", "has a mapping. Write one, such as bf16"),
+        ("extends: [a, b]", "has a list. Write one, such as the name of another entry"),
+        ("dtype: bf16", "already given on line 3. Keep one"),
         ("out_dtype: []", "empty list"),
         ("epilogue: c+row_bias", "Did you mean rowvec_bias?"),
         ("tile: 128", "as in 128x256"),
@@ -287,6 +291,77 @@ def test_huge_manifests_are_refused_before_expansion(read):
     with pytest.raises(ManifestError, match="aliases written out"):
         read(aliases)
     assert time.process_time() - start < 2
+
+
+def test_a_file_full_of_values_is_refused_before_its_end(read):
+    start = time.process_time()
+    with pytest.raises(ManifestError, match="more than 200,000 values"):
+        read("x-many: [" + "a," * 500_000 + "never closed")
+    assert time.process_time() - start < 5 or not yaml.__with_libyaml__
+
+
+def test_pyyaml_without_libyaml_reads_the_same(read, monkeypatch):
+    expected = read(SAMPLE)
+    monkeypatch.setattr(document, "_Parser", yaml.SafeLoader)
+    assert read(SAMPLE) == expected
+    with pytest.raises(ManifestError, match=r"kernels\.yaml:3: this is not valid YAML"):
+        read(SAMPLE.replace("cuda: 12", "cuda: 12: 13"))
+
+
+def test_quoted_numbers_at_the_top(read):
+    assert read(SAMPLE.replace("12\n", "'12'\n").replace("1.10", '"1.10"')) == read(SAMPLE)
+
+
+def test_any_mix_of_spellings_means_the_same(read):
+    spellings = {
+        "op": ["gemm", "GEMM"],
+        "dtype": ["bf16", "BF16", "torch.bfloat16"],
+        "arch": ["sm_90a", "sm90", "9.0a"],
+        "tile": ["128x256", "128X256", "128 x 256"],
+        "pingpong": ["false", "No", "off"],
+        "stages": ["4", "04"],
+        "epilogue": ["c+rowvec_bias", "rowvec-bias + C"],
+    }
+    expected = read(f"kernels: {{a: {{{', '.join(f'{key}: {typed[0]}' for key, typed in spellings.items())}}}}}")
+    rng = random.Random(1)
+    for _ in range(200):
+        homes = {"x-base: &base": ["  op: gemm"], "defaults:": [], "kernels:\n a:": ["  <<: *base"]}
+        for key in rng.sample(list(spellings), len(spellings)):
+            typed = rng.choice(["{}", "'{}'", '"{}"', "[{}]", "\n  - {}", "{}  # why"]).format(
+                rng.choice(spellings[key])
+            )
+            rng.choice(list(homes.values())[key == "op" :]).append(f"  {key}: {typed}")
+        text = "\n".join(line for head, lines in homes.items() for line in (head, *lines))
+        saved = text.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        assert read(saved) == expected, text
+
+
+def many_variants(count):
+    """`count` distinct variants, a thousand from each entry, under an `exclude` that grows with them."""
+    vectors = ["rowvec_bias", "colvec_bias", "rowvec_scale"]
+    epilogues = ["+".join(terms) for size in (1, 2, 3) for terms in itertools.combinations([*vectors, "c"], size)]
+    return f"""
+defaults:
+  op: gemm_act
+  dtype: bf16
+  activation: [relu, relu_sq, silu, gelu_erf, tanh]
+  layout: [kkn, knn, mnn, mkn]
+  tile: [64x64, 64x128, 128x64, 128x128, 128x192]
+  out_dtype: [bf16, fp16]
+  cluster: [1x1, 2x1, 1x2, 2x2, 4x1]
+  exclude: [{", ".join(f"{{stages: {100 + i}}}" for i in range(count // 10))}]
+kernels: {{{", ".join(f"e{i}: {{epilogue: {epilogues[i]}}}" for i in range(count // 1000))}}}
+"""
+
+
+def test_ten_thousand_variants_cost_ten_times_a_thousand(read):
+    def seconds(count):
+        start = time.process_time()
+        assert len(read(many_variants(count)).variants) == count
+        return time.process_time() - start
+
+    # Anything quadratic tends to a ratio of 100. The margin is for a busy machine.
+    assert seconds(10_000) < 20 * seconds(1000)
 
 
 def test_any_edit_gives_variants_or_a_manifest_error(read):

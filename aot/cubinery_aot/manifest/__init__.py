@@ -39,13 +39,14 @@ def read(path: str | Path) -> Manifest:
     top = _top_level(document.load(path))
     name, version = _package(top.get("package"))
     cuda = _cuda(top["cuda"]) if "cuda" in top else None
-    variants: dict[Variant, tuple[str, ...]] = {}
+    askers: dict[Variant, list[str]] = {}
     dropped = {}
     for entry_name, entry in read_entries(top).items():
         found, reasons = expand(entry_name, entry)
         dropped[entry_name] = dict(reasons)
         for variant in found:
-            variants[variant] = (*variants.get(variant, ()), entry_name)
+            askers.setdefault(variant, []).append(entry_name)
+    variants = {variant: tuple(names) for variant, names in askers.items()}
     return Manifest(path=path, package=name, version=version, cuda=cuda, variants=variants, dropped=dropped)
 
 
@@ -74,7 +75,7 @@ def _package(node: Node | None) -> tuple[str, str]:
 
     def parsed(key: str, parse: Callable[[str], str]) -> str:
         try:
-            return parse(given[key].text(key)) if key in given else _UNNAMED[key]
+            return parse(given[key].text(key, _UNNAMED[key])) if key in given else _UNNAMED[key]
         except ValueError as error:
             raise given[key].place.error(str(error)) from None
 
@@ -82,7 +83,7 @@ def _package(node: Node | None) -> tuple[str, str]:
 
 
 def _cuda(node: Node) -> int:
-    typed = node.text("cuda")
+    typed = node.text("cuda", "12")
     major = typed.lower().removeprefix("cu")
     if major not in ("12", "13"):
         raise node.place.error(f"cuda cannot be {typed!r}. Write the major version alone: 12 or 13.")

@@ -19,6 +19,10 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 #: Counted as if every alias were written out.
 MAX_NODES = 200_000
+_TOO_DEEP = f"a manifest may be nested at most {MAX_DEPTH} deep. Check the brackets."
+_TOO_MANY = f"with its aliases written out, this holds more than {MAX_NODES:,} values. Use lists as axes, or split it."
+#: libyaml, which PyYAML's wheels include, is several times as fast.
+_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,10 @@ class Node:
         """The items of a list; anything else is a list of one."""
         return self.value if isinstance(self.value, list) else [self]
 
-    def text(self, key: str) -> str:
+    def text(self, key: str, example: str) -> str:
         if isinstance(self.value, str):
             return self.value.strip()
-        raise self.place.error(f"{key} takes one value here, but has {self._kind()}.")
+        raise self.place.error(f"{key} takes one value here, but has {self._kind()}. Write one, such as {example}.")
 
     def mapping(self, what: str, example: str) -> dict[str, Node]:
         if isinstance(self.value, dict):
@@ -114,6 +118,9 @@ def _plain_spaces(text: str, path: Path) -> str:
 
 def _syntax_error(error: yaml.MarkedYAMLError, path: Path) -> ManifestError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if "nesting depth" in (error.problem or ""):
+        # libyaml looks ahead, and can reach a limit of its own first.
+        return Place(path, line).error(_TOO_DEEP)
     context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     return Place(path, line).error(
         f"this is not valid YAML: {error.problem}{context}. "
@@ -121,18 +128,27 @@ def _syntax_error(error: yaml.MarkedYAMLError, path: Path) -> ManifestError:
     )
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.composer.Composer, yaml.resolver.Resolver):
+    """Composes in Python whatever the parser, so that the limits hold while the file is being read."""
+
     def __init__(self, text: str, path: Path) -> None:
-        super().__init__(text)
+        yaml.composer.Composer.__init__(self)
+        yaml.resolver.Resolver.__init__(self)
+        # This refuses control characters, at a position in characters. libyaml's would be in bytes.
+        yaml.reader.Reader(text)
+        parser = _Parser(text)
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
         self._path = path
-        self._depth = 0
+        self._depth = self._composed = 0
         # An alias shares its anchor's node, so nothing is expanded. `None` marks a node that is being converted.
         self._converted: dict[yaml.Node, Node | None] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
-        if self._depth > MAX_DEPTH:
-            raise Place(self._path, self.line + 1).error(f"a manifest may be nested at most {MAX_DEPTH} deep.")
+        self._composed += 1
+        if self._depth > MAX_DEPTH or self._composed > MAX_NODES:
+            place = Place(self._path, self.peek_event().start_mark.line + 1)
+            raise place.error(_TOO_DEEP if self._depth > MAX_DEPTH else _TOO_MANY)
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
@@ -146,7 +162,7 @@ class _Loader(yaml.SafeLoader):
         if node is None:
             raise place.error("this anchor contains an alias of itself. Remove the alias.")
         if node.size > MAX_NODES:
-            raise place.error(f"with its aliases written out, this holds more than {MAX_NODES:,} values.")
+            raise place.error(_TOO_MANY)
         return node
 
     def _convert(self, source: yaml.Node, place: Place) -> Node:
@@ -171,12 +187,13 @@ class _Loader(yaml.SafeLoader):
             if not isinstance(key_source, yaml.ScalarNode):
                 raise key.place.error("a key must be a word. Check the brackets and braces.")
             name = key_source.value.strip()
-            size += value.size
+            size += 1 + value.size
             if size > MAX_NODES:
                 break
             if key_source.tag.endswith(":merge"):
                 for base in value.items():
-                    merged = {**base.mapping("what follows `<<`", "*anchor"), **merged}
+                    for base_key, base_value in base.mapping("what follows `<<`", "*anchor").items():
+                        merged.setdefault(base_key, base_value)
             elif name in own:
                 raise key.place.error(f"{name!r} is already given on line {written[name].line}. Keep one of the two.")
             else:

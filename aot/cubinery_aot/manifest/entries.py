@@ -7,6 +7,7 @@ from math import prod
 
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
+from cubinery_aot.manifest.exclusions import Exclusions
 from cubinery_aot.manifest.values import KEYS, Choice, axis
 
 Axes = dict[str, tuple[Choice, ...]]
@@ -21,7 +22,7 @@ class Entry:
     place: Place
     axes: Axes = field(default_factory=dict)
     configs: tuple[Axes, ...] = ({},)
-    exclude: tuple[tuple[Place, Axes], ...] = ()
+    exclude: Exclusions = field(default_factory=Exclusions)
     #: The values that the entry itself lists. Each must end up in a variant.
     listed: tuple[Choice, ...] = ()
 
@@ -61,7 +62,7 @@ def _lineage(name: str, nodes: dict[str, Node], done: dict[str, Entry]) -> dict[
         extends = nodes[name].mapping(f"entry {name!r}", _ENTRY_EXAMPLE).get("extends")
         if extends is None:
             return {**lineage, name: None}
-        parent = lineage[name] = extends.text("extends")
+        parent = lineage[name] = extends.text("extends", "the name of another entry")
         if parent not in nodes:
             raise extends.place.error(f"there is no entry {parent!r} to extend.{did_you_mean(parent, nodes)}")
         if parent in lineage:
@@ -96,7 +97,7 @@ def _override(base: Entry, node: Node, what: str, *other_keys: str) -> Entry:
 
     exclude = base.exclude
     if "exclude" in given:
-        exclude = tuple((item.place, _axes(item, "an item of exclude")) for item in _items(given["exclude"]))
+        exclude = Exclusions([(item.place, _axes(item, "an item of exclude")) for item in _items(given["exclude"])])
     return replace(
         base, axes={**base.axes, **axes}, configs=tuple(distinct.values()), exclude=exclude, listed=tuple(listed)
     )

@@ -54,19 +54,11 @@ def expand(name: str, entry: Entry) -> tuple[list[Variant], Counter[str]]:
 
 
 def _outcomes(entry: Entry, asked: Variant) -> Iterator[Variant | str]:
-    if reason := _exclusion(entry, asked, asked) or rules.violation(asked):
+    if reason := entry.exclude.reason(asked, asked) or rules.violation(asked):
         yield reason
         return
     for resolved in providers.resolve(asked):
-        yield resolved if isinstance(resolved, str) else _exclusion(entry, asked, resolved) or resolved
-
-
-def _exclusion(entry: Entry, asked: Variant, resolved: Variant) -> str | None:
-    """A value in `exclude` matches what the entry asked for (which may be `auto`), or what that became."""
-    for place, axes in entry.exclude:
-        if all(any(c.describes(asked) or c.describes(resolved) for c in choices) for choices in axes.values()):
-            return f"excluded by line {place.line}"
-    return None
+        yield resolved if isinstance(resolved, str) else entry.exclude.reason(asked, resolved) or resolved
 
 
 def _why_ignored(choice: Choice, variant: Variant) -> str:

@@ -46,12 +46,15 @@ class Choice:
         return f"{self.key}: {spell(self.key, self.value)}"
 
     def describes(self, variant: Variant) -> bool:
-        actual = getattr(variant, self.key)
-        if self.key == "tile" and self.value and actual:
-            actual = actual[: len(self.value)]
-        if self.key == "activation":
-            actual = actual or "none"
-        return actual == self.value
+        return self.value in descriptions(variant, self.key)
+
+
+def descriptions(variant: Variant, key: str) -> tuple[Any, ...]:
+    """The values of a key that describe a variant."""
+    actual = getattr(variant, key)
+    if key == "tile" and actual:
+        return actual, actual[:2]
+    return (actual or "none",) if key == "activation" else (actual,)
 
 
 def axis(key: str, node: Node) -> tuple[Choice, ...]:
@@ -74,9 +77,9 @@ def _value(key: str, node: Node) -> Any:
     if node.value is None and key in ("epilogue", "activation", "ragged"):
         typed = "none"
     elif key in _SHAPES and isinstance(node.value, list):
-        typed = "x".join(item.text(key) for item in node.value)
+        typed = "x".join(item.text(key, _example(key)) for item in node.value)
     else:
-        typed = node.text(key)
+        typed = node.text(key, _example(key))
     word = " ".join(unicodedata.normalize("NFKC", typed).lower().split())
     word = re.sub(r" ?\+ ?", "+", word).replace("-", "_")
     try:
@@ -84,6 +87,10 @@ def _value(key: str, node: Node) -> Any:
     except ValueError as advice:
         brackets = " To list several values, put them in [brackets]." if "," in word else ""
         raise node.place.error(f"{key} cannot be {typed!r}.{advice}{brackets}") from None
+
+
+def _example(key: str) -> str:
+    return "auto" if key in TILING else "none" if key == "epilogue" else str(CHOICES[key][0])
 
 
 def _parse(key: str, word: str) -> Any:
