@@ -1,24 +1,32 @@
 MANIFEST ?= kernels.yaml
 ARTIFACTS ?= artifacts
 BUILD_FLAGS ?=
+WHEEL_FLAGS ?=
 PYTEST_FLAGS ?=
 PYTHON ?= python3
 VENV ?= .venv
 
 BIN := $(VENV)/bin
 
-.PHONY: build-kernels wheel test lint
+.PHONY: build-kernels wheel runtime-wheel test lint
 # Two runs of pip in one environment would race.
 .NOTPARALLEL:
 
 build-kernels: $(VENV)/.has-build
 	$(BIN)/cubinery build "$(MANIFEST)" -o "$(ARTIFACTS)" $(BUILD_FLAGS)
 
-# `pip install dist/*.whl` must see no older wheel, and setuptools would pack whatever an older run left in build/lib.
-wheel: build-kernels
-	rm -rf dist/*.whl build/lib
-	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
-	$(BIN)/cubinery wheel "$(ARTIFACTS)" -o dist
+wheel: build-kernels runtime-wheel
+	$(BIN)/cubinery wheel "$(ARTIFACTS)" -o dist $(WHEEL_FLAGS)
+
+# `pip install dist/*.whl` must see no older wheel. setuptools packs times, permissions and whatever an older run left
+# beside the sources, so it gets a fixed time and a clean copy with fixed permissions.
+runtime-wheel: | $(BIN)/pip
+	rm -rf dist/*.whl build/source
+	mkdir -p build/source
+	cp -R aot runtime pyproject.toml $(wildcard *.md LICENSE* NOTICE*) build/source
+	find build/source \( -name __pycache__ -o -name '*.egg-info' \) -prune -exec rm -rf {} +
+	chmod -R u=rwX,go=rX build/source
+	umask 022 && SOURCE_DATE_EPOCH=315532800 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist build/source
 
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)

@@ -132,11 +132,11 @@ def test_the_wheel_holds_the_package_and_nothing_else(project, built):
 
 
 def test_the_wheel_does_not_depend_on_the_folder_or_the_time(project, built, monkeypatch):
-    first = Path(project.data("wheel")["wheel"])
+    first = Path(project.data("wheel")["wheels"][0])
     for path in Path(shutil.copytree(project.artifacts, "copy")).rglob("*"):
         os.utime(path, (1e9, 1e9))
     monkeypatch.setattr("time.time", lambda: 2e9)
-    assert Path(project.data("wheel", "copy", "-o", "other")["wheel"]).read_bytes() == first.read_bytes()
+    assert Path(project.data("wheel", "copy", "-o", "other")["wheels"][0]).read_bytes() == first.read_bytes()
 
 
 @pytest.mark.parametrize(

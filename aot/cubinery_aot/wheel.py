@@ -1,4 +1,4 @@
-"""An artifact folder as a wheel whose bytes depend only on the artifacts and on cubinery's version."""
+"""An artifact folder as wheels whose bytes depend only on the artifacts, the records given and cubinery's version."""
 
 from __future__ import annotations
 
@@ -6,39 +6,105 @@ import base64
 import csv
 import hashlib
 import io
+import json
 import stat
 import zipfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 import jinja2
 
-from cubinery.artifact import ENTRY_POINT_GROUP, INDEX, Index
+from cubinery.artifact import ENTRY_POINT_GROUP, FORMAT, INDEX, Index
 from cubinery.errors import ArtifactError
 from cubinery_aot import package
+from cubinery_aot.building import output, shards
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
+from cubinery_aot.verify import record
 
 #: With this prefix, no package name can shadow a module of the runtime or of anyone else.
 _MODULE_PREFIX = "cubinery_pkg_"
 _TAG = "py3-none-any"
 _ZIP_EPOCH = (1980, 1, 1, 0, 0, 0)
+_MOST_NAMED = 10
+
+Passes = dict[record.Checksums, set[str]]
 
 
-def write_wheel(index: Index, destination: Path) -> Path:
-    """Check every artifact against its checksum, write the wheel into the folder `destination`, and return its path."""
+def write_wheels(
+    index: Index, destination: Path, *, records: Sequence[Path], split_by_arch: bool, max_bytes: int | None
+) -> list[Path]:
+    """Write wheels into the folder `destination`, and return their paths. If one is refused, none is written."""
     try:
         name, version = package.parse_name(index.package), package.parse_version(index.version)
     except (ValueError, TypeError) as error:
         raise ArtifactError(f"{index.folder / INDEX}: {error}") from None
+    if marker := shards.read_marker(index.folder):
+        raise BuildError(f"{index.folder} holds only {marker.name}. Join the shards with `cubinery merge` first.")
+    passes = _required_passes(index, records) if records else None
+
+    parts = {name: index}
+    if split_by_arch:
+        parts = {
+            f"{name}-{arch.replace('_', '')}": replace(
+                index, kernels=tuple(kernel for kernel in index.kernels if kernel.variant.arch == arch)
+            )
+            for arch in sorted({kernel.variant.arch for kernel in index.kernels})
+        }
+    wheels = {}
+    for part_name, part in parts.items():
+        file, data = _pack(part, part_name, version, passes)
+        if max_bytes is not None and len(data) > max_bytes:
+            raise BuildError(f"{file} would be {len(data):,} bytes, over the budget of {max_bytes:,}. {_savings(part)}")
+        wheels[destination / file] = data
+    for path, data in wheels.items():
+        write_atomically(path, data)
+    return list(wheels)
+
+
+def _required_passes(index: Index, records: Sequence[Path]) -> Passes:
+    passes: Passes = {}
+    for path in records:
+        for checksums, gpus in record.read_file(path / record.FILE if path.is_dir() else path).items():
+            passes.setdefault(checksums, set()).update(gpus)
+    if unproven := [kernel.name for kernel in index.kernels if (kernel.cubin_sha256, kernel.json_sha256) not in passes]:
+        lines = [
+            f"{len(unproven)} of {len(index.kernels)} kernels have no pass in {', '.join(map(str, records))}:",
+            *(f"  {name}" for name in unproven[:_MOST_NAMED]),
+            *(["  ..."] if len(unproven) > _MOST_NAMED else []),
+            f"A pass is for the exact bytes that ran. Run `cubinery verify` on this build, and use its {record.FILE}.",
+        ]
+        raise BuildError("\n".join(lines))
+    return passes
+
+
+def _evidence(index: Index, passes: Passes) -> bytes:
+    """A record of these kernels alone, in a fixed order: what else was verified must not change the wheel."""
+    packed = sorted({(kernel.cubin_sha256, kernel.json_sha256) for kernel in index.kernels})
+    items = [{"cubin_sha256": c, "json_sha256": j, "gpus": sorted(passes[c, j])} for c, j in packed]
+    return json.dumps({"format": FORMAT, "passed": items}).encode() + b"\n"
+
+
+def _savings(index: Index) -> str:
+    sizes: Counter[str] = Counter()
+    for kernel in index.kernels:
+        sizes.update(dict.fromkeys(kernel.entries, kernel.cubin_bytes))
+    largest = ", ".join(f"{entry} ({size:,})" for entry, size in sizes.most_common(3))
+    split = ", or pass --split-by-arch" if len({kernel.variant.arch for kernel in index.kernels}) > 1 else ""
+    return f"The largest entries, in bytes of cubin before compression: {largest}. Build fewer variants{split}."
+
+
+def _pack(index: Index, name: str, version: str, passes: Passes | None) -> tuple[str, bytes]:
+    """A wheel's file name and contents."""
     escaped = name.replace("-", "_")
     module, info = _MODULE_PREFIX + escaped, f"{escaped}-{version}.dist-info"
-
-    files = {f"{module}/{INDEX}": index.dump()}
-    for kernel in index.kernels:
-        index.artifact(kernel)
-        files[f"{module}/{kernel.stem}.json"] = (index.folder / f"{kernel.stem}.json").read_bytes()
-        files[f"{module}/{kernel.stem}.cubin"] = index.cubin(kernel)
+    contents = {INDEX: index.dump(), **output.kernel_files(index)}
+    if passes is not None:
+        contents[record.FILE] = _evidence(index, passes)
+    files = {f"{module}/{file}": data for file, data in contents.items()}
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("cubinery_aot", "templates/wheel"),
@@ -56,10 +122,7 @@ def write_wheel(index: Index, destination: Path) -> Path:
     for folder, file in ((module, "__init__.py"), (info, "METADATA"), (info, "WHEEL"), (info, "entry_points.txt")):
         files[f"{folder}/{file}"] = templates.get_template(f"{file}.j2").render(values).encode()
     files[f"{info}/RECORD"] = _record(files, f"{info}/RECORD")
-
-    path = destination / f"{escaped}-{version}-{_TAG}.whl"
-    write_atomically(path, _zip(files))
-    return path
+    return f"{escaped}-{version}-{_TAG}.whl", _zip(files)
 
 
 def _runtime_version() -> str:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from cubinery.artifact import Artifact, Index, IndexEntry, sha256
 from cubinery.variant import Variant
-from cubinery_aot.building import cache, output, workers
+from cubinery_aot.building import cache, output, shards, workers
 from cubinery_aot.building.cache import Compiled
 from cubinery_aot.building.progress import progress
+from cubinery_aot.building.shards import Shard
 from cubinery_aot.errors import BuildError
 from cubinery_aot.manifest import Manifest
 from cubinery_aot.toolchain import toolchain
@@ -21,7 +22,7 @@ _HASH_DIGITS = 12
 @dataclass(frozen=True, kw_only=True)
 class Report:
     toolchain: dict[str, str]
-    #: The kernels now in the folder. If there is none, the folder was left as it was.
+    #: The kernels now in the folder. If all failed, the folder was left as it was.
     kernels: tuple[IndexEntry, ...]
     #: How many of those were compiled; the rest came from the cache.
     compiled: int
@@ -29,17 +30,33 @@ class Report:
     failures: dict[Variant, str]
 
 
-def build(manifest: Manifest, folder: Path, *, cache_folder: Path, jobs: int, timeout: float) -> Report:
+def build(
+    manifest: Manifest,
+    folder: Path,
+    *,
+    cache_folder: Path,
+    jobs: int,
+    timeout: float,
+    shard: Shard | None = None,
+    dask: str | None = None,
+) -> Report:
+    """With `dask`, a scheduler's address, its workers compile and `jobs` does not apply."""
     tools = toolchain()
     _check_cuda(manifest, tools["cuda"])
     output.claim(folder)
 
     fingerprints = {name: cache.fingerprint(name, tools) for name in {v.provider for v in manifest.variants}}
-    keys = {variant: cache.key(variant, fingerprints[variant.provider]) for variant in manifest.variants}
+    digests = {name: cache.digest(fingerprint) for name, fingerprint in fingerprints.items()}
+    keys = {v: cache.key(v, digests[v.provider]) for v in manifest.variants if shard is None or shard.holds(v)}
     cached = {variant: hit for variant, key in keys.items() if (hit := cache.get(cache_folder, key))}
     outcomes: dict[Variant, Compiled | str] = dict(cached)
     if missing := [variant for variant in keys if variant not in cached]:
-        finished = workers.compile_all(_import_compiler(), missing, jobs, timeout)
+        if dask is None:
+            finished = workers.compile_all(_import_compiler(), missing, jobs, timeout)
+        else:
+            from cubinery_aot.building import cluster
+
+            finished = cluster.compile_all(dask, _import_compiler, missing, fingerprints, timeout)
         with progress(len(missing)) as advance, closing(finished):
             for variant, outcome in finished:
                 outcomes[variant] = outcome
@@ -49,22 +66,25 @@ def build(manifest: Manifest, folder: Path, *, cache_folder: Path, jobs: int, ti
                     cache.put(cache_folder, keys[variant], outcome)
                 advance(f"{'compiled' if isinstance(outcome, Compiled) else 'failed'} {variant.name}")
 
-    kernels, contents, failures = [], {}, {}
-    for variant, entries in manifest.variants.items():
+    kernels, files, failures = [], {}, {}
+    for variant in keys:
         outcome = outcomes[variant]
         if isinstance(outcome, str):
             failures[variant] = outcome
             continue
-        kernel = _index_entry(variant, entries, outcome)
+        kernel = _index_entry(variant, manifest.variants[variant], outcome)
         if variant.provider == "native" and (spilled := kernel.resources.spill_bytes):
             failures[variant] = f"it spills {spilled} bytes of registers. Choose a smaller tile, or exclude it."
             continue
         kernels.append(kernel)
-        contents[kernel.stem] = outcome
+        files.update({f"{kernel.stem}.cubin": outcome.cubin, f"{kernel.stem}.json": outcome.record})
 
     index = Index(folder=folder, package=manifest.package, version=manifest.version, kernels=tuple(kernels))
-    if kernels:
-        output.publish(index, contents)
+    # A shard that was dealt no variant is still needed, to show that none is missing.
+    if kernels or not failures:
+        if shard is not None:
+            files.update(shards.marker_file(shard, manifest, fingerprints, index))
+        output.publish(index, files)
     compiled = sum(kernel.variant not in cached for kernel in kernels)
     return Report(toolchain=tools, kernels=index.kernels, compiled=compiled, failures=failures)
 

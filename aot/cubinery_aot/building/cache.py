@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
+import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +15,18 @@ from cubinery import artifact
 from cubinery.artifact import sha256
 from cubinery.variant import Variant
 from cubinery_aot.errors import BuildError
-from cubinery_aot.files import write_atomically
-from cubinery_aot.providers import PROVIDERS
+from cubinery_aot.files import PARTIAL, write_atomically
+from cubinery_aot.providers import PROVIDERS, base
 
 _SWITCH_PREFIX = "CUTE_DSL_"
 #: These say where the DSL's logs and by-products go, and differ between machines that can share a cache.
 _HARMLESS_SWITCHES = ("CUTE_DSL_LOG_", "CUTE_DSL_CACHE_DIR", "CUTE_DSL_DUMP_DIR")
+_ENTRY = re.compile(r"[0-9a-f]{64}")
+#: A partial file of this age has no writer any more.
+_ABANDONED_SECONDS = 3600
+
+#: Names and values in each of three parts: `sources`, `toolchain` and `environment`.
+Fingerprint = dict[str, dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,14 @@ class Compiled:
     cubin: bytes
 
 
+@dataclass(kw_only=True)
+class Pruned:
+    removed: int = 0
+    removed_bytes: int = 0
+    kept: int = 0
+    kept_bytes: int = 0
+
+
 def default_folder() -> Path:
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
     try:
@@ -35,28 +53,35 @@ def default_folder() -> Path:
         raise BuildError("there is no home folder for the build cache. Pass --cache DIR.") from None
 
 
-def fingerprint(provider: str, toolchain: dict[str, str]) -> str:
+def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
     """Everything but the variant that decides what a provider's kernels compile to, as it is on disk now."""
     runtime = Path(artifact.__file__).parent
     compiler = Path(__file__).parents[1] / "compiler"
     sources = [
         *PROVIDERS[provider].files(),
+        Path(inspect.getfile(PROVIDERS[provider].source)),
+        Path(base.__file__),
         # The oracle only checks what the rest made.
         *sorted(path for path in compiler.rglob("*.py") if path.stem != "oracle"),
         *sorted(runtime.glob("plan*.py")),
         runtime / "signature.py",
-        runtime / "artifact.py",
+        *sorted(runtime.glob("artifact*.py")),
     ]
     switches = {
         name: value
         for name, value in os.environ.items()
         if name.startswith(_SWITCH_PREFIX) and not name.startswith(_HARMLESS_SWITCHES)
     }
-    return _digest([[(path.name, sha256(path.read_bytes())) for path in sources], toolchain, switches])
+    # Named without the folder of the checkout, which differs between machines. Files of one name share a digest.
+    checksums: dict[str, str] = {}
+    for path in sources:
+        checksums[path.name] = sha256(checksums.get(path.name, "").encode() + path.read_bytes())
+    return {"sources": checksums, "toolchain": dict(toolchain), "environment": switches}
 
 
 def key(variant: Variant, fingerprint: str) -> str:
-    return _digest([variant.keys(), fingerprint])
+    """`fingerprint` is the `digest` of one."""
+    return digest([variant.keys(), fingerprint])
 
 
 def get(folder: Path, key: str) -> Compiled | None:
@@ -67,6 +92,9 @@ def get(folder: Path, key: str) -> Compiled | None:
         return None
     if checksum != _checksum(key, body):
         return None
+    # Pruning goes by this time. A cache that we may only read still serves.
+    with suppress(OSError):
+        os.utime(_path(folder, key))
     length, _, contents = body.partition(b"\n")
     return Compiled(contents[: int(length)], contents[int(length) :])
 
@@ -80,6 +108,38 @@ def put(folder: Path, key: str, compiled: Compiled) -> None:
         raise BuildError(f"{error} Pass --cache DIR to keep the build cache elsewhere.") from error
 
 
+def prune(folder: Path, *, unused_seconds: float | None, max_bytes: int | None) -> Pruned:
+    """Remove entries unused for so long, then the least recently used until the rest fit. Builds may be running."""
+    now, entries = time.time(), []
+    for path in folder.glob("[0-9a-f][0-9a-f]/*"):
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            if PARTIAL.fullmatch(path.name) and now - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+            elif _ENTRY.fullmatch(path.name) and path == _path(folder, path.name) and _is_entry(path):
+                entries.append((now - status.st_mtime, status.st_size, path))
+
+    pruned, total = Pruned(), 0
+    for age, size, path in sorted(entries):
+        total += size
+        if (unused_seconds is not None and age > unused_seconds) or (max_bytes is not None and total > max_bytes):
+            path.unlink(missing_ok=True)
+            pruned.removed += 1
+            pruned.removed_bytes += size
+        else:
+            pruned.kept += 1
+            pruned.kept_bytes += size
+    return pruned
+
+
+def _is_entry(path: Path) -> bool:
+    """Other programs name files by hash too, and `--cache` may be a folder of theirs."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return re.match(rb"[0-9a-f]{64}\n[0-9]+\n", file.read(100)) is not None
+
+
 def _path(folder: Path, key: str) -> Path:
     return folder / key[:2] / key
 
@@ -88,5 +148,5 @@ def _checksum(key: str, body: bytes) -> bytes:
     return sha256(key.encode() + body).encode()
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return sha256(json.dumps(value, sort_keys=True).encode())

@@ -1,23 +1,39 @@
 """Replacing the package in an artifact folder.
 
 File names hold a hash of their contents and the index is written last, so the folder always holds a whole package.
+
+Builds keep out of each other's way with no lock, which NFS may lack and a killed build could not release. Each makes a
+folder of its own, its *turn*, then deletes every other turn, and only then looks at the package. Every change is a
+rename out of or into the turn, so a build whose turn was deleted can change nothing more; it waits and starts again.
+Of two builds, the later to make its turn always sees the other's, so at most one is ever able to act.
 """
 
 from __future__ import annotations
 
-import fcntl
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import errno
+import json
+import random
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from cubinery.artifact import INDEX, Index, IndexEntry, sha256
+from cubinery.artifact import INDEX, Index, sha256
 from cubinery.errors import ArtifactError
-from cubinery_aot.building.cache import Compiled
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
 
 _INDEX_START = b'{"format":'
+_TURNS = ".cubinery-" + "[0-9a-f]" * 16 + ".turn"
+#: The files that unfinished builds wrote or had yet to remove, with their checksums.
+_LEDGER = ".cubinery-unfinished.json"
+#: What using a file or folder gives once another build has deleted it, on a local disk and on NFS.
+_GONE = (errno.ENOENT, errno.ESTALE)
+#: What deleting a turn gives while its build is still writing there.
+_IN_USE = (errno.ENOTEMPTY, errno.EBUSY)
+_ATTEMPTS = 14
+_FIRST_WAIT_SECONDS = 0.05
 
 
 def claim(folder: Path) -> None:
@@ -32,38 +48,84 @@ def claim(folder: Path) -> None:
         raise BuildError(f"{path} is not a cubinery index. Choose another folder with -o, or remove it.") from None
 
 
-def publish(index: Index, contents: Mapping[str, Compiled]) -> None:
-    """Write the index's kernels, given by stem; then the index; then remove what only the old index listed."""
-    with _alone_in(index.folder):
+def kernel_files(index: Index) -> dict[str, bytes]:
+    """The files that an index lists, by their paths in the folder, each checked against its checksum."""
+    files = {}
+    for kernel in index.kernels:
+        index.artifact(kernel)
+        files[f"{kernel.stem}.json"] = (index.folder / f"{kernel.stem}.json").read_bytes()
+        files[f"{kernel.stem}.cubin"] = index.cubin(kernel)
+    return files
+
+
+def shard_file(index: bytes) -> str:
+    """The name of the file that marks this index as a shard. It means nothing beside any other index."""
+    return f"shard-{sha256(index)[:12]}.json"
+
+
+def publish(index: Index, files: Mapping[str, bytes]) -> None:
+    """Write `files`, given by their paths in the folder; then the index; then remove what earlier builds wrote."""
+    for attempt in range(_ATTEMPTS):
+        turn = index.folder / f".cubinery-{secrets.token_hex(8)}.turn"
+        turn.mkdir()
         try:
-            previous = Index.read(index.folder).kernels
-        except ArtifactError:
-            previous = ()
-        for stem, compiled in contents.items():
-            write_atomically(index.folder / f"{stem}.cubin", compiled.cubin)
-            write_atomically(index.folder / f"{stem}.json", compiled.record)
-        write_atomically(index.folder / INDEX, index.dump())
-        for kernel in previous:
-            if kernel.stem not in contents:
-                _remove(index.folder, kernel)
+            for other in index.folder.glob(_TURNS):
+                if other != turn:
+                    _end(other)
+            _replace(index, files, turn)
+            # Files that were already in place took no rename, so only this shows that the turn lasted.
+            turn.rmdir()
+            return
+        except (OSError, BuildError) as error:
+            if getattr(error.__cause__ or error, "errno", None) not in (*_GONE, *_IN_USE):
+                raise
+        finally:
+            with suppress(OSError):
+                _end(turn)
+        time.sleep(random.uniform(0, _FIRST_WAIT_SECONDS * 2**attempt))
+    raise BuildError(f"other builds keep writing to {index.folder}. Give each its own folder with -o.")
 
 
-def _remove(folder: Path, kernel: IndexEntry) -> None:
-    for suffix, checksum in ((".cubin", kernel.cubin_sha256), (".json", kernel.json_sha256)):
-        path = folder / f"{kernel.stem}{suffix}"
-        with suppress(FileNotFoundError):
-            # With other contents, it is no longer a file that we wrote.
-            if sha256(path.read_bytes()) == checksum:
-                path.unlink()
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Keep two builds from removing each other's files, on file systems that can lock a folder."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def _end(turn: Path) -> None:
     try:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+        for path in turn.iterdir():
+            path.unlink(missing_ok=True)
+        turn.rmdir()
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+
+
+def _replace(index: Index, files: Mapping[str, bytes], turn: Path) -> None:
+    folder = index.folder
+    ours = _written_before(folder) | {(name, sha256(data)) for name, data in files.items()}
+    write_atomically(folder / _LEDGER, json.dumps(sorted(ours)).encode(), turn)
+    for name, data in (*files.items(), (INDEX, index.dump())):
+        write_atomically(folder / name, data, turn)
+
+    # Paths come from the folder and not from the ledger, so no ledger can name a file elsewhere.
+    stale = {name for name, _ in ours} - files.keys()
+    for path in (*folder.glob("*"), *folder.glob("*/*")) if stale else ():
+        name = path.relative_to(folder).as_posix()
+        # With other contents, it is no longer a file that we wrote.
+        if name in stale and path.is_file() and (name, sha256(path.read_bytes())) in ours:
+            _remove(path, turn)
+    _remove(folder / _LEDGER, turn)
+
+
+def _remove(path: Path, turn: Path) -> None:
+    path.replace(turn / "removed").unlink()
+
+
+def _written_before(folder: Path) -> set[tuple[str, str]]:
+    """Names and checksums. What a damaged index or ledger listed stays in the folder, as it may not be ours."""
+    written = set()
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        written |= {(str(name), str(checksum)) for name, checksum in json.loads((folder / _LEDGER).read_bytes())}
+    with suppress(ArtifactError, FileNotFoundError):
+        index = Index.read(folder)
+        for kernel in index.kernels:
+            written |= {(f"{kernel.stem}.cubin", kernel.cubin_sha256), (f"{kernel.stem}.json", kernel.json_sha256)}
+        marker = shard_file((folder / INDEX).read_bytes())
+        written.add((marker, sha256((folder / marker).read_bytes())))
+    return written

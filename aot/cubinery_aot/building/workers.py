@@ -6,6 +6,7 @@ that crashes or hangs from taking other variants with it.
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -23,7 +24,8 @@ from cubinery_aot.building.cache import Compiled
 
 Compile = Callable[[Variant], tuple[Artifact, bytes]]
 
-_LOG_TAIL_BYTES = 4000
+LOG_TAIL_BYTES = 4000
+_PR_SET_PDEATHSIG = 1
 
 
 def compile_all(
@@ -47,6 +49,11 @@ def compile_all(
             worker.close()
 
 
+def die_with_parent() -> None:
+    """Have Linux end this process when its parent ends, even by `kill -9`."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 class _Worker:
     def __init__(self, compile_kernel: Compile, variant: Variant, timeout: float) -> None:
         self.variant = variant
@@ -59,7 +66,10 @@ class _Worker:
             self._process.start()
 
     def _run(self, compile_kernel: Compile, sender: Connection) -> None:
-        # The alarm's default action ends the fork even inside native code, and even if the build was killed first.
+        die_with_parent()
+        # Ctrl-C reaches the forks too. The build ends them, and must not take that for a crash.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # The alarm's default action ends the fork even inside native code.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, self._timeout)
         self.results.close()
@@ -79,7 +89,7 @@ class _Worker:
             outcome = self._cause_of_death()
         if isinstance(outcome, Compiled):
             return outcome
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
         return f"{outcome}\n{self._log.read().decode(errors='replace')}".strip()
 
     def _cause_of_death(self) -> str:

@@ -13,10 +13,15 @@ from cubinery.errors import Error
 from cubinery_aot.bench.command import bench
 from cubinery_aot.cli import listing, making
 from cubinery_aot.errors import ManifestError
+from cubinery_aot.report.command import report
 from cubinery_aot.verify.command import verify
 
 #: The extra that installs each optional module.
-_EXTRAS = {**dict.fromkeys(("yaml", "jinja2", "rich", "packaging", "cutlass", "elftools"), "build"), "torch": "torch"}
+_EXTRAS = {
+    **dict.fromkeys(("yaml", "jinja2", "rich", "packaging", "cutlass", "elftools"), "build"),
+    **dict.fromkeys(("dask", "distributed"), "dask"),
+    "torch": "torch",
+}
 
 
 class _BadManifest(click.ClickException):
@@ -52,5 +57,6 @@ def main() -> None:
     """
 
 
-for command in (making.check, making.build, making.wheel, listing.list_kernels, listing.show, verify, bench):
+_MAKING = (making.check, making.build, making.merge, making.wheel, making.prune)
+for command in (*_MAKING, listing.list_kernels, listing.show, report, verify, bench):
     main.add_command(command)
