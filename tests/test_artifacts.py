@@ -221,7 +221,7 @@ def test_any_edit_of_an_artifact_is_refused_or_launches(package, gpu, monkeypatc
             call(package.folder, number)
             outcomes.add(None)
         except cubinery.Error as error:
-            outcomes.add(type(error))
+            outcomes.add(ArtifactError if isinstance(error, ArtifactError) else type(error))
     # A sound artifact may ask what this call lacks, such as a wider alignment.
     assert {None, ArtifactError} <= outcomes <= {None, ArtifactError, cubinery.ArgumentError}
 
