@@ -6,7 +6,6 @@ import base64
 import csv
 import hashlib
 import io
-import json
 import stat
 import zipfile
 from collections import Counter
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import jinja2
 
-from cubinery.artifact import ENTRY_POINT_GROUP, FORMAT, INDEX, Index
+from cubinery.artifact import ENTRY_POINT_GROUP, INDEX, Index
 from cubinery.errors import ArtifactError
 from cubinery_aot import package
 from cubinery_aot.building import output, shards
@@ -81,13 +80,6 @@ def _required_passes(index: Index, records: Sequence[Path]) -> Passes:
     return passes
 
 
-def _evidence(index: Index, passes: Passes) -> bytes:
-    """A record of these kernels alone, in a fixed order: what else was verified must not change the wheel."""
-    packed = sorted({(kernel.cubin_sha256, kernel.json_sha256) for kernel in index.kernels})
-    items = [{"cubin_sha256": c, "json_sha256": j, "gpus": sorted(passes[c, j])} for c, j in packed]
-    return json.dumps({"format": FORMAT, "passed": items}).encode() + b"\n"
-
-
 def _savings(index: Index) -> str:
     sizes: Counter[str] = Counter()
     for kernel in index.kernels:
@@ -103,7 +95,9 @@ def _pack(index: Index, name: str, version: str, passes: Passes | None) -> tuple
     module, info = _MODULE_PREFIX + escaped, f"{escaped}-{version}.dist-info"
     contents = {INDEX: index.dump(), **output.kernel_files(index)}
     if passes is not None:
-        contents[record.FILE] = _evidence(index, passes)
+        # Of these kernels alone: what else was verified must not change the wheel.
+        packed = ((kernel.cubin_sha256, kernel.json_sha256) for kernel in index.kernels)
+        contents[record.FILE] = record.dump({checksums: passes[checksums] for checksums in packed})
     files = {f"{module}/{file}": data for file, data in contents.items()}
 
     templates = jinja2.Environment(

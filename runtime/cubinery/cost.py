@@ -1,7 +1,7 @@
 """Estimated run time of a variant, for ranking the ones that can serve a call.
 
 A block is bound by its tensor cores or by what it can load, and the whole launch by L2 and by memory. The rates are
-an H100's under load; only their ratios matter.
+estimates from an H100's published ones; only their ratios matter.
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from cubinery import artifact
@@ -32,16 +32,22 @@ def read_file(path: Path) -> dict[Checksums, list[str]]:
         return {(item["cubin_sha256"], item["json_sha256"]): item["gpus"] for item in passes if item["gpus"]}
 
 
+def dump(record: Mapping[Checksums, Collection[str]]) -> bytes:
+    """In a fixed order, so that the same passes give the same bytes."""
+    passed = sorted((checksums, sorted(gpus)) for checksums, gpus in record.items() if gpus)
+    items = [{"cubin_sha256": c, "json_sha256": j, "gpus": gpus} for (c, j), gpus in passed]
+    return json.dumps({"format": artifact.FORMAT, "passed": items}, indent=1).encode() + b"\n"
+
+
 def update(folder: Path, gpu: str, outcomes: Mapping[Checksums, bool]) -> None:
     """Add the passes on this GPU, and withdraw an earlier pass where the same bytes now fail."""
     record = read(folder)
     for checksums, passed in outcomes.items():
         others = [name for name in record.get(checksums, []) if name != gpu]
-        record[checksums] = sorted([*others, gpu]) if passed else others
-    items = [{"cubin_sha256": c, "json_sha256": j, "gpus": gpus} for (c, j), gpus in sorted(record.items()) if gpus]
+        record[checksums] = [*others, gpu] if passed else others
     draft = folder / f".{FILE}.{os.getpid()}"
     try:
-        draft.write_text(json.dumps({"format": artifact.FORMAT, "passed": items}, indent=1) + "\n")
+        draft.write_bytes(dump(record))
         draft.replace(folder / FILE)
     finally:
         if draft.exists():
