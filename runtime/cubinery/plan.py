@@ -82,8 +82,8 @@ class Plan:
             raise ArtifactError("a launch plan launches nothing. Rebuild or reinstall the kernels.")
         return tuple(map(self._shape, self.steps))
 
-    def evaluate(self, inputs: Mapping[str, Any]) -> list[Launch]:
-        """The launches that happen for these inputs. Raises `ArgumentError` where the host function would fail."""
+    def values(self, inputs: Mapping[str, Any]) -> list[int]:
+        """The bits of every node."""
         values: list[int] = []
         for op, bits, *operands in self.nodes:
             if op == "const":
@@ -95,6 +95,11 @@ class Plan:
             else:
                 widths = tuple(self.nodes[index][1] for index in operands)
                 values.append(function(op, bits, widths)(*(values[index] for index in operands)))
+        return values
+
+    def evaluate(self, inputs: Mapping[str, Any]) -> list[Launch]:
+        """The launches that happen for these inputs. Raises `ArgumentError` where the host function would fail."""
+        values = self.values(inputs)
         for kind, index in self.guards:
             if values[index]:
                 raise ArgumentError(GUARDS[kind])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from cubinery.artifact import Artifact, Index, IndexEntry, sha256
@@ -39,8 +40,12 @@ def build(
     timeout: float,
     shard: Shard | None = None,
     dask: str | None = None,
+    trials: int = 0,
 ) -> Report:
-    """With `dask`, a scheduler's address, its workers compile and `jobs` does not apply."""
+    """With `dask`, a scheduler's address, its workers compile and `jobs` does not apply.
+
+    With `trials`, each plan is checked on that many argument sets. That takes a fresh compile of every variant.
+    """
     tools = toolchain()
     _check_cuda(manifest, tools["cuda"])
     output.claim(folder)
@@ -48,15 +53,16 @@ def build(
     fingerprints = {name: cache.fingerprint(name, tools) for name in {v.provider for v in manifest.variants}}
     digests = {name: cache.digest(fingerprint) for name, fingerprint in fingerprints.items()}
     keys = {v: cache.key(v, digests[v.provider]) for v in manifest.variants if shard is None or shard.holds(v)}
-    cached = {variant: hit for variant, key in keys.items() if (hit := cache.get(cache_folder, key))}
+    cached = {variant: hit for variant, key in keys.items() if not trials and (hit := cache.get(cache_folder, key))}
     outcomes: dict[Variant, Compiled | str] = dict(cached)
     if missing := [variant for variant in keys if variant not in cached]:
+        load = partial(_import_checker, trials) if trials else _import_compiler
         if dask is None:
-            finished = workers.compile_all(_import_compiler(), missing, jobs, timeout)
+            finished = workers.compile_all(load(), missing, jobs, timeout)
         else:
             from cubinery_aot.building import cluster
 
-            finished = cluster.compile_all(dask, _import_compiler, missing, fingerprints, timeout)
+            finished = cluster.compile_all(dask, load, missing, fingerprints, timeout)
         with progress(len(missing)) as advance, closing(finished):
             for variant, outcome in finished:
                 outcomes[variant] = outcome
@@ -94,6 +100,12 @@ def _import_compiler() -> workers.Compile:
     from cubinery_aot.compiler import compile_kernel
 
     return compile_kernel
+
+
+def _import_checker(trials: int) -> workers.Compile:
+    from cubinery_aot.compiler import compile_kernel
+
+    return partial(compile_kernel, trials=trials)
 
 
 def _check_cuda(manifest: Manifest, installed: str) -> None:

@@ -29,6 +29,7 @@ _cache_option = click.option(
     "--cache", "cache_folder", type=_FOLDER, show_default="~/.cache/cubinery", help="The build cache."
 )
 _SECONDS_A_DAY = 86400
+_TRIALS = 1000
 
 
 @click.command()
@@ -62,6 +63,10 @@ def check(path: Path, as_json: bool) -> None:
 )
 @click.option("--shard", metavar="I/N", callback=units.shard, help="Build only part I of N, for `cubinery merge`.")
 @click.option("--dask", metavar="ADDRESS", help="Compile on the workers of this dask scheduler.")
+@click.option("--check-plans", is_flag=True, help="Compare each launch plan with the compiler's host code. Needs gcc.")
+@click.option(
+    "--trials", metavar="N", type=click.IntRange(1, 10**7), show_default="1000", help="Argument sets for --check-plans."
+)
 @json_option
 def build(
     path: Path,
@@ -71,6 +76,8 @@ def build(
     timeout: int,
     shard: tuple[int, int] | None,
     dask: str | None,
+    check_plans: bool,
+    trials: int | None,
     as_json: bool,
 ) -> None:
     """Compile a manifest's variants, except those in the cache. Needs no GPU.
@@ -84,6 +91,9 @@ def build(
         raise click.UsageError("--dask is empty. Give the scheduler's address, such as tcp://HOST:8786.")
     if dask and jobs:
         raise click.UsageError("--jobs does not apply with --dask: each worker compiles one variant per thread.")
+    if trials and not check_plans:
+        raise click.UsageError("--trials applies only with --check-plans.")
+    trials = (trials or _TRIALS) if check_plans else 0
     manifest = read(path)
     if not as_json:
         _echo_manifest(manifest)
@@ -95,6 +105,7 @@ def build(
         timeout=timeout,
         shard=building.Shard(*shard) if shard else None,
         dask=dask,
+        trials=trials,
     )
     for variant, reason in report.failures.items():
         click.echo(f"FAILED {variant.name} (from {', '.join(manifest.variants[variant])})", err=True)
@@ -106,7 +117,7 @@ def build(
             {"name": variant.name, "entries": manifest.variants[variant], "variant": variant.keys(), "reason": reason}
             for variant, reason in report.failures.items()
         ]
-        counts = {"compiled": report.compiled, "cached": cached, "failed": failed}
+        counts = {"compiled": report.compiled, "cached": cached, "failed": failed, "trials": trials}
         echo_json({**_manifest_data(manifest), "folder": str(output), "toolchain": report.toolchain, **counts})
     else:
         where = f"{counted(len(report.kernels), 'kernel')} in {output}"
@@ -116,6 +127,8 @@ def build(
             f"{where}: {report.compiled} compiled, {cached} cached, {len(report.failures)} failed "
             f"(DSL {report.toolchain['dsl']}, CUDA {report.toolchain['cuda']})"
         )
+        if trials and report.kernels:
+            click.echo(f"Their plans agree with the compiler's host code on {counted(trials, 'argument set')}.")
     if report.failures:
         raise SystemExit(1)
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from cutlass import cute
 from cutlass.compiler import ArtifactType
+from cutlass.cutlass_dsl import CuTeDSL
 
 from cubinery.artifact import Artifact, Resources, sha256
 from cubinery.plan import Plan
@@ -20,6 +24,8 @@ from cubinery_aot.errors import BuildError
 from cubinery_aot.providers import PROVIDERS
 from cubinery_aot.providers.base import KernelSource
 from cubinery_aot.toolchain import toolchain
+
+_ARCH_SWITCH = "CUTE_DSL_ARCH"
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,17 @@ class Compiled:
         )
 
 
-def compile_kernel(variant: Variant) -> tuple[Artifact, bytes]:
-    """Compile a resolved variant. Symbol names depend on what the process compiled before, so use a fresh one."""
-    compiled = compile_source(PROVIDERS[variant.provider].source(variant), variant.arch)
+def compile_kernel(variant: Variant, trials: int = 0) -> tuple[Artifact, bytes]:
+    """Compile a resolved variant. Symbol names depend on what the process compiled before, so use a fresh one.
+
+    With `trials`, the plan must also agree with the compiler's own host code on that many argument sets.
+    """
+    with _targeting(variant.arch):
+        compiled = compile_source(PROVIDERS[variant.provider].source(variant), variant.arch)
+    if trials:
+        from cubinery_aot.compiler.oracle import require_agreement
+
+        require_agreement(compiled, trials)
     artifact = Artifact(
         variant=variant,
         signature=compiled.signature,
@@ -54,6 +68,22 @@ def compile_kernel(variant: Variant) -> tuple[Artifact, bytes]:
         toolchain={**toolchain(), "cuda": compiled.cubin.cuda},
     )
     return artifact, compiled.cubin.data
+
+
+@contextmanager
+def _targeting(arch: str) -> Iterator[None]:
+    """Kernels ask for the architecture while they are set up, and the DSL would answer with this machine's GPU."""
+    settings = CuTeDSL._get_dsl().envar
+    before = os.environ.get(_ARCH_SWITCH)
+    os.environ[_ARCH_SWITCH] = settings.arch = arch
+    try:
+        yield
+    finally:
+        del os.environ[_ARCH_SWITCH]
+        if before is not None:
+            os.environ[_ARCH_SWITCH] = before
+        # Deleting it has the DSL read the switch again.
+        del settings.arch
 
 
 def compile_source(source: KernelSource, arch: str) -> Compiled:

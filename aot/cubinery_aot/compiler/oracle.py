@@ -10,6 +10,7 @@ import struct
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from cutlass.compiler import ArtifactType, CompiledMlirArtifact, CuteCompiler
 
 from cubinery.errors import ArgumentError
 from cubinery.plan import Launch, Plan
+from cubinery.plan_ops import HELPERS
 from cubinery.plan_records import ATTRIBUTE_BYTES, Field, field_bytes
 from cubinery.signature import Signature
 from cubinery_aot.compiler import Compiled
@@ -27,6 +29,7 @@ _CONFIG = struct.Struct("<6I3QI")
 _ATTRIBUTE = struct.Struct(f"<I4x{ATTRIBUTE_BYTES}s")
 _Recorder = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
 _FLOATS = (0.0, -0.0, 1.0, -1.0, 0.1, 1e-42, 3e38, -1e39, math.inf, math.nan)
+_DRAWS_PER_TRIAL, _FEWEST_DRAWS = 20, 2000
 
 
 def check_plan(compiled: Compiled, trials: int = 1000, seed: int = 0) -> int:
@@ -34,19 +37,52 @@ def check_plan(compiled: Compiled, trials: int = 1000, seed: int = 0) -> int:
 
     Returns how many sets were compared. One that the plan refuses is not, because the native code may never return.
     """
-    host = NativeHost(compiled)
-    rng = random.Random(seed)
-    compared = 0
-    for _ in range(trials):
+    return sum(islice(_comparisons(compiled, seed), trials))
+
+
+def require_agreement(compiled: Compiled, trials: int) -> None:
+    """As `check_plan`, but draws until `trials` sets have been compared."""
+    draws = max(trials * _DRAWS_PER_TRIAL, _FEWEST_DRAWS)
+    compared = sum(islice(filter(None, islice(_comparisons(compiled, 0), draws)), trials))
+    if compared < trials:
+        raise BuildError(
+            f"the launch plan could be checked on only {compared} of {draws:,} random argument sets, since its guards "
+            "refuse the rest. Ask for fewer with --trials."
+        )
+
+
+def _comparisons(compiled: Compiled, seed: int) -> Iterator[bool]:
+    """For one random set after another, whether it could be compared."""
+    host, rng, plan = NativeHost(compiled), random.Random(seed), compiled.plan
+    while True:
         inputs = draw_inputs(compiled.signature, rng)
         try:
-            planned = compiled.plan.evaluate(inputs)
+            planned = plan.evaluate(inputs)
         except ArgumentError:
+            yield False
             continue
-        if difference := next(_differences(compiled.plan, planned, host.run(inputs)), None):
+        difference = next(_differences(plan, planned, host.run(inputs)), None)
+        if difference and not _is_undefined(plan, inputs):
             raise BuildError(f"the launch plan differs from the compiler's host code: {difference}, for {inputs}")
-        compared += 1
-    return compared
+        yield not difference
+
+
+def _is_undefined(plan: Plan, inputs: Mapping[str, Any]) -> bool:
+    """Whether an operation meets operands for which LLVM leaves the result's bits open."""
+    values = plan.values(inputs)
+
+    def number(index: int) -> float:
+        return HELPERS[f"float{plan.nodes[index][1]}"](values[index])
+
+    for index, (op, bits, *operands) in enumerate(plan.nodes):
+        if op in ("shl", "lshr", "ashr") and values[operands[1]] >= bits:
+            return True
+        # A plan does not say whether a conversion is signed, so only what suits both kinds is certain.
+        if op == "fptoi" and not -1 < number(operands[0]) < 2 ** (bits - 1):
+            return True
+        if op in ("fadd", "fsub", "fmul", "fdiv", "fcast") and math.isnan(number(index)):
+            return True
+    return False
 
 
 def draw_inputs(signature: Signature, rng: random.Random) -> dict[str, Any]:
