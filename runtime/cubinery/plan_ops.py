@@ -22,6 +22,8 @@ class Op(NamedTuple):
     accepts: Callable[..., bool]
     #: An expression whose low `bits` bits are the result. `source` is the first operand's width.
     python: str
+    #: The same in C, where it differs: over `int64_t` for `s` and else `uint64_t`, with export-c's own helpers.
+    c: str | None = None
 
     def render(self, bits: int, source: int, operands: Sequence[str]) -> str:
         return self.python.format(*operands, bits=bits, source=source)
@@ -47,26 +49,30 @@ OPS = {
     "add": Op("ww", _same, "{0} + {1}"),
     "sub": Op("ww", _same, "{0} - {1}"),
     "mul": Op("ww", _same, "{0} * {1}"),
-    "udiv": Op("uu", _same, "{0} // {1} if {1} else 0"),
-    "urem": Op("uu", _same, "{0} % {1} if {1} else {0}"),
-    "sdiv": Op("ss", _same, "{0} // {1} if {0} >= 0 and {1} > 0 else divide({0}, {1})"),
-    "srem": Op("ss", _same, "{0} % {1} if {0} >= 0 and {1} > 0 else {0} - divide({0}, {1}) * {1}"),
+    "udiv": Op("uu", _same, "{0} // {1} if {1} else 0", "{1} ? {0} / {1} : 0"),
+    "urem": Op("uu", _same, "{0} % {1} if {1} else {0}", "{1} ? {0} % {1} : {0}"),
+    "sdiv": Op("ss", _same, "{0} // {1} if {0} >= 0 and {1} > 0 else divide({0}, {1})", "divide({0}, {1})"),
+    "srem": Op(
+        "ss", _same, "{0} % {1} if {0} >= 0 and {1} > 0 else {0} - divide({0}, {1}) * {1}", "remainder_of({0}, {1})"
+    ),
     "and": Op("ww", _same, "{0} & {1}"),
     "or": Op("ww", _same, "{0} | {1}"),
     "xor": Op("ww", _same, "{0} ^ {1}"),
     "shl": Op("wu", _same, "{0} << ({1} % {bits})"),
     "lshr": Op("uu", _same, "{0} >> ({1} % {bits})"),
     "ashr": Op("su", _same, "{0} >> ({1} % {bits})"),
-    "umin": Op("uu", _same, "{0} if {0} < {1} else {1}"),
-    "umax": Op("uu", _same, "{0} if {0} > {1} else {1}"),
-    "smin": Op("ss", _same, "{0} if {0} < {1} else {1}"),
-    "smax": Op("ss", _same, "{0} if {0} > {1} else {1}"),
-    "ctlz": Op("u", _same, "{bits} - ({0}).bit_length()"),
-    "ceil_log2": Op("u", _same, "({0} - 1).bit_length() if {0} else 0"),
+    "umin": Op("uu", _same, "{0} if {0} < {1} else {1}", "{0} < {1} ? {0} : {1}"),
+    "umax": Op("uu", _same, "{0} if {0} > {1} else {1}", "{0} > {1} ? {0} : {1}"),
+    "smin": Op("ss", _same, "{0} if {0} < {1} else {1}", "{0} < {1} ? {0} : {1}"),
+    "smax": Op("ss", _same, "{0} if {0} > {1} else {1}", "{0} > {1} ? {0} : {1}"),
+    "ctlz": Op("u", _same, "{bits} - ({0}).bit_length()", "{bits} - bit_length({0})"),
+    "ceil_log2": Op("u", _same, "({0} - 1).bit_length() if {0} else 0", "{0} ? bit_length({0} - 1) : 0"),
     "eq": Op("uu", _compare, "{0} == {1}"),
     "ult": Op("uu", _compare, "{0} < {1}"),
     "slt": Op("ss", _compare, "{0} < {1}"),
-    "select": Op("uww", lambda bits, test, *sides: test == 1 and _same(bits, *sides), "{1} if {0} else {2}"),
+    "select": Op(
+        "uww", lambda bits, test, *sides: test == 1 and _same(bits, *sides), "{1} if {0} else {2}", "{0} ? {1} : {2}"
+    ),
     "zext": Op("u", lambda bits, source: bits > source, "{0}"),
     "sext": Op("s", lambda bits, source: bits > source, "{0}"),
     "trunc": Op("w", lambda bits, source: bits < source, "{0}"),
