@@ -156,6 +156,7 @@ class Variant:
             self.cluster and self.cluster != (1, 1) and "c" + spell("cluster", self.cluster),
             self.pingpong and "pingpong",
             self.swap_ab and "swap",
+            (self.split_k or 1) > 1 and f"split{self.split_k}",
             self.scheduler != "static" and self.scheduler,
         ]
         return "-".join(str(part) for part in parts if part)

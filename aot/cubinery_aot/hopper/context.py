@@ -29,4 +29,7 @@ class Context:
         #: This warpgroup's first row in the tile.
         self.first_row = self.member * (64 * g.blocks)
         self.rank = Int32(cute.arch.block_idx_in_cluster()) if g.cluster_size > 1 else Int32(0)
-        self.cluster_col, self.cluster_row = divide(self.rank, g.cluster_rows)
+        #: Which part of k this block has, and its place among the blocks that have the same part.
+        self.split, place = divide(self.rank, g.sharing) if g.splits > 1 else (Int32(0), self.rank)
+        self.cluster_col, self.cluster_row = divide(place, g.cluster_rows)
+        self.first_sharer = self.split * g.sharing

@@ -73,7 +73,7 @@ def fold(
     return typed(list(loop.results))
 
 
-def repeat(start: Any, stop: Any, body: Callable[[Any], None], step: int = 1) -> None:
+def repeat(start: Any, stop: Any, body: Callable[[Any], object], step: int = 1) -> None:
     def nothing_carried(index: Any, carried: list) -> list:
         body(index)
         return carried

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from cutlass import Float32
 
-from cubinery_aot.hopper import terms
+from cubinery_aot.hopper import loads, terms
 from cubinery_aot.hopper.context import Context
+from cubinery_aot.hopper.control import repeat, when
 from cubinery_aot.hopper.ring import Ring
 from cubinery_aot.hopper.scheduler import Work
 from cubinery_aot.hopper.transfers import AddSources, Staging, Write, sync_warpgroup
@@ -39,7 +40,7 @@ def _formula(ctx: Context, ring: Ring, staging: Staging) -> Iterator[terms.Term]
 
 class Epilogue:
     def __init__(self, ctx: Context, ring: Ring) -> None:
-        self.ctx = ctx
+        self.ctx, self.ring = ctx, ring
         self.staging = Staging(ctx)
         self.terms = list(_formula(ctx, ring, self.staging))
 
@@ -49,6 +50,7 @@ class Epilogue:
 
     def run(self, work: Work, acc: list[Float32]) -> None:
         g = self.ctx.g
+        self.staging.send_all_held()
         for term in self.terms:
             term.after_multiplying()
         if g.vectors:
@@ -61,6 +63,14 @@ class Epilogue:
             self.staging.send(step)
             for term in self.terms:
                 term.after_step(step)
+        with when(self.ctx.p.swizzle & 0x10000 != 0):  # EXPERIMENT
+            self.staging.send_all_held()
+
+    def leave_out(self) -> None:
+        """In place of `run`, for rows that another block finishes."""
+        if self.ctx.g.sources:
+            with when(loads.takes_sources(self.ctx)):
+                repeat(0, self.ctx.g.source_slots, lambda _: self.ring.release(self.ring.wait()))
 
     def finish(self) -> None:
         for term in self.terms:

@@ -70,24 +70,30 @@ def read(ctx: Context, piece: Piece, tile: Int32, present: Any) -> list[Float32]
     ]
 
 
-def write(ctx: Context, piece: Piece, tile: Int32, values: list[Float32]) -> None:
+def encode(piece: Piece, values: list[Float32]) -> list[Int32]:
+    """A word for each fp32 value, or for each pair of narrower ones."""
+    if piece.dtype == "fp32":
+        return [ptx.as_bits(value) for value in values]
+    return [formats.pack(piece.dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
+
+
+def write(ctx: Context, piece: Piece, tile: Int32, words: list[Int32]) -> None:
     bits = piece.panels.bits
     if bits == 32:
         count = 2 if piece.cols_contiguous else 1
         for i, address in list(enumerate(_addresses(ctx, piece, tile)))[::count]:
-            ptx.store("shared", address, *values[i : i + count])
+            ptx.store("shared", address, *words[i : i + count])
         return
-    pairs = [formats.pack(piece.dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
     if bits == 16:
         for i, address in enumerate(_matrix_addresses(ctx, piece, tile)):
-            ptx.run(f"stmatrix.{_matrix_form(piece)} [$0], {ptx.registers(1, 4)};", address, *pairs[4 * i : 4 * i + 4])
+            ptx.run(f"stmatrix.{_matrix_form(piece)} [$0], {ptx.registers(1, 4)};", address, *words[4 * i : 4 * i + 4])
         return
     addresses = _addresses(ctx, piece, tile)
     if piece.cols_contiguous:
-        for address, pair in zip(addresses[::2], pairs, strict=True):
+        for address, pair in zip(addresses[::2], words, strict=True):
             ptx.store("shared", address, pair, bits=2 * bits)
         return
-    singles = [pair >> shift & (1 << bits) - 1 for pair in pairs for shift in (0, bits)]
+    singles = [pair >> shift & (1 << bits) - 1 for pair in words for shift in (0, bits)]
     if bits == 4:
         # The other half of the byte is the next row's, four lanes on.
         singles = [single | ptx.shuffle(single, 4, "bfly") << 4 for single in singles]

@@ -1,12 +1,13 @@
 """Everything about a kernel that is fixed at build time: warps, registers and the map of shared memory.
 
 The kernel computes a tile of `rows` by `cols`, the M and N of its MMAs. Those are the problem's m and n, or with
-`swap_ab` its n and m.
+`swap_ab` its n and m. An MMA always has 64 rows. A short tile loads and stores fewer, and for the rest the MMA reads
+whatever follows them in the stage.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from cubinery.variant import BITS, FP8, VECTORS, Variant
@@ -15,6 +16,8 @@ from cubinery_aot.hopper.panels import Panels
 SHARED_BYTES = 227 * 1024
 MAX_STAGES = 16
 GATHER_WARPS = 2
+#: Registers that a consumer needs beside its accumulators, at least and to be at ease.
+SPARE_REGISTERS, _AMPLE_REGISTERS = 32, 40
 #: The barriers and the work queue.
 CONTROL_BYTES = 640
 #: FP8 MMAs lose low bits as they accumulate, so `exact` moves their sum to fp32 after this many products.
@@ -47,6 +50,17 @@ class Piece:
     dtype: str
     cols: int
     cols_contiguous: bool
+    #: How many of the 64 are the tile's.
+    rows: int
+
+    @property
+    def box_lines(self) -> int:
+        return self.rows if self.cols_contiguous else self.cols
+
+    @property
+    def registers(self) -> int:
+        """For a thread's share, with values narrower than fp32 in pairs."""
+        return self.cols // (2 if self.dtype == "fp32" else 4)
 
     @property
     def panels(self) -> Panels:
@@ -71,15 +85,17 @@ class Geometry:
         self.rows, self.cols = variant.tile[:2][::order]
         self.depth = variant.tile[2]
         self.cluster_rows, self.cluster_cols = variant.cluster[::order]
-        self.cluster_size = self.cluster_rows * self.cluster_cols
+        #: A cluster is `splits` groups, each for a part of k, of `sharing` blocks that multicast to each other.
+        self.sharing, self.splits = self.cluster_rows * self.cluster_cols, v.split_k or 1
+        self.cluster_size = self.sharing * self.splits
 
         #: Warpgroups that share a tile. With pingpong there are two teams of one, which take turns.
-        self.team_size = 1 if v.pingpong else {64: 1, 192: 3}.get(self.rows, 2)
+        self.team_size = 1 if v.pingpong or self.rows <= 64 else 3 if self.rows == 192 else 2
         self.teams = 2 if v.pingpong else 1
         self.consumers = self.teams * self.team_size
         self.threads = 128 * (self.consumers + 1)
         #: MMA blocks of 64 rows for each warpgroup.
-        self.blocks = self.rows // 64 // self.team_size
+        self.blocks = max(1, self.rows // 64 // self.team_size)
         #: A concatenated gate puts the gate's columns in the left half of the tile and the up's in the right.
         self.parts = 2 if v.gate_layout == "concat" else 1
         self.part_cols = self.cols // self.parts
@@ -95,6 +111,8 @@ class Geometry:
 
         self.vectors = [name for name in VECTORS if name in v.epilogue]
         self.vector_bytes = 4 * sum(map(self.vector_length, self.vectors))
+        #: One warpgroup's accumulators, as another block receives them.
+        self.share_bytes = self.blocks * 64 * self.cols * 4
         self._divide_shared_memory()
 
     def _operands(self) -> tuple[Operand, Operand]:
@@ -129,20 +147,24 @@ class Geometry:
 
     def _pieces(self, cols: int) -> tuple[list[Piece], list[Piece]]:
         """What an epilogue step of `cols` columns reads, and what it writes."""
-        v = self.variant
+        v, rows = self.variant, min(self.rows, 64)
 
         def pieces(term: str) -> list[Piece]:
             dtype, major = getattr(v, f"{term}_dtype"), getattr(v, f"{term}_major")
-            return [Piece(name, dtype, cols, (major == "n") != self.swap) for name in self.part_names(term) if dtype]
+            names = self.part_names(term) if dtype else ()
+            return [Piece(name, dtype, cols, (major == "n") != self.swap, rows) for name in names]
 
         out_cols = cols // 2 if v.gate_layout == "interleaved" else cols
-        out = Piece("out", v.out_dtype, out_cols, (v.layout[2] == "n") != self.swap)
-        old = [Piece("old_out", out.dtype, cols, out.cols_contiguous)] if "add_to_output" in v.epilogue else []
+        out = Piece("out", v.out_dtype, out_cols, (v.layout[2] == "n") != self.swap, rows)
+        old = [replace(out, name="old_out")] if "add_to_output" in v.epilogue else []
         return pieces("c") + old, [*pieces("preact"), out]
 
     def _divide_shared_memory(self) -> None:
         """Stages come first. What they leave goes to wider epilogue steps, then to more staging buffers."""
-        free = SHARED_BYTES - CONTROL_BYTES - self.consumers * self.vector_bytes
+        inbox_bytes = -(-self.team_size // self.splits) * (self.splits - 1) * self.share_bytes
+        # The MMA of a short tile reads on from the last stage too.
+        overrun = max(0, (64 - self.rows) * self.row_operand.panels.span - self.col_operand.panels.footprint)
+        free = SHARED_BYTES - CONTROL_BYTES - self.consumers * self.vector_bytes - inbox_bytes - overrun
         narrowest = 32 if self.variant.gate_layout == "interleaved" or self.variant.out_dtype == "e2m1" else 16
         # A step's C and vectors need registers beside the accumulators.
         widest = 32 if self.variant.epilogue and self.blocks * self.cols > 320 else 64
@@ -167,7 +189,8 @@ class Geometry:
         self.steps_per_slot = steps_per_slot(self.step_cols)
         self.buffers = max(2, min(free // buffer_bytes(self.step_cols), len(self.steps)))
 
-        self.staging_offset = self.stages * self.stage_bytes
+        self.inbox_offset = self.stages * self.stage_bytes + overrun
+        self.staging_offset = self.inbox_offset + inbox_bytes
         self.vectors_offset = self.staging_offset + self.buffers * buffer_bytes(self.step_cols)
         self.control_offset = self.vectors_offset + self.consumers * self.vector_bytes
         self.shared_bytes = self.control_offset + CONTROL_BYTES
@@ -178,10 +201,18 @@ class Geometry:
         return -(-len(self.steps) // self.steps_per_slot) if self.sources else 0
 
     @property
+    def held_steps(self) -> int:
+        """Steps whose results wait in registers for the next tile's main loop. Pingpong hides its stores anyway."""
+        if self.team_size == 1 or self.splits > 1 or self.promotes or self.widens or self.variant.scheduler == "grid":
+            return 0
+        spare = self.consumer_registers - self.accumulator_registers - _AMPLE_REGISTERS - 4 * len(self.vectors)
+        return max(0, min(len(self.steps) - 1, spare // sum(piece.registers for piece in self.results)))
+
+    @property
     def producer_registers(self) -> int:
         """Ample where the accumulators allow; else what the loads can just do with."""
         if self.accumulator_registers <= (96 if self.consumers == 3 else 128):
-            return 72
+            return 72 if self.variant.gathers or self.consumers == 3 else 56
         if self.variant.gathers:
             return 56
         return 24 if self.accumulator_registers > 200 else 32 if self.consumers == 3 else 40

@@ -144,7 +144,7 @@ class _Host:
             # A TMA store writes whole 16-byte pieces, even past the extent.
             covered &= -(16 // unit)
         mapped = view._replace(address=view.address + (offset & -16), inner=covered)
-        self.maps[piece.name] = TensorMap.build(mapped, piece.panels, piece.panels.outer, self.v.ragged_axis == "m")
+        self.maps[piece.name] = TensorMap.build(mapped, piece.panels, piece.box_lines, self.v.ragged_axis == "m")
         if piece in self.g.results or (piece.name == "c_up" and piece.cols_contiguous):
             whole = view._replace(address=view.address + offset, inner=select(given, view.inner, 0))
             self.edges[piece.name] = Edge(whole, select((offset & 15 == 0) & given, covered, 0))

@@ -1,15 +1,16 @@
-"""The producer warps, which fill the ring: for each tile its operands, then the pieces of C."""
+"""The TMA warp, which fills the ring: for each tile its operands, then the pieces of C."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Int32, Int64, cute
 
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, divide, fold, least, repeat, select, when
-from cubinery_aot.hopper.geometry import GATHER_WARPS, Operand, Piece, footprint, piece_offset
+from cubinery_aot.hopper.control import Var, ceil_div, divide, least, repeat, select, when
+from cubinery_aot.hopper.geometry import Operand, Piece, footprint, piece_offset
 from cubinery_aot.hopper.matrix import TensorMap, in_units, unit_bytes
 from cubinery_aot.hopper.ring import Ring
 from cubinery_aot.hopper.scheduler import Queue, Work
@@ -44,26 +45,29 @@ def piece_boxes(tensor_map: TensorMap, piece: Piece, work: Work, unit: Any, line
 
 
 def load_tiles(ctx: Context, queue: Queue, ring: Ring) -> None:
-    """The TMA warp."""
     g = ctx.g
     loaded = [g.col_operand] if g.variant.gathers else [g.row_operand, g.col_operand]
     stage_bytes = sum(operand.panels.bytes for operand in loaded) + (g.scales.bytes if g.scales else 0)
     # When K is 0 the descriptors still have one element, which the one stage must miss.
     first_k = select(ctx.p.k == 0, g.depth, 0)
-    row_mask = Int32(sum(1 << i * g.cluster_rows for i in range(g.cluster_cols))) << ctx.cluster_row
-    col_mask = Int32((1 << g.cluster_rows) - 1) << ctx.cluster_col * g.cluster_rows
-    ptx.wait_for_earlier_kernels()
+    row_mask = Int32(sum(1 << i * g.cluster_rows for i in range(g.cluster_cols))) << ctx.first_sharer + ctx.cluster_row
+    col_mask = Int32((1 << g.cluster_rows) - 1) << ctx.first_sharer + ctx.cluster_col * g.cluster_rows
+    waited = Var(0)
     with queue.each_tile() as (work, turn):
+        with when(waited.get() == 0):
+            _prefetch_weights(ctx, work)
+            ptx.wait_for_earlier_kernels()
+            waited.set(1)
 
         def load_stage(k_tile: Int32) -> None:
             stage, full = ring.acquire(turn.get())
-            k = first_k + k_tile * g.depth
+            k = first_k + work.first_k + k_tile * g.depth
             with cute.arch.elect_one():
                 ptx.mbarrier_expect(full, stage_bytes)
-                if not g.variant.gathers:
-                    _load_operand(ctx, g.row_operand, work, work.row, k, stage, full, ctx.cluster_col, row_mask)
-                target = stage + g.col_offset
-                _load_operand(ctx, g.col_operand, work, work.col, k, target, full, ctx.cluster_row, col_mask)
+                for operand in loaded:
+                    tile, mask = (stage, row_mask) if operand is g.row_operand else (stage + g.col_offset, col_mask)
+                    for descriptor, coords, offset in _boxes(ctx, operand, work, k):
+                        ptx.tma_load(descriptor, coords, tile + offset, full, mask if operand.sharers > 1 else None)
                 if g.scales:
                     block = work.batch * ceil_div(ctx.p.rows, 128) + (work.row >> 7)
                     coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
@@ -73,21 +77,26 @@ def load_tiles(ctx: Context, queue: Queue, ring: Ring) -> None:
         if g.sources:
             with when(takes_sources(ctx)):
                 _load_sources(ctx, ring, work, turn.get())
+    ring.close()
 
 
-def _load_operand(
-    ctx: Context,
-    operand: Operand,
-    work: Work,
-    first: Int32,
-    k: Int32,
-    tile: Int32,
-    full: Int32,
-    share: Int32,
-    mask: Int32,
-) -> None:
-    """This block's `share` of the lines of every panel."""
+def _prefetch_weights(ctx: Context, work: Work) -> None:
+    """Keeps memory busy while the kernel before this one ends, which seldom writes B."""
+    g = ctx.g
+
+    def prefetch(k_tile: Int32) -> None:
+        with cute.arch.elect_one():
+            operand = g.row_operand if g.swap else g.col_operand
+            for descriptor, coords, _ in _boxes(ctx, operand, work, work.first_k + k_tile * g.depth):
+                ptx.tma_prefetch(descriptor, coords)
+
+    repeat(0, least(work.k_tiles, ctx.p.swizzle >> 8 & 255), prefetch)  # EXPERIMENT
+
+
+def _boxes(ctx: Context, operand: Operand, work: Work, k: Int32) -> Iterator[tuple[Int64, tuple, Any]]:
+    """This block's share of the lines of every panel: descriptors, coordinates, and offsets in the operand's tile."""
     panels, parts = operand.panels, len(operand.names)
+    first, share = (work.row, ctx.cluster_col) if operand is ctx.g.row_operand else (work.col, ctx.cluster_row)
     inner, line = (k, first) if operand.k_major else (first, k)
     own = share * operand.box_lines if operand.sharers > 1 else 0
     count = panels.count // panels.inner_parts
@@ -96,15 +105,16 @@ def _load_operand(
         part_offset = part * (panels.panel_bytes if operand.k_major else panels.bytes) // parts
         for panel in range(count):
             unit = in_units(panels, inner) + panel * panels.span // unit_bytes(panels)
-            target = tile + own * panels.span + (part_offset + panel * panels.panel_bytes)
-            coords = tensor_map.coords(work, unit, line + own)
-            ptx.tma_load(tensor_map.descriptor, coords, target, full, mask if operand.sharers > 1 else None)
+            offset = own * panels.span + (part_offset + panel * panels.panel_bytes)
+            yield tensor_map.descriptor, tensor_map.coords(work, unit, line + own), offset
 
 
 def _load_sources(ctx: Context, ring: Ring, work: Work, team: Int32) -> None:
     """In run-time loops: unrolled, the coordinates would not fit in a producer's registers."""
     g = ctx.g
-    step_bytes = g.team_size * sum(select(is_given(ctx, piece), piece.panels.bytes, 0) for piece in g.sources)
+    step_bytes = g.team_size * sum(
+        select(is_given(ctx, piece), piece.box_lines * piece.panels.line_bytes, 0) for piece in g.sources
+    )
 
     def load_slot(first: Int32) -> None:
         steps = least(len(g.steps) - first, g.steps_per_slot)
@@ -125,53 +135,3 @@ def _load_sources(ctx: Context, ring: Ring, work: Work, team: Int32) -> None:
         repeat(0, steps * g.team_size, load_step)
 
     repeat(0, len(g.steps), load_slot, step=g.steps_per_slot)
-
-
-def gather_tiles(ctx: Context, queue: Queue, ring: Ring, warp: Int32) -> None:
-    """The gather warps. Each copies half of A's lines, four lines of 128 bytes to an instruction."""
-    g, view = ctx.g, ctx.p.gathered
-    assert view is not None
-    panels, by_rows = g.row_operand.panels, g.row_operand.k_major
-    lines, unit = panels.outer // GATHER_WARPS, unit_bytes(panels)
-    own_byte = (ctx.lane & 7) * 16
-    own_offset = panels.offset(ctx.lane >> 3, own_byte)
-    ptx.wait_for_earlier_kernels()
-    with queue.each_tile() as (work, turn):
-
-        def indices(first: Any) -> list[Int32]:
-            """One for each lane and 32 lines. They are clamped only when used, so that the load can stay in flight."""
-            positions = (first + warp * lines + ctx.lane + i for i in range(0, lines, 32))
-            return [
-                ptx.load_global(ctx.p.pointers["a_idx"] + Int64(work.start + at) * 4, 32, at < work.end - work.start, 0)
-                for at in positions
-            ]
-
-        def gather_stage(k_tile: Int32, held: list[Int32]) -> list[Int32]:
-            k = k_tile * g.depth
-            following = held if by_rows else indices(k + g.depth)
-            first_line, first_unit = (work.row, k) if by_rows else (k, work.row)
-            held = [clamp(index, 0, view.outer - 1) for index in held]
-            lines_left = work.end - work.start - first_line - warp * lines - (ctx.lane >> 3)
-            bytes_left = clamp(view.inner - first_unit, 0, panels.inner) * unit - own_byte
-            sizes = [clamp(bytes_left - 128 * panel, 0, 16) for panel in range(panels.count)]
-            # A copy of no bytes reads nothing, but is still given an address inside the line.
-            starts = [
-                view.address + select(size > 0, Int64(first_unit) * unit + Int64(own_byte + 128 * panel), 0)
-                for panel, size in enumerate(sizes)
-            ]
-            stage, full = ring.acquire(turn.get())
-            for line in range(0, lines, 4):
-                index = ptx.shuffle(held[line // 32], (ctx.lane >> 3) + line % 32)
-                for panel, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-                    target = stage + warp * (lines * 128) + panels.moved(own_offset, line, 128 * panel)
-                    source = start + Int64(Uint32(index)) * view.line_stride
-                    copy = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16, $2;"
-                    ptx.run(copy, target, source, select(lines_left > line, size, 0))
-            ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
-            return following
-
-        fold(0, work.k_tiles, indices(work.row if by_rows else 0), gather_stage)
-        if g.sources:
-            with when(takes_sources(ctx)):
-                repeat(0, g.source_slots, lambda _: ptx.mbarrier_arrive(ring.acquire(turn.get())[1]))
-    ptx.run("cp.async.wait_all;")

@@ -9,7 +9,7 @@ from cutlass import Float32, Int32
 
 from cubinery_aot.hopper import ptx, wgmma
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import fold
+from cubinery_aot.hopper.control import fold, when
 from cubinery_aot.hopper.geometry import PROMOTION_DEPTH
 from cubinery_aot.hopper.ring import Ring
 from cubinery_aot.hopper.scheduler import Work
@@ -17,8 +17,9 @@ from cubinery_aot.hopper.widen import StageWidener
 
 
 class MainLoop:
-    def __init__(self, ctx: Context, ring: Ring) -> None:
-        self.ctx, self.ring = ctx, ring
+    def __init__(self, ctx: Context, ring: Ring, meanwhile: Callable[[Int32], None]) -> None:
+        """`meanwhile` gets the number of a stage whose MMAs are running."""
+        self.ctx, self.ring, self.meanwhile = ctx, ring, meanwhile
         g = ctx.g
         self.left = None if g.widens else wgmma.Reader(g.row_operand, ctx.shared, ctx.first_row, g.stage_bytes)
         self.right = wgmma.Reader(g.col_operand, ctx.shared + g.col_offset, 0, g.stage_bytes)
@@ -37,7 +38,8 @@ class MainLoop:
     def _wait(self) -> Int32:
         slot = self.ring.wait()
         if self.ctx.g.variant.gathers:
-            ptx.fence_async()
+            with when(self.ctx.p.swizzle & 0x20000 == 0):  # EXPERIMENT
+                ptx.fence_async()
         return slot
 
     def _mma(self, acc: list | None, slot: Int32, block: int, col: int, cols: int, k: int) -> list:
@@ -62,10 +64,11 @@ class MainLoop:
             wgmma.commit()
             return [slot, *(value for acc in blocks for value in acc)]
 
-        def next_stage(_: Int32, carried: list) -> list:
+        def next_stage(k_tile: Int32, carried: list) -> list:
             following = issue(self._blocks(carried[1:]))
             wgmma.wait(1)
             self.ring.release(carried[0])
+            self.meanwhile(k_tile)
             return following
 
         slot, *acc = fold(1, work.k_tiles, issue([None] * g.blocks), next_stage)
@@ -101,7 +104,7 @@ class MainLoop:
     def _widen_stage(self, work: Work, k_tile: Int32, acc: list) -> list:
         """Block-scaled rows are scaled to bf16 in registers, from where the MMA takes them."""
         g, slot = self.ctx.g, self._wait()
-        fragments = StageWidener(self.ctx, self.ring.address(slot), k_tile * g.depth).fragments(work.row)
+        fragments = StageWidener(self.ctx, self.ring.address(slot), work.first_k + k_tile * g.depth).fragments(work.row)
         fragments, acc = [wgmma.pinned(fragment) for fragment in fragments], wgmma.pinned(acc)
         ptx.fence_async()
         wgmma.begin()

@@ -118,13 +118,19 @@ def mbarrier_arrive(address: Int32, predicate: Any = True, space: str = "cta") -
     run(f"@$1 mbarrier.arrive.shared::{space}.b64 _, [$0];", address, Boolean(predicate))
 
 
-def mbarrier_expect(address: Int32, byte_count: Any, space: str = "cta") -> None:
-    run(f"mbarrier.arrive.expect_tx.shared::{space}.b64 _, [$0], $1;", address, byte_count)
+def mbarrier_expect(address: Int32, byte_count: Any, space: str = "cta", predicate: Any = True) -> None:
+    run(f"@$2 mbarrier.arrive.expect_tx.shared::{space}.b64 _, [$0], $1;", address, byte_count, Boolean(predicate))
 
 
 def in_block(address: Int32, rank: Any) -> Int32:
     """The same shared address in another block of the cluster."""
     return compute("mapa.shared::cluster.u32 $0, $1, $2;", Int32, address, rank)
+
+
+def store_to_block(address: Int32, words: Sequence[Any], barrier: Int32) -> None:
+    """Four words, to any block of the cluster. That block's `barrier` counts their bytes."""
+    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, [$5];"
+    run(text, address, *words, barrier)
 
 
 def descriptor_address(atom: cute.CopyAtom) -> Int64:
@@ -141,13 +147,22 @@ def tma_load(descriptor: Int64, coords: Sequence[Any], target: Int32, barrier: I
     run(text, target, descriptor, barrier, 0 if mask is None else mask, *coords)
 
 
+def tma_prefetch(descriptor: Int64, coords: Sequence[Any]) -> None:
+    """Into L2, which stays coherent with whatever writes there later."""
+    run(
+        f"cp.async.bulk.prefetch.tensor.{len(coords)}d.L2.global [$0, {registers(1, len(coords))}];",
+        descriptor,
+        *coords,
+    )
+
+
 def tma_store(descriptor: Int64, coords: Sequence[Any], source: Int32) -> None:
     copy = f"cp.async.bulk.tensor.{len(coords)}d.global.shared::cta.bulk_group"
     run(f"{copy} [$0, {registers(2, len(coords))}], [$1];", descriptor, source, *coords)
 
 
 def wait_for_earlier_kernels() -> None:
-    """With programmatic dependent launch, no thread may touch global memory before this."""
+    """With programmatic dependent launch, no thread may load or store global memory before this."""
     run("griddepcontrol.wait;")
 
 

@@ -14,6 +14,8 @@ from cubinery_aot.hopper.control import Var, ceil_div, clamp, divide, least, mos
 from cubinery_aot.hopper.geometry import GATHER_WARPS, Geometry
 
 _ITEM_BYTES = 32
+#: Four items, each with two barriers.
+QUEUE_BYTES = 4 * (_ITEM_BYTES + 16)
 
 
 class Work(NamedTuple):
@@ -28,6 +30,8 @@ class Work(NamedTuple):
     end: Any
     #: Stages to multiply. An empty K still has one, of zeros, so that the main loop always runs.
     k_tiles: Int32
+    #: Where this block's part of k starts.
+    first_k: Any
 
 
 def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
@@ -78,9 +82,15 @@ class Queue:
             else:
                 address, full = ptx.in_block(address, lane), ptx.in_block(full, lane)
                 ptx.mbarrier_expect(full, 4 * len(words), "cluster")
-                store = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, [$5];"
                 for i in range(0, len(words), 4):
-                    ptx.run(store, address + 4 * i, *words[i : i + 4], full)
+                    ptx.store_to_block(address + 4 * i, words[i : i + 4], full)
+
+    def close(self, slot: Int32) -> None:
+        """Nobody frees the last item. The block may not leave before the others' arrivals have reached it."""
+        self.put(slot, [-1, 0, 0, 0, 0])
+        if self.ctx.g.cluster_size > 1:
+            for _ in range(self._depth - 1):
+                self.reserve()
 
     def _take(self) -> list[Int32]:
         ctx = self.ctx
@@ -90,10 +100,11 @@ class Queue:
         words = [word for i in range(self._vectors) for word in ptx.load_shared_vector(address + 16 * i, 4)]
         # The broadcast tells the assembler that these are uniform, and that every lane has finished reading.
         item = [Int32(cute.arch.make_warp_uniform(word)) for word in words[: 1 + 2 * self._vectors]]
+        frees = (ctx.lane == 0) & (item[0] >= 0)
         if ctx.g.cluster_size > 1:
-            ptx.mbarrier_arrive(ptx.in_block(self._empty + 8 * slot, 0), ctx.lane == 0, "cluster")
+            ptx.mbarrier_arrive(ptx.in_block(self._empty + 8 * slot, 0), frees, "cluster")
         else:
-            ptx.mbarrier_arrive(self._empty + 8 * slot, ctx.lane == 0)
+            ptx.mbarrier_arrive(self._empty + 8 * slot, frees)
         return item
 
     @contextmanager
@@ -113,7 +124,8 @@ class Queue:
             k = end - start if g.variant.ragged_axis == "k" else ctx.p.k
             row = (tile_row * g.cluster_rows + ctx.cluster_row) * g.rows
             col = (tile_col * g.cluster_cols + ctx.cluster_col) * g.part_cols
-            yield Work(row, col, batch, start, end, most(ceil_div(k, g.depth), 1)), turn
+            k_tiles = most(ceil_div(k, g.depth * g.splits), 1)
+            yield Work(row, col, batch, start, end, k_tiles, ctx.split * k_tiles * g.depth), turn
             turn.set(turn.get() ^ g.teams - 1)
 
 
@@ -137,7 +149,7 @@ def schedule(ctx: Context, queue: Queue) -> None:
         else:
             # The grid scheduler launches a cluster for every tile, so this steps past the end.
             index.set(index.get() + clusters)
-    queue.put(slot.get(), [-1, 0, 0, 0, 0])
+    queue.close(slot.get())
 
 
 def _group(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]:
@@ -184,7 +196,7 @@ class _EvenOrder:
 
     def item(self, index: Int32) -> list[Any]:
         position, index = divide(index, self.tiles)
-        tile = _swizzled(index, self.tile_rows, self.tile_cols, self.ctx.p.swizzle)
+        tile = _swizzled(index, self.tile_rows, self.tile_cols, self.ctx.p.swizzle & 255)
         return [*tile, *_group(self.ctx, position, True)]
 
 
@@ -222,4 +234,4 @@ class _RaggedOrder:
         batch, start, end, tiles_end = (ptx.shuffle(cell.get(), owner) for cell in (*self.group, self.lane_end))
         tile_rows = self._tile_rows(start, end)
         index -= tiles_end - tile_rows * self.tile_cols
-        return [*_swizzled(index, tile_rows, self.tile_cols, self.ctx.p.swizzle), batch, start, end]
+        return [*_swizzled(index, tile_rows, self.tile_cols, self.ctx.p.swizzle & 255), batch, start, end]

@@ -11,7 +11,7 @@ from cubinery.variant import BITS
 from cubinery_aot.hopper import formats, fragments, ptx, wgmma
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, ceil_div, divide, select, when
+from cubinery_aot.hopper.control import Var, ceil_div, divide, least, select, when
 from cubinery_aot.hopper.scheduler import Work
 
 
@@ -21,8 +21,9 @@ class Step:
 
     work: Work
     index: int
-    block: int
-    col: int
+    #: Run-time values, for a step that was held.
+    block: Any
+    col: Any
     #: The thread's values, for each part.
     parts: list[list[Float32]]
 
@@ -41,7 +42,7 @@ class Term:
         raise NotImplementedError
 
     def after_step(self, step: Step) -> None:
-        """After the warpgroup's barrier that ends a step."""
+        """After every term's `apply`."""
 
     def finish(self) -> None:
         """After the last tile."""
@@ -55,6 +56,11 @@ def scalar_bits(ctx: Context, name: str) -> Int32:
 def first_row(ctx: Context, step: Step) -> Int32:
     """The step's first row in the batch or group."""
     return step.work.row + ctx.first_row + 64 * step.block
+
+
+def rows_end(ctx: Context, work: Work, rows: Int32) -> Int32:
+    """The rows that the MMA adds to a short tile are not this tile's."""
+    return least(rows, work.row + ctx.g.rows) if ctx.g.rows < 64 else rows
 
 
 def _row_range(ctx: Context, work: Work) -> tuple[Any, Int32]:
@@ -194,7 +200,7 @@ class _RowReduction(Term):
         if step.col + g.step_cols == g.cols:
             for down, total in zip((0, 8), self.totals, strict=True):
                 row = first_row(ctx, step) + fragments.own_row(ctx) + down
-                self.row_done(step.work, row, row < _row_range(ctx, step.work)[1], total)
+                self.row_done(step.work, row, row < rows_end(ctx, step.work, _row_range(ctx, step.work)[1]), total)
 
 
 class SquareSum(_RowReduction):

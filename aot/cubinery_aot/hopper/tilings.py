@@ -7,10 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cubinery.variant import FP8, Variant, spell
-from cubinery_aot.hopper.geometry import Geometry
-
-#: Registers that a consumer needs beside its accumulators.
-_SPARE_REGISTERS = 32
+from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
 
 
 def _tiling(m: int, n: int, cluster: tuple[int, int] = (1, 1), pingpong: bool = False, swap_ab: bool = False) -> dict:
@@ -45,13 +42,17 @@ def _overlap(listed: dict[str, Any], tiling: dict) -> dict[str, Any]:
     return {key: listed[key] for key in tiling if key in listed}
 
 
+def _can_swap(v: Variant) -> bool:
+    return not v.ragged_axis and v.op not in ("gemm_gated", "gemm_sq_reduce")
+
+
 def _settle(v: Variant) -> Variant | str:
     """Give every `auto` key beside the tile a value."""
     assert v.tile
     m, n = v.tile[:2]
-    swap_ab = m < 64 if v.swap_ab is None else v.swap_ab
+    swap_ab = m < 64 and _can_swap(v) if v.swap_ab is None else v.swap_ab
     depth = 256 if v.op == "gemm_amax" and swap_ab else 128 if v.dtype in FP8 and v.op != "gemm_amax" else 64
-    large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.ragged_axis
+    large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.ragged_axis and (v.split_k or 1) == 1
     v = replace(
         v,
         tile=(*v.tile, depth)[:3],
@@ -73,12 +74,16 @@ def _faults(v: Variant) -> Iterator[str]:
     rows, cols = v.tile[:2][:: -1 if v.swap_ab else 1]
     rows_name, cols_name = ("N", "M") if v.swap_ab else ("M", "N")
     depth = v.tile[2]
-    if v.split_k != 1:
-        yield "split_k above 1 is not in this release"
-    if v.swap_ab and (v.ragged_axis or v.op in ("gemm_gated", "gemm_sq_reduce")):
-        yield "swap_ab, which a tile M below 64 needs, is for dense gemm, gemm_act and gemm_amax"
-    if rows not in (64, 128, 192, 256):
-        yield f"tile {rows_name} must be 64, 128, 192 or 256"
+    assert v.split_k
+    if v.split_k > 1 and v.pingpong:
+        yield "split_k does not combine with pingpong"
+    if v.swap_ab and not _can_swap(v):
+        yield "swap_ab is for dense gemm, gemm_act and gemm_amax"
+    heights = (64, 128, 192, 256) if v.swap_ab else (16, 32, 64, 128, 192, 256)
+    if rows not in heights:
+        yield f"tile {rows_name} must be {', '.join(map(str, heights[:-1]))} or 256"
+    if rows < 64 and "m" in (v.layout[0], v.layout[2], v.c_major, v.preact_major):
+        yield "without swap_ab, a tile M below 64 needs A contiguous in k, and the results and C in n"
     multiple = 32 if v.op == "gemm_gated" or (v.out_dtype == "e2m1" and not v.swap_ab) else 16
     if cols % multiple or not 0 < cols <= 256:
         yield f"tile {cols_name} must be a multiple of {multiple}, up to 256"
@@ -86,6 +91,8 @@ def _faults(v: Variant) -> Iterator[str]:
         yield "tile K must be 32, 64, 128 or 256"
     if min(v.cluster) < 1 or v.cluster[0] * v.cluster[1] > 8:
         yield f"a cluster has 1 to 8 blocks, not {spell('cluster', v.cluster)}"
+    if v.cluster[0] * v.cluster[1] * v.split_k > 8:
+        yield f"split_k {v.split_k} times cluster {spell('cluster', v.cluster)} is more than a cluster's 8 blocks"
     g = Geometry(v)
     if g.widens and (rows > 128 or g.blocks > 1 or depth < 128):
         yield "with swap_ab, gemm_amax needs tile N 64 (or 128 without pingpong) and tile K 128 or 256"
@@ -95,7 +102,7 @@ def _faults(v: Variant) -> Iterator[str]:
         lines = operand.panels.outer // (len(operand.names) if operand.k_major else 1)
         if lines % (8 * operand.sharers):
             yield f"cluster {spell('cluster', v.cluster)} cannot share {lines} lines of an operand in slices of 8"
-    if g.accumulator_registers + _SPARE_REGISTERS > g.consumer_registers:
+    if g.accumulator_registers + SPARE_REGISTERS > g.consumer_registers:
         yield f"its {g.accumulator_registers} accumulators for each thread would spill"
     if not g.steps_per_slot:
         yield "a stage is too small to carry C; make tile K deeper"

@@ -13,7 +13,7 @@ from cutlass import Int32, Int64, cute
 from cubinery.variant import BITS, Variant
 from cubinery_aot.hopper import formats, ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, divide, when
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, most, when
 from cubinery_aot.hopper.matrix import View
 
 #: One block of the widening launch covers this many lines, and this many elements of each.
@@ -98,7 +98,7 @@ class StageWidener:
     def _scales(self, row: Int32, vec_size: int) -> list[Int32]:
         g = self.ctx.g
         assert g.scales and g.variant.sf_dtype
-        blocks_left = ceil_div(self.ctx.p.k - self.first_k, vec_size)
+        blocks_left = ceil_div(most(self.ctx.p.k - self.first_k, 0), vec_size)
         offset = g.scales.offset(_scale_offset(row) >> 7, _scale_offset(row) & 127)
         scales = []
         for first in range(0, g.scales.outer, 4):
