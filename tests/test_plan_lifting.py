@@ -4,13 +4,13 @@ import random
 import struct
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import cutlass
 import pytest
-from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, cute
+from cutlass import BFloat16, Boolean, Float16, Float32, Float64, Int32, Int64, Uint32, cute
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor, nullptr
 
@@ -215,6 +215,69 @@ def test_floats_and_tuples():
     assert check_plan(compiled) == 1000
 
 
+def test_16_bit_floats():
+    @cute.jit
+    def host(out: cute.Pointer, x: Float32, h: Float16, b: BFloat16, stream):
+        values = (x.to(Float16), x.to(BFloat16), h, b, h.to(Float32), b.to(Float32), Float16(0.3), BFloat16(0.3))
+        keep(out, values).launch(**ONE, stream=stream)
+
+    compiled = build(host, x=Float32(0), h=Float16(0), b=BFloat16(0))
+    assert check_plan(compiled) > 950
+    assert stored(compiled, "e", x=2049.0, h=0, b=0) == [(2048.0,)]
+
+
+def test_floor_and_ceiling():
+    @cute.jit
+    def host(out: cute.Pointer, x: Float32, y: Float64, stream):
+        keep(out, (cute.math.floor(x), cute.math.ceil(x), cute.math.floor(y), x // 3.0)).launch(**ONE, stream=stream)
+
+    compiled = build(host, x=Float32(0), y=Float64(0))
+    assert check_plan(compiled) > 950
+    assert stored(compiled, "ffd", x=-1.5, y=1e300) == [(-2.0, -1.0, 1e300)]
+
+
+def test_shapes_dataclasses_and_constants():
+    @dataclass(frozen=True)
+    class Options:
+        count: Int32
+        scale: Float32
+
+    class Mixed(Pair):
+        def __new_from_mlir_values__(self, values):
+            return Mixed(self.count, Float32(values[0]))
+
+    @cute.jit
+    def host(out: cute.Pointer, shape: cute.Shape, n, options, pair, absent, width: cutlass.Constexpr, *, stream):
+        values = (shape[0] * shape[1] + n, options.count + width, options.scale, pair.count * pair.scale)
+        keep(out, values).launch(**ONE, stream=stream)
+
+    arguments = {"shape": (Int32(0), 8), "n": cute.sym_int(divisibility=4), "options": Options(Int32(0), Float32(0))}
+    arguments |= {"out": pointer(), "pair": Mixed(3, Float32(0)), "absent": None, "width": 5}
+    source = KernelSource(host, {**arguments, "stream": make_fake_stream()}, passed=("shape", "pair", "absent"))
+    compiled = compile_source(source, "sm_90a")
+    assert compiled.signature.arguments[1:-1] == (
+        Argument(name="shape.0", kind="scalar", dtype="int32"),
+        Argument(name="shape.1", kind="constant", value=8),
+        Argument(name="n", kind="scalar", dtype="int32", divisibility=4),
+        Argument(name="options.count", kind="scalar", dtype="int32"),
+        Argument(name="options.scale", kind="scalar", dtype="fp32"),
+        Argument(name="pair.count", kind="constant", value=3),
+        Argument(name="pair.scale", kind="scalar", dtype="fp32"),
+        Argument(name="absent", kind="constant"),
+    )
+    assert check_plan(compiled, trials=200) > 190
+
+
+def test_a_host_function_that_takes_no_stream_is_launched_on_the_callers():
+    @cute.jit
+    def host(out: cute.Pointer):
+        keep(out, (Int32(1),)).launch(**ONE)
+
+    compiled = compile_source(KernelSource(host, {"out": pointer()}), "sm_90a")
+    assert check_plan(compiled, trials=10) == 10
+    assert compiled.plan.evaluate({"out": 8, "stream": 5})[0].stream == 5
+
+
 def test_a_side_that_is_not_taken_may_divide_by_zero():
     @cute.jit
     def host(out: cute.Pointer, x: Int32, y: Int32, stream):
@@ -314,7 +377,7 @@ def takes_a_root(out: cute.Pointer, x: Float32, stream):
 
 @cute.jit
 def halves(out: cute.Pointer, x: Float32, stream):
-    keep(out, (x.to(cutlass.Float16),)).launch(**ONE, stream=stream)
+    keep(out, (x.to(cutlass.Float16) * x.to(cutlass.Float16),)).launch(**ONE, stream=stream)
 
 
 @cute.jit

@@ -52,6 +52,7 @@ def _arguments(signature: Signature) -> Iterator[str]:
             "zeroed": it.kind in ("pointer", "scratch"),
             "unit": it.kind == "scratch",
             "factors": it.kind == "scratch",
+            "value": it.kind in ("scalar", "constant"),
         }
         for key in applies:
             if getattr(it, key) and not applies[key]:
@@ -80,7 +81,7 @@ def _offers(argument: Argument, bits: Mapping[str, int]) -> Iterator[tuple[str, 
         for part in ("shape", "stride"):
             for axis, extent in enumerate(getattr(argument, part)):
                 yield f"{argument.name}.{part}.{axis}", ("input", bits[extent]) if extent in bits else None
-    elif argument.kind != "stream":
+    elif argument.kind not in ("stream", "constant"):
         yield argument.name, _ADDRESS if argument.kind in ("pointer", "scratch") else _number(argument.dtype)
 
 

@@ -110,6 +110,8 @@ _ARGUMENT = {
     "nullable": _FLAG,
     "zeroed": _FLAG,
     "unit": whole(0),
+    "value": Rule(lambda value: value is None or type(value) in (bool, int, float), "a number or null"),
+    "divisibility": _COUNT,
     "factors": list_of(
         Rule(
             lambda pair: type(pair) is list and len(pair) == 2 and TEXT.holds(pair[0]) and _COUNT.holds(pair[1]),

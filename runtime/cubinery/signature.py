@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["tensor", "pointer", "scalar", "scratch", "stream", "resident_clusters"]
+Kind = Literal["tensor", "pointer", "scalar", "scratch", "stream", "resident_clusters", "constant"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +13,8 @@ class Argument:
     """One argument of a kernel's host function.
 
     A tensor gives the plan the inputs `NAME.ptr`, `NAME.shape.I` and `NAME.stride.I` (in elements), the last two only
-    where they are symbols. Every other kind gives one input, `NAME`. The runtime itself supplies the kinds `scratch`,
-    `stream` and `resident_clusters`.
+    where they are symbols. A `constant` gives none, and every other kind gives one, `NAME`. The runtime itself supplies
+    the kinds `scratch`, `stream` and `resident_clusters`.
     """
 
     name: str
@@ -32,6 +32,10 @@ class Argument:
     #: Scratch holds `unit` bytes times the product of `ceil(symbol / divisor)` over `factors`.
     unit: int = 0
     factors: tuple[tuple[str, int], ...] = ()
+    #: A scalar's default, if it has one. For a constant, what was compiled in; `None` marks an absent argument.
+    value: int | float | None = None
+    #: Of an integer scalar.
+    divisibility: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)

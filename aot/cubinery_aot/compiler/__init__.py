@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,7 +90,11 @@ def _targeting(arch: str) -> Iterator[None]:
 def compile_source(source: KernelSource, arch: str) -> Compiled:
     """Raises `BuildError` for a kernel that compiles but cannot be launched from a plan."""
     options = f"--gpu-arch {arch} --divmod-semantics=legacy"
-    lowered = cute.compile_to(ArtifactType.CompiledMlir, source.function, *source.arguments.values(), options=options)
+    bound = inspect.signature(source.function).bind_partial()
+    if unknown := source.arguments.keys() - bound.signature.parameters.keys():
+        raise BuildError(f"there are fake arguments {sorted(unknown)}, but the host function takes {bound.signature}")
+    bound.arguments.update(source.arguments)
+    lowered = cute.compile_to(ArtifactType.CompiledMlir, source.function, *bound.args, **bound.kwargs, options=options)
     metadata = lowered.metadata[0]
     signature, inputs = describe(metadata, source)
     module = read_module(lowered.get_bitcode(), metadata.symbol_name)

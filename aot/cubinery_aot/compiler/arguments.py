@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass import compiler
@@ -26,6 +26,9 @@ _DTYPES = {
     "Boolean": "bool",
 }
 _SCALARS = {"float32": "fp32", "float64": "fp64"}
+_HALVES = {"float16": "f16", "bfloat16": "bf16"}
+#: The stream's name in the signature of a host function that takes none.
+STREAM = "stream"
 
 
 class Input(NamedTuple):
@@ -34,13 +37,12 @@ class Input(NamedTuple):
     name: str
     bits: int
     is_float: bool = False
+    #: `f16` or `bf16`. A plan takes such a scalar as a 32-bit float, and rounds it.
+    half: str | None = None
 
 
 def describe(metadata: Any, source: KernelSource) -> tuple[Signature, tuple[Input, ...]]:
     """The signature, and the scalars that it flattens to in the order of the native call."""
-    names = [binding.name for binding in metadata.params]
-    if names != list(source.arguments):
-        raise BuildError(f"the kernel's parameters are {names}, but its fake arguments are {list(source.arguments)}")
     if not isinstance(metadata.ret, compiler.Unit):
         raise BuildError("the kernel's host function returns a value, which a launch plan cannot do")
 
@@ -48,17 +50,24 @@ def describe(metadata: Any, source: KernelSource) -> tuple[Signature, tuple[Inpu
     arguments: list[Argument] = []
     inputs: list[Input] = []
     for parameter in metadata.params:
-        for name, binding, fake in _leaves(parameter.name, parameter, source.arguments[parameter.name]):
+        for name, binding, fake in _leaves(parameter.name, parameter, source.arguments.get(parameter.name)):
             argument, scalars = _describe(name, binding, fake, symbols)
+            if argument.kind == "constant" and parameter.name not in source.passed:
+                continue
             arguments.append(replace(argument, **source.notes.get(name, {})))
             inputs += scalars
             if (argument.kind == "tensor") != (arguments[-1].kind == "tensor"):
                 raise BuildError(f"{name} is a {argument.kind}, so its notes cannot make it a {arguments[-1].kind}")
 
-    if unknown := source.notes.keys() - {*names, *(argument.name for argument in arguments)}:
-        raise BuildError(f"there are notes for {sorted(unknown)}, but the kernel's parameters are {names}")
-    if sum(argument.kind == "stream" for argument in arguments) != 1:
-        raise BuildError("a kernel's host function must take exactly one stream, and launch on it")
+    if unknown := source.notes.keys() - {*source.arguments, *(argument.name for argument in arguments)}:
+        raise BuildError(f"there are notes for {sorted(unknown)}, but the parameters are {list(source.arguments)}")
+    streams = [argument.name for argument in arguments if argument.kind == "stream"]
+    if len(streams) > 1:
+        raise BuildError(f"the kernel's host function takes the streams {' and '.join(streams)}. A call has only one.")
+    if streams != [STREAM] and any(argument.name == STREAM for argument in arguments):
+        raise BuildError(f"the parameter {STREAM} is not a stream. Give it cute.runtime.make_fake_stream().")
+    if not streams:
+        arguments.append(Argument(name=STREAM, kind="stream"))
     for argument in arguments:
         if missing := [symbol for symbol, _ in argument.factors if symbol not in symbols.by_name]:
             raise BuildError(f"the size of {argument.name} uses {missing}, but no tensor has such a symbol")
@@ -83,30 +92,57 @@ class _Symbols:
         return self.by_name[name]
 
 
-def _leaves(name: str, binding: Any, fake: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The run-time arguments in a parameter. A tuple's members are named `NAME.FIELD`, or `NAME.INDEX`."""
-    if isinstance(binding, compiler.Tuple) and isinstance(fake, tuple | list):
-        fields = getattr(fake, "_fields", range(len(fake)))
-        for field, member, value in zip(fields, binding.values, fake, strict=True):
-            yield from _leaves(f"{name}.{field}", member, value)
-    elif not isinstance(binding, compiler.Unit | compiler.Const):
-        yield name, binding, fake
+def _leaves(name: str, binding: Any, fake: Any, literal: bool = False) -> Iterator[tuple[str, Any, Any]]:
+    """The arguments in a parameter. The members of a tuple or a dataclass are named `NAME.FIELD`, or `NAME.INDEX`."""
+    members: tuple[Any, ...]
+    if isinstance(binding, compiler.Tuple):
+        members = binding.values
+    elif isinstance(binding, compiler.Shape):
+        members = binding.dims
+    elif isinstance(binding, tuple):
+        members = binding
+    else:
+        # The DSL compiles in a Python number that stands in a NamedTuple, though its metadata lists it as a scalar.
+        yield name, compiler.Unit() if literal and type(fake) in (bool, int, float) else binding, fake
+        return
+    if is_dataclass(fake):
+        values = {field.name: getattr(fake, field.name) for field in fields(fake)}
+    else:
+        values = dict(zip(getattr(fake, "_fields", map(str, range(len(fake)))), fake, strict=True))
+    for (key, value), member in zip(values.items(), members, strict=True):
+        yield from _leaves(f"{name}.{key}", member, value, literal or hasattr(fake, "_fields"))
+
+
+def _scalar(name: str, dtype: str, bits: int, divisibility: int | None) -> tuple[Argument, list[Input]]:
+    if dtype in _HALVES:
+        return Argument(name=name, kind="scalar", dtype="fp32"), [Input(name, 16, True, _HALVES[dtype])]
+    if dtype not in _SCALARS and not dtype.startswith(("int", "uint", "bool")):
+        raise BuildError(f"the argument {name} is a {dtype}. Pass a tensor, a pointer, a number or a tuple of them.")
+    scalar = Argument(name=name, kind="scalar", dtype=_SCALARS.get(dtype, dtype), divisibility=divisibility or 1)
+    return scalar, [Input(name, 1 if dtype == "bool" else bits, dtype in _SCALARS)]
 
 
 def _describe(name: str, binding: Any, fake: Any, symbols: _Symbols) -> tuple[Argument, list[Input]]:
-    if isinstance(binding, compiler.Stream):
+    is_extent = isinstance(binding, compiler.Dim)
+    if isinstance(binding, compiler.Unit | compiler.Const) or (is_extent and isinstance(binding.value, int)):
+        return Argument(name=name, kind="constant", value=plain_number(fake)), []
+    if is_extent:
+        entry = symbols.table[binding.value.value]
+        return _scalar(name, f"int{entry.bits}", entry.bits, entry.divisibility)
+    if isinstance(binding, compiler.Stream | compiler.EnvStream):
         return Argument(name=name, kind="stream"), [Input(name, 64)]
     if isinstance(binding, compiler.Pointer):
         pointer = Argument(name=name, kind="pointer", dtype=_dtype(fake.dtype), align=max(fake._assumed_align, 1))
         return pointer, [Input(name, 64)]
     if isinstance(binding, compiler.Var):
-        dtype = str(binding.dtype)
-        if dtype not in _SCALARS and not dtype.startswith(("int", "uint", "bool")):
-            raise BuildError(f"the scalar {name} is a {dtype}. Pass an integer, a Float32 or a Float64.")
-        scalar = Input(name, 1 if dtype == "bool" else binding.dtype.bits, dtype in _SCALARS)
-        return Argument(name=name, kind="scalar", dtype=_SCALARS.get(dtype, dtype)), [scalar]
+        return _scalar(name, str(binding.dtype), binding.dtype.bits, binding.divisibility)
     if not isinstance(binding, compiler.Tensor):
-        raise BuildError(f"the argument {name} is a {type(binding).__name__}, which a signature cannot describe")
+        raise BuildError(
+            f"the argument {name} is a {type(fake).__name__}, which a signature cannot describe. "
+            "Pass its tensors and numbers, and make it inside the host function."
+        )
+    if not hasattr(fake, "_typed_tensor"):
+        raise BuildError(f"{name} is a real tensor. Describe it with cute.runtime.make_fake_tensor.")
 
     inputs = [Input(f"{name}.ptr", 64)]
 
@@ -123,6 +159,15 @@ def _describe(name: str, binding: Any, fake: Any, symbols: _Symbols) -> tuple[Ar
     shape, stride = tuple(dimensions("shape", binding.shape)), tuple(dimensions("stride", binding.strides))
     dtype, align = _dtype(fake.element_type), binding.data_alignment or 1
     return Argument(name=name, kind="tensor", dtype=dtype, shape=shape, stride=stride, align=align), inputs
+
+
+def plain_number(value: Any) -> int | float | None:
+    """The value, if it is a number that JSON can hold."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    return float(value) if isinstance(value, float) and math.isfinite(value) else None
 
 
 def _dtype(numeric: type) -> str:

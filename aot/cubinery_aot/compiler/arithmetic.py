@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+from cubinery.plan_ops import HELPERS
 from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.mlir import Instruction
 
@@ -44,6 +45,19 @@ def _compare_floats(graph: Graph, instruction: Instruction, operands: Sequence[i
     return graph.negate(result) if unordered else result
 
 
+def _round(graph: Graph, instruction: Instruction, operands: Sequence[int], bits: int) -> int:
+    """`floor` and `ceil`: truncate, then step by one where that went the wrong way."""
+    (x,), up = operands, instruction.op == "intr.ceil"
+    sign = graph.with_const("and", x, 1 << bits - 1)
+    # From here on a float has no fraction, and soon fits no integer.
+    large = graph.const(bits, HELPERS[f"bits{bits}"](2.0 ** (23 if bits == 32 else 52)))
+    small = graph.apply("flt", graph.apply("xor", x, sign), large, bits=1)
+    whole = graph.apply("sitofp", graph.apply("fptoi", x, bits=64), bits=bits)
+    wrong = graph.apply("flt", *((whole, x) if up else (x, whole)), bits=1)
+    stepped = graph.with_const("fadd", whole, HELPERS[f"bits{bits}"](1.0 if up else -1.0))
+    return graph.apply("select", small, graph.apply("or", graph.apply("select", wrong, stepped, whole), sign), x)
+
+
 def _rename(graph: Graph, instruction: Instruction, operands: Sequence[int], bits: int) -> int:
     return graph.apply(_RENAMED[instruction.op], *operands, bits=bits)
 
@@ -54,6 +68,7 @@ ARITHMETIC: dict[str, Callable[[Graph, Instruction, Sequence[int], int], int]] =
     **dict.fromkeys(("bitcast", "freeze"), lambda graph, _, x, bits: x[0]),
     "icmp": _compare_integers,
     "fcmp": _compare_floats,
+    **dict.fromkeys(("intr.floor", "intr.ceil"), _round),
     "fneg": lambda graph, _, x, bits: graph.with_const("xor", x[0], 1 << bits - 1),
     "intr.fabs": lambda graph, _, x, bits: graph.with_const("and", x[0], (1 << bits - 1) - 1),
     "intr.abs": lambda graph, _, x, bits: graph.apply("smax", x[0], graph.apply("sub", graph.const(bits, 0), x[0])),

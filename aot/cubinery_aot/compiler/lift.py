@@ -13,6 +13,7 @@ from cubinery_aot.compiler.arithmetic import ARITHMETIC, DIVISIONS, division_fau
 from cubinery_aot.compiler.elf import Kernel
 from cubinery_aot.compiler.flow import EXIT, meeting_points
 from cubinery_aot.compiler.graph import Graph
+from cubinery_aot.compiler.halves import HALVES, narrow, widen
 from cubinery_aot.compiler.mlir import Instruction, Module, UnliftableError, layout
 from cubinery_aot.compiler.values import (
     Address,
@@ -63,6 +64,8 @@ class _Lifter:
         self.steps: list[Step] = []
         self.turns: Counter[int] = Counter()
         self.executed = self.slots = 0
+        #: What a launch must name as its stream. A host function that takes none uses the default one.
+        self.stream_node = self.graph.const(64, 0)
 
     def enter(self, inputs: Sequence[Input]) -> _State:
         state = _State(self.graph.const(1, 1))
@@ -70,13 +73,20 @@ class _Lifter:
         found = [(scalar.bits, scalar.is_float) for _, kind in arguments for _, scalar in kind.scalars()]
         if found != [(item.bits, item.is_float) for item in inputs]:
             raise UnliftableError("takes other values than its signature describes")
-        nodes = iter([self.graph.intern("float_input" if i.is_float else "input", i.bits, i.name) for i in inputs])
+        nodes = iter([self._input(item) for item in inputs])
+        if any(item.name == self.stream for item in inputs):
+            self.stream_node = self.graph.intern("input", 64, self.stream)
         for name, kind in arguments:
             data = to_bytes(None, kind.size)
             for offset, scalar in kind.scalars():
                 data = splice(data, offset, to_bytes(next(nodes), scalar.size))
             state.values[name] = from_bytes(self.graph, data, kind)
         return state
+
+    def _input(self, item: Input) -> int:
+        if item.half:
+            return narrow(self.graph, self.graph.intern("float_input", 32, item.name), item.half)
+        return self.graph.intern("float_input" if item.is_float else "input", item.bits, item.name)
 
     def plan(self) -> Plan:
         if not self.steps:
@@ -135,7 +145,7 @@ class _Lifter:
 
     def _finish(self, end: Instruction, stop: int, state: _State) -> None:
         if end.op != "return":
-            raise UnliftableError(f"uses the operation llvm.{end.op}")
+            raise UnliftableError(f"uses the operation {end.op}")
         succeeds = self.graph.const(1, 1)
         for name in end.operands:
             succeeds = self.graph.with_const("eq", as_node(self.graph, state.values[name], 32), 0)
@@ -214,8 +224,11 @@ class _Lifter:
                 else graph.resize(as_node(graph, source, bits), bits)
             )
         if op in ARITHMETIC:
-            if halves := {"f16", "bf16"} & {*instruction.operand_types, instruction.result_type}:
-                raise UnliftableError(f"computes with the type {min(halves)}")
+            types = {*instruction.operand_types, instruction.result_type}
+            if (halves := types.intersection(HALVES)) and op != "bitcast":
+                if types - halves != {"f32"}:
+                    raise UnliftableError(f"computes with the type {min(halves)}, other than to or from Float32")
+                return (widen if op == "fpext" else narrow)(graph, as_node(graph, operands[0], 32), min(halves))
             kinds = [layout(text) for text in instruction.operand_types]
             nodes = [as_node(graph, value, kind.bits) for value, kind in zip(operands, kinds, strict=True)]
             for fault in division_faults(graph, op, *nodes) if op in DIVISIONS else ():
@@ -259,7 +272,7 @@ class _Lifter:
         if op in ("intr.trap", "intr.assume"):
             self._guard("trap", graph.const(1, op == "intr.trap"), state)
             return None
-        raise UnliftableError(f"uses the operation llvm.{op}")
+        raise UnliftableError(f"uses the operation {op}")
 
     def _constant(self, instruction: Instruction) -> Value:
         kind = layout(instruction.result_type)
@@ -330,7 +343,7 @@ class _Lifter:
         graph = self.graph
         data = self._read(config, _CONFIG.size, state)
         *sizes, stream, attributes, count = (from_bytes(graph, data[at:], kind) for at, kind in _CONFIG.scalars())
-        if stream != graph.intern("input", 64, self.stream):
+        if stream != self.stream_node:
             raise BuildError(f"every launch must use the kernel's stream argument: pass stream={self.stream}")
         symbol = handle.symbol if isinstance(handle, Global) and handle.loaded else ""
         name = max((name for name in self.kernels if symbol.endswith(f"_{name}")), key=len, default=None)

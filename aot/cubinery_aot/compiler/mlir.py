@@ -113,14 +113,16 @@ def _attributes(op: Any) -> dict[str, Any]:
 
 
 def _plain(attribute: Any) -> Any:
-    """An attribute as a Python value; a 32-bit or 64-bit float as its bits; `None` for one that we never read."""
+    """An attribute as a Python value; a float of 16 to 64 bits as its bits; `None` for one that we never read."""
     if isinstance(attribute, ir.StringAttr):
         return attribute.value_bytes
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr):
         return int(attribute.value)
     if isinstance(attribute, ir.FloatAttr):
-        code = {"f32": "<f", "f64": "<d"}.get(str(attribute.type))
-        return code and int.from_bytes(struct.pack(code, attribute.value), "little")
+        code, dropped = {"f16": ("<e", 0), "bf16": ("<f", 16), "f32": ("<f", 0), "f64": ("<d", 0)}.get(
+            str(attribute.type), (None, 0)
+        )
+        return code and int.from_bytes(struct.pack(code, attribute.value), "little") >> dropped
     if isinstance(attribute, ir.DenseI32ArrayAttr | ir.DenseI64ArrayAttr):
         return tuple(attribute)
     if isinstance(attribute, ir.FlatSymbolRefAttr):

@@ -32,6 +32,16 @@ int _cuKernelGetAttribute(int *value) { return *value = 0; }
 int _cudaFuncSetAttribute(void) { return 0; }
 int _cudaKernelSetAttributeForDevice(void) { return 0; }
 
+/* Rounds to bfloat16, which comes back in the low half of a float's register. libgcc has it only from version 13. */
+float __truncsfbf2(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    uint32_t kept = bits >> 16, dropped = bits & 0xFFFF;
+    bits = value != value ? kept | 0x40 : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept & 1));
+    memcpy(&value, &bits, sizeof bits);
+    return value;
+}
+
 static void on_fault(int number) { siglongjmp(escape, 1); }
 
 /* Returns the host function's result, or -1 if it divided by zero or trapped. */

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from cutlass.compiler import ArtifactType, CompiledMlirArtifact, CuteCompiler
+from cutlass.compiler import Abi, ArtifactType, CompiledMlirArtifact, CuteCompiler
 
 from cubinery.errors import ArgumentError
 from cubinery.plan import Launch, Plan
@@ -22,6 +22,7 @@ from cubinery.plan_ops import HELPERS
 from cubinery.plan_records import ATTRIBUTE_BYTES, Field, field_bytes
 from cubinery.signature import Signature
 from cubinery_aot.compiler import Compiled
+from cubinery_aot.compiler.arguments import Input
 from cubinery_aot.compiler.mlir import module_text
 from cubinery_aot.errors import BuildError
 
@@ -29,6 +30,8 @@ _CONFIG = struct.Struct("<6I3QI")
 _ATTRIBUTE = struct.Struct(f"<I4x{ATTRIBUTE_BYTES}s")
 _Recorder = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
 _FLOATS = (0.0, -0.0, 1.0, -1.0, 0.1, 1e-42, 3e38, -1e39, math.inf, math.nan)
+_HALF_OVERFLOW = 65520
+_SCALES = (1e-7, 1e-4, 1.0, 100.0, 100.0, 1e5)
 _DRAWS_PER_TRIAL, _FEWEST_DRAWS = 20, 2000
 
 
@@ -54,8 +57,11 @@ def require_agreement(compiled: Compiled, trials: int) -> None:
 def _comparisons(compiled: Compiled, seed: int) -> Iterator[bool]:
     """For one random set after another, whether it could be compared."""
     host, rng, plan = NativeHost(compiled), random.Random(seed), compiled.plan
+    takes_stream = any(item.name == plan.stream for item in compiled.inputs)
     while True:
         inputs = draw_inputs(compiled.signature, rng)
+        if not takes_stream:
+            inputs[plan.stream] = 0
         try:
             planned = plan.evaluate(inputs)
         except ArgumentError:
@@ -111,16 +117,18 @@ def draw_inputs(signature: Signature, rng: random.Random) -> dict[str, Any]:
                         inputs[f"{name}.{part}.{axis}"] = 0 if absent and part == "stride" else symbols[dim]
         elif argument.kind == "resident_clusters":
             inputs[name] = rng.randint(1, 300)
+        elif argument.kind == "constant":
+            continue
         elif argument.kind != "scalar":
             inputs[name] = address
         elif dtype.startswith("fp"):
-            inputs[name] = rng.choice(_FLOATS) if rng.random() < wildness else rng.uniform(-100, 100)
+            inputs[name] = rng.choice(_FLOATS) if rng.random() < wildness else rng.uniform(-1, 1) * rng.choice(_SCALES)
         elif dtype == "bool":
             inputs[name] = rng.getrandbits(1)
         else:
             bits, signed = int(dtype.removeprefix("u").removeprefix("int")), dtype.startswith("int")
-            value = integer(bits - signed)
-            inputs[name] = ~value if signed and rng.random() < wildness else value
+            value = integer(bits - signed, argument.divisibility)
+            inputs[name] = -value - argument.divisibility if signed and rng.random() < wildness else value
     return inputs
 
 
@@ -132,11 +140,13 @@ class NativeHost:
         # The DSL leaves signed overflow undefined, where a plan wraps. Without these flags, the native code wraps too.
         text = re.sub(r" overflow<[a-z, ]*>", "", module_text(compiled.lowered.get_bitcode()))
         lowered = CompiledMlirArtifact.from_textual_form(text.encode())
-        lowered.metadata = compiled.lowered.metadata
-        code = CuteCompiler().compile_to(lowered, ArtifactType.Object).get_data()
-        # LLVM passes a struct as its scalars, one by one.
+        compiler = CuteCompiler()
+        # This adds no wrapper. The default one refuses some of the signatures that a plan serves.
+        compiler.set_abi(Abi.Tbd)
+        code = compiler.compile_to(lowered, ArtifactType.Object).get_data()
+        # LLVM passes a struct as its scalars, one by one, and a 16-bit float in the low half of a 32-bit one.
         kinds = [
-            (("float", "f32") if item.bits == 32 else ("double", "f64")) if item.is_float else ("uint64_t", "integer")
+            (("float", "f32") if item.bits <= 32 else ("double", "f64")) if item.is_float else ("uint64_t", "integer")
             for item in compiled.inputs
         ]
         with tempfile.TemporaryDirectory() as name:
@@ -168,11 +178,21 @@ class NativeHost:
             grid, block, places = tuple(sizes[:3]), tuple(sizes[3:]), (kernel.param_offsets, kernel.param_sizes)
             launches.append(Launch(name.decode(), grid, block, shared, stream, attributes, params, *places))
 
-        values = b""
-        for name, bits, is_float in self._compiled.inputs:
-            scalar = (ctypes.c_float if bits == 32 else ctypes.c_double) if is_float else ctypes.c_uint64
-            values += bytes(scalar(inputs[name] if is_float else inputs[name] % (1 << bits))).ljust(8, b"\0")
+        values = b"".join(_encode(item, inputs[item.name]).ljust(8, b"\0") for item in self._compiled.inputs)
         return None if self._library.oracle_run(self._host, values, _Recorder(record)) else launches
+
+
+def _encode(item: Input, value: Any) -> bytes:
+    if not item.is_float:
+        return (value % (1 << item.bits)).to_bytes(8, "little")
+    if item.bits == 64:
+        return bytes(ctypes.c_double(value))
+    single = ctypes.c_float(value)
+    if item.half == "bf16":
+        return round(int.from_bytes(bytes(single), "little") / 2**16).to_bytes(2, "little")
+    if item.half == "f16":
+        return struct.pack("<e", single.value * math.inf if abs(single.value) >= _HALF_OVERFLOW else single.value)
+    return bytes(single)
 
 
 def _gcc(*arguments: str | Path) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,10 +15,12 @@ class KernelSource:
     """A `@cute.jit` function, ready to compile."""
 
     function: Callable[..., None]
-    #: Fake arguments by parameter name, in order. `None` marks a parameter that this variant does not have.
+    #: Fake arguments by parameter name. `None` marks a parameter that this variant does not have.
     arguments: Mapping[str, Any]
     #: Fields of `cubinery.signature.Argument` that the compiler cannot know, by argument name.
     notes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: The parameters that a caller passes itself. Where one is or holds `None` or a constant, the signature says so.
+    passed: Collection[str] = ()
 
 
 class Provider(Protocol):
