@@ -36,8 +36,10 @@ def wide():
         ({"tile": (128, 128), "stages": 9}, "stages must be from 2 to"),
         ({"tile": (128, 128), "cluster": (4, 4)}, "1 to 8 blocks"),
         ({"tile": (128, 16), "cluster": (4, 1)}, "slices of 8"),
-        ({"tile": (16, 64), "ragged": "m"}, "swap_ab"),
-        ({"tile": (128, 128), "split_k": 2}, "split_k"),
+        ({"tile": (16, 64), "ragged": "m", "swap_ab": True}, "swap_ab is for dense"),
+        ({"tile": (16, 64), "layout": "mnn", "swap_ab": False}, "a tile M below 64 needs"),
+        ({"tile": (128, 128), "split_k": 2, "pingpong": True}, "split_k does not combine"),
+        ({"tile": (128, 128), "split_k": 8, "cluster": (2, 1)}, "more than a cluster's 8 blocks"),
         ({"tile": (128, 128), "arch": "sm_100a", "provider": "native"}, "for sm_90a"),
     ],
 )

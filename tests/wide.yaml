@@ -24,6 +24,27 @@ kernels:
     ragged: [none, m, m+gather]
     epilogue: c
     configs: [{pingpong: false, cluster: 1x1}, {pingpong: true, cluster: 2x1}]
+  splits:
+    configs:
+      - {split_k: [2, 3, 4], tile: [128x64, 64x64], epilogue: c+rowvec_bias}
+      - {split_k: [2, 8], tile: 16x64, epilogue: [none, add_to_output+stochastic]}
+      - {split_k: 2, cluster: [2x1, 2x2], layout: [kkn, mnm], scheduler: dynamic}
+      - {split_k: 2, tile: [192x64, 256x64], out_dtype: fp32}
+      - {split_k: 2, ragged: [m, m+gather], epilogue: c}
+      - {split_k: 2, ragged: [k, k+gather], layout: mnn}
+      - {split_k: 2, op: gemm_gated, gate_layout: [interleaved, concat], epilogue: preact}
+      - {split_k: 2, op: gemm_sq_reduce, epilogue: c+rowvec_scale, tile: [128x128, 16x64]}
+      - {split_k: 2, dtype: e4m3, tile: [128x128, 16x64], scheduler: grid}
+      - {split_k: 4, op: gemm_amax, dtype: [e4m3, e2m1], tile: 16x128}
+  short_tiles:
+    swap_ab: false
+    tile: [16x128, 32x64]
+    configs:
+      - {epilogue: c+rowvec_bias+colvec_scale, layout: knn}
+      - {op: gemm_gated, gate_layout: [interleaved, concat], epilogue: c+preact}
+      - {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
+      - {ragged: [m, m+gather], epilogue: colvec_bias, pingpong: [false, true]}
+      - {dtype: e4m3, cluster: 2x1}
 
   c: {epilogue: c, c_dtype: [bf16, fp16, fp32], c_major: [n, m], layout: [kkn, kkm], tile: 128x256}
   vectors:

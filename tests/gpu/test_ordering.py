@@ -139,9 +139,10 @@ def test_a_square_sum_feeds_the_next_call(lib):
 def test_the_dynamic_scheduler_on_two_streams_at_once(lib, graphed):
     """Both graphs are captured on one stream, so a counter kept for each stream would be shared."""
     config = cubinery.Config(**TILE, scheduler="dynamic")
-    jobs = []
+    jobs, operands = [], []
     for m in (1100, 4100):
         a, b, outs = ints(m, 2048), ints(1400, 2048), nans(8, m, 1400)
+        operands += a, b  # A graph does not keep them alive.
 
         def launch(a=a, b=b, outs=outs):
             for out in outs:
