@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import cubinery
-from cubinery import driver, library
+from cubinery import driver, kernel
 from stand_in import Driver
 
 MANIFEST = """
@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 def gpu(monkeypatch):
     stand_in = Driver()
     stand_in.install(monkeypatch)
-    monkeypatch.setattr(library, "_kernels", {})
+    monkeypatch.setattr(kernel, "_kernels", {})
     monkeypatch.setattr(driver, "device", driver.cache(driver.Device))
     monkeypatch.setattr(driver, "api", driver.cache(driver.api.__wrapped__))
     return stand_in

@@ -43,6 +43,8 @@ class Driver:
 
     def __init__(self):
         self.capability = (9, 0)
+        self.version = 13000
+        self.name = "Stand-in GPU"
         self.launch_status = OK
         self.modules, self.functions, self.launches, self.memsets = [], [], [], []
         self._thread = threading.local()
@@ -59,6 +61,9 @@ class Driver:
     def cuInit(self, flags):
         return (OK,)
 
+    def cuDriverGetVersion(self):
+        return OK, self.version
+
     def cuDeviceGet(self, ordinal):
         return OK, ordinal
 
@@ -66,9 +71,14 @@ class Driver:
         return OK, {
             "COMPUTE_CAPABILITY_MAJOR": self.capability[0],
             "COMPUTE_CAPABILITY_MINOR": self.capability[1],
+            "MEMORY_CLOCK_RATE": 2_619_000,
+            "GLOBAL_MEMORY_BUS_WIDTH": 5120,
             "MULTIPROCESSOR_COUNT": MULTIPROCESSORS,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 * 1024,
         }[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
+
+    def cuDeviceGetName(self, length, device):
+        return OK, self.name.encode().ljust(length, b"\0")
 
     def cuDevicePrimaryCtxRetain(self, device):
         return OK, 100 + device
@@ -97,9 +107,11 @@ class Driver:
     def cuModuleGetFunction(self, module, name):
         from elftools.elf.elffile import ELFFile
 
-        constants = ELFFile(io.BytesIO(self.modules[module])).get_section_by_name(f".nv.constant0.{name.decode()}")
-        # Parameters start at this offset of the constant bank on Hopper.
-        self.functions.append((name.decode(), constants.data_size - 0x210))
+        elf = ELFFile(io.BytesIO(self.modules[module]))
+        constants = elf.get_section_by_name(f".nv.constant0.{name.decode()}")
+        # Parameters start at this offset of the constant bank.
+        start = 0x210 if self.capability[0] == 9 else 0x380
+        self.functions.append((name.decode(), constants.data_size - start, self.contexts[-1]))
         return OK, len(self.functions) - 1
 
     def cuFuncGetAttribute(self, attribute, function):
@@ -119,7 +131,9 @@ class Driver:
         return (OK,)
 
     def cuLaunchKernelEx(self, config, function, pointers, extra):
-        name, size = self.functions[function]
+        name, size, context = self.functions[function]
+        if self.contexts[-1] != context:
+            return (bindings.CUresult.CUDA_ERROR_INVALID_HANDLE,)
         # The first parameter is at offset 0, and the runtime keeps the rest in place behind it.
         params = ctypes.string_at(ctypes.c_uint64.from_address(pointers).value, size)
         self.launches.append(

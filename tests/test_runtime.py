@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import cubinery
-from cubinery import ArgumentError, Config, NoKernelError, library
+from cubinery import ArgumentError, Config, NoKernelError, caches
 from cubinery_aot import manifest
 from stand_in import MULTIPROCESSORS, Array, bindings
 
@@ -274,11 +274,11 @@ def test_the_drivers_refusal_is_raised(lib, gpu):
 
 
 def test_the_shape_cache_is_bounded(lib, gpu, monkeypatch):
-    monkeypatch.setattr(library, "_CACHE_ENTRIES", 8)
+    monkeypatch.setattr(caches, "ENTRIES", 8)
     for m in range(1, 30):
         a, b, out = operands(m=m)
         lib.gemm(a, b, out=out)
-    assert len(lib._calls) == 8 and len(gpu.launches) == 29
+    assert len(lib._launchers) == 8 and len(gpu.launches) == 29
 
 
 def test_cubinery_path_names_the_folders(folder, monkeypatch, tmp_path):

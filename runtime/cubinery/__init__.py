@@ -4,6 +4,7 @@ from cubinery.config import Config
 from cubinery.errors import ArgumentError, ArtifactError, DriverError, Error, NoKernelError
 from cubinery.library import DEFAULT as _DEFAULT
 from cubinery.library import Library, load
+from cubinery.tracing import compile_only
 
 gemm = _DEFAULT.gemm
 gemm_act = _DEFAULT.gemm_act
@@ -23,6 +24,7 @@ __all__ = [
     "Library",
     "NoKernelError",
     "bind",
+    "compile_only",
     "explain",
     "gemm",
     "gemm_act",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from cubinery.errors import ArgumentError
 
 #: Our name for each of torch's. A packed pair of e2m1 values is one element.
 TORCH_DTYPES = {
+    "float64": "fp64",
     "float32": "fp32",
     "float16": "fp16",
     "bfloat16": "bf16",
@@ -20,8 +22,11 @@ TORCH_DTYPES = {
     "float8_e8m0fnu": "e8m0",
     "float4_e2m1fn_x2": "e2m1",
 }
-_TYPESTRS = {"f2": "fp16", "f4": "fp32", "i1": "int8", "i4": "int32", "i8": "int64", "u1": "uint8", "u4": "uint32"}
-_ITEM_BYTES = {"fp32": 4, "int32": 4, "uint32": 4, "fp16": 2, "bf16": 2, "int64": 8}
+_NUMBERS = [
+    (letter, kind, size) for letter, kind in (("f", "fp"), ("i", "int"), ("u", "uint")) for size in (1, 2, 4, 8)
+]
+_TYPESTRS = {"b1": "bool", **{f"{letter}{size}": f"{kind}{8 * size}" for letter, kind, size in _NUMBERS}}
+_ITEM_BYTES = {"bf16": 2, **{f"{kind}{8 * size}": size for _, kind, size in _NUMBERS}}
 
 
 class Array(NamedTuple):
@@ -52,10 +57,16 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_cupy(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
 def describe(name: str, value: Any, stream: int) -> Array:
     if is_torch(value):
         if not value.is_cuda:
-            raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device")
+            traces = ", or trace the call under cubinery.compile_only()" if value.is_meta else ""
+            raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device{traces}")
         if value.is_nested or value.layout != sys.modules["torch"].strided:
             raise ArgumentError(f"{name} is a sparse or nested tensor; it must be a dense one")
         if value.numel() and not value.data_ptr():
@@ -85,6 +96,14 @@ def describe(name: str, value: Any, stream: int) -> Array:
     return Array(shape, strides, dtype, driver.ordinal_of(address) if address else driver.current_ordinal(), address)
 
 
+def common_device(found: Mapping[str, Array]) -> int:
+    (first, one), *others = found.items()
+    for name, array in others:
+        if array.device != one.device:
+            raise ArgumentError(f"{first} is on device {one.device} and {name} on {array.device}; use one device")
+    return one.device
+
+
 def stream_handle(stream: Any) -> int:
     """From an integer, or a stream of torch, CuPy, cuda.core or cuda.bindings."""
     if hasattr(stream, "__cuda_stream__"):
@@ -106,9 +125,9 @@ def owner_stream(value: Any) -> int:
     """The current stream of the library that made an array; the legacy default stream if it does not say."""
     if is_torch(value):
         return sys.modules["torch"].cuda.current_stream(value.device).cuda_stream if value.is_cuda else 0
-    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+    if is_cupy(value):
         with value.device:
-            return cupy.cuda.get_current_stream().ptr
+            return sys.modules["cupy"].cuda.get_current_stream().ptr
     if hasattr(value, "__dlpack__"):
         return 0
     return getattr(value, "__cuda_array_interface__", {}).get("stream") or 0

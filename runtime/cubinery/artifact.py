@@ -8,7 +8,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,14 +17,18 @@ from cubinery import artifact_fields as fields
 from cubinery.errors import ArtifactError
 from cubinery.plan import Plan
 from cubinery.signature import Signature
+from cubinery.user_variant import AnyVariant, UserVariant
 from cubinery.variant import Variant
 
 FORMAT = 1
 INDEX = "index.json"
+#: The folder of the tuning tables.
+TUNING = "tuning"
 #: A kernel wheel names, in this entry-point group, the import package whose folder holds its `index.json`.
 ENTRY_POINT_GROUP = "cubinery.kernels"
 #: Of any one file. A larger one is refused unread.
 MAX_BYTES = 1 << 29
+_REQUIRED_OF_ENTRY = [key for key in fields.ENTRY if key != "signature"]
 _REMEDY = "Rebuild or reinstall the kernels."
 
 
@@ -41,7 +45,7 @@ class Resources:
 class Artifact:
     """The contents of a kernel's JSON file."""
 
-    variant: Variant
+    variant: AnyVariant
     signature: Signature
     plan: Plan
     resources: Resources
@@ -66,10 +70,11 @@ class Artifact:
         with reading(data, path) as record:
             fields.check(record, "the artifact", fields.ARTIFACT)
             signature, plan = fields.signature(record["signature"]), Plan.from_json(record["plan"])
-            if fault := artifact_contract.fault(signature, plan):
+            variant = fields.variant(record["variant"], {})
+            if fault := artifact_contract.fault(signature, plan, is_gemm=isinstance(variant, Variant)):
                 raise ValueError(fault)
             return cls(
-                variant=fields.variant(record["variant"], {}),
+                variant=variant,
                 signature=signature,
                 plan=plan,
                 resources=_resources(record["resources"]),
@@ -86,11 +91,13 @@ class IndexEntry:
     stem: str
     #: The manifest entries that asked for this variant.
     entries: tuple[str, ...]
-    variant: Variant
+    variant: AnyVariant
     resources: Resources
     cubin_bytes: int
     cubin_sha256: str
     json_sha256: str
+    #: Of a user's kernel, whose variants are told apart by it.
+    signature: Signature | None = None
 
     @property
     def name(self) -> str:
@@ -105,17 +112,21 @@ class Index:
     package: str
     version: str
     kernels: tuple[IndexEntry, ...]
+    #: The checksum of each tuning table, by its file's name.
+    tuning: dict[str, str] = field(default_factory=dict)
 
     def dump(self) -> bytes:
         kernels = [{**asdict(kernel), "variant": kernel.variant.keys()} for kernel in self.kernels]
+        kernels = [{key: value for key, value in kernel.items() if value is not None} for kernel in kernels]
         record = {"format": FORMAT, "package": self.package, "version": self.version, "kernels": kernels}
+        record.update({"tuning": dict(sorted(self.tuning.items()))} if self.tuning else {})
         return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
     @classmethod
     def read(cls, folder: Path) -> Index:
         path = folder / INDEX
         with reading(read_file(path), path) as record:
-            fields.check(record, "the index", fields.INDEX)
+            fields.check(record, "the index", fields.INDEX, fields.INDEX.keys() - {"tuning"})
             seen: dict[str, dict[str, Any]] = {}
             kernels: dict[str, IndexEntry] = {}
             for number, item in enumerate(record["kernels"], 1):
@@ -125,13 +136,13 @@ class Index:
                     raise ValueError(f"in kernel {number}, {error}") from None
                 if kernels.setdefault(kernel.stem, kernel) is not kernel:
                     raise ValueError(f"{kernel.stem} is listed twice")
-            listed = tuple(kernels.values())
-            return cls(folder=folder, package=record["package"], version=record["version"], kernels=listed)
+            named = {key: record[key] for key in ("package", "version", "tuning") if key in record}
+            return cls(folder=folder, kernels=tuple(kernels.values()), **named)
 
     def artifact(self, kernel: IndexEntry) -> Artifact:
         path = self.folder / f"{kernel.stem}.json"
         artifact = Artifact.parse(self._checked(path, kernel.json_sha256), path)
-        for key in ("variant", "resources", "cubin_sha256"):
+        for key in ("variant", "resources", "cubin_sha256", *(["signature"] if kernel.signature else [])):
             if getattr(artifact, key) != getattr(kernel, key):
                 raise ArtifactError(f"{path} and {INDEX} disagree about its {key}. {_REMEDY}")
         return artifact
@@ -143,6 +154,9 @@ class Index:
         if not data.startswith(b"\x7fELF") or len(data) != kernel.cubin_bytes:
             raise ArtifactError(f"{path} is not an ELF file of {kernel.cubin_bytes} bytes. {_REMEDY}")
         return data
+
+    def table(self, name: str) -> bytes:
+        return self._checked(self.folder / TUNING / name, self.tuning[name])
 
     def _checked(self, path: Path, checksum: str) -> bytes:
         # Some installers link every file to a store of their own. The package is where its index really is.
@@ -160,8 +174,14 @@ def sha256(data: bytes) -> str:
 
 
 def _index_entry(item: dict[str, Any], seen: dict[str, dict[str, Any]]) -> IndexEntry:
-    fields.check(item, "the entry", fields.ENTRY)
+    fields.check(item, "the entry", fields.ENTRY, _REQUIRED_OF_ENTRY)
     variant = fields.variant(item["variant"], seen)
+    if isinstance(variant, UserVariant) != ("signature" in item):
+        raise ValueError("a user's kernel has its signature in the index, and no other kernel does")
+    if "signature" in item:
+        item["signature"] = fields.signature(item["signature"])
+        if fault := artifact_contract.signature_fault(item["signature"]):
+            raise ValueError(fault)
     if item["stem"].partition("/")[0] != variant.arch:
         raise ValueError(f"{item['stem']} is not in the folder {variant.arch}")
     item.update(variant=variant, resources=_resources(item["resources"]), entries=tuple(item["entries"]))

@@ -29,10 +29,16 @@ _PASSED: dict[str, tuple[str, int | str | None]] = {
 }
 
 
-def fault(signature: Signature, plan: Plan) -> str | None:
+def fault(signature: Signature, plan: Plan, is_gemm: bool) -> str | None:
     """The first disagreement, or `None`. Each check may rely on those before it."""
-    checks = (_names(signature), _arguments(signature), _inputs(signature, plan), _launching(signature, plan))
-    return next((found for check in checks for found in check), None)
+    # A plan with no launch is refused when it is loaded on a device.
+    launching = (_passed(signature) if is_gemm else (), _launching(signature, plan)) if plan.steps else ()
+    checks = (_inputs(signature, plan), *launching)
+    return signature_fault(signature) or next((found for check in checks for found in check), None)
+
+
+def signature_fault(signature: Signature) -> str | None:
+    return next((found for check in (_names, _arguments) for found in check(signature)), None)
 
 
 def _names(signature: Signature) -> Iterator[str]:
@@ -100,17 +106,19 @@ def _inputs(signature: Signature, plan: Plan) -> Iterator[str]:
         yield f"the plan launches on {plan.stream!r:.80}, which is not the signature's one stream"
 
 
-def _launching(signature: Signature, plan: Plan) -> Iterator[str]:
-    if not plan.steps:
-        return  # It is refused when it is loaded on a device.
+def _passed(signature: Signature) -> Iterator[str]:
     for it in signature.arguments:
         found = (it.kind, {"tensor": len(it.shape), "scalar": it.dtype}.get(it.kind))
         if _PASSED.get(it.name, found) != found:
             yield f"{it.name} is not the {_PASSED[it.name][0]} that a call passes under that name"
-    # The runtime asks the driver how many clusters fit before it has any arguments.
+
+
+def _launching(signature: Signature, plan: Plan) -> Iterator[str]:
+    counts = any(it.kind == "resident_clusters" for it in signature.arguments)
     for launch in plan.launches:
         kernel, cluster, block, shared_bytes = launch
-        if cluster is None or block is None or shared_bytes is None:
-            yield f"the cluster, block or shared memory of {kernel} depends on the arguments"
-        elif not (0 < math.prod(block) <= _MAX_THREADS and all(cluster) and shared_bytes < 2**31):
+        # The runtime asks the driver how many clusters fit before it has any arguments.
+        if counts and None in launch:
+            yield f"resident clusters are counted, but the cluster, block or shared memory of {kernel} varies"
+        if not (0 < math.prod(block or ()) <= _MAX_THREADS and all(cluster or ()) and (shared_bytes or 0) < 2**31):
             yield f"no GPU can launch {launch}"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from cubinery import rules
 from cubinery.signature import Argument, Kind, Signature, Symbol
+from cubinery.user_variant import FUNCTION, AnyVariant, UserVariant
 from cubinery.variant import CHOICES, TERMS, TILING, Variant
 
 
@@ -63,7 +64,13 @@ _FLAG = Rule(lambda value: type(value) is bool, "true or false")
 _CHECKSUM = matching("[0-9a-f]{64}", "a SHA-256 in lower-case hexadecimal")
 _WORD = matching("[A-Za-z0-9][A-Za-z0-9._+!-]*", "letters, digits and . _ + ! -")
 
-INDEX = {"format": _COUNT, "package": _WORD, "version": _WORD, "kernels": list_of(OBJECT)}
+_TABLE_NAME = matching(r"[a-z0-9-]{1,200}\.json", "a table's name")
+_TABLES = Rule(
+    lambda value: type(value) is dict and all(_TABLE_NAME.holds(k) and _CHECKSUM.holds(v) for k, v in value.items()),
+    "an object of file names and checksums",
+)
+
+INDEX = {"format": _COUNT, "package": _WORD, "version": _WORD, "kernels": list_of(OBJECT), "tuning": _TABLES}
 ENTRY = {
     "stem": matching(r"[a-z0-9_]+/[A-Za-z0-9][A-Za-z0-9._-]{0,248}", "ARCH/NAME, a path that never leaves the folder"),
     "entries": list_of(TEXT),
@@ -72,6 +79,7 @@ ENTRY = {
     "cubin_bytes": _COUNT,
     "cubin_sha256": _CHECKSUM,
     "json_sha256": _CHECKSUM,
+    "signature": OBJECT,
 }
 ARTIFACT = {
     "format": _COUNT,
@@ -95,6 +103,20 @@ _TILING = {
     "split_k": _COUNT,
     "stages": _COUNT,
     "scheduler": one_of(CHOICES["scheduler"]),
+}
+
+
+def _is_param(value: Any) -> bool:
+    return all(map(_is_param, value)) if type(value) is list else type(value) is not dict
+
+
+_USER_VARIANT = {
+    "entry": matching(FUNCTION, "module:function"),
+    "params": Rule(
+        lambda value: type(value) is dict and all(name.isidentifier() and _is_param(value[name]) for name in value),
+        "an object of names and plain values",
+    ),
+    "arch": one_of(CHOICES["arch"]),
 }
 
 _FIXED = whole(0, 2**63 - 1)
@@ -122,15 +144,17 @@ _ARGUMENT = {
 _SYMBOL = {"name": TEXT, "bits": one_of((32, 64)), "divisibility": _COUNT}
 
 
-def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> Variant:
+def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVariant:
     """A built variant. Most differ from another only in their tiling, so `seen` keeps what is checked of the rest."""
+    if "entry" in record:
+        return UserVariant.create(**check(record, "a variant", _USER_VARIANT))
     rest = dict(record)
     tiling = {key: rest.pop(key) for key in TILING if key in rest}
     check(tiling, "a variant", _TILING, ("tile", "cluster", "scheduler"))
     # Unlike equality, this tells 32 from 32.0.
     text = repr(rest)
     if text not in seen:
-        seen[text] = vars(_untiled(rest))
+        seen[text] = vars(untiled(rest))
     # A frozen record's __init__ sets each field through a call, which would be a third of an index's reading time.
     built = object.__new__(Variant)
     vars(built).update(seen[text], **tiling)
@@ -138,7 +162,7 @@ def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> Variant:
     return built
 
 
-def _untiled(record: dict[str, Any]) -> Variant:
+def untiled(record: dict[str, Any]) -> Variant:
     made = Variant.create(**check(record, "a variant", _COMPUTATION, ("op", "dtype")))
     for key in record:
         if getattr(made, key) is None:

@@ -6,6 +6,7 @@ estimates from an H100's published ones; only their ratios matter.
 
 from __future__ import annotations
 
+from cubinery.driver import Device
 from cubinery.variant import BITS, FP8, Variant
 
 #: For each microsecond.
@@ -24,7 +25,7 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def estimate(variant: Variant, l: int, m: int, n: int, k: int, multiprocessors: int) -> float:
+def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -> float:
     """Microseconds, roughly. With a ragged variant, `l` is the number of groups and `m` or `k` is their total."""
     assert variant.tile and variant.cluster
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = variant.tile, variant.cluster
@@ -39,7 +40,7 @@ def estimate(variant: Variant, l: int, m: int, n: int, k: int, multiprocessors: 
     if variant.ragged_axis == "k":
         k = _ceil_div(k, max(l, 1))
     clusters = tile_rows * _ceil_div(n, tile_n * cluster_n)
-    waves = _ceil_div(clusters, max(1, multiprocessors // (cluster_m * cluster_n)))
+    waves = _ceil_div(clusters, max(1, device.multiprocessors // (cluster_m * cluster_n)))
 
     a_size = b_size = BITS[variant.dtype] / 8
     multiplying = tile_m * tile_n * k / _BLOCK_PRODUCTS

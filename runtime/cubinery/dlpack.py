@@ -9,15 +9,9 @@ from typing import Any
 CUDA_DEVICES = (2, 13)
 #: By type code, bits and lanes.
 _DTYPES = {
-    (0, 8, 1): "int8",
-    (0, 32, 1): "int32",
-    (0, 64, 1): "int64",
-    (1, 8, 1): "uint8",
-    (1, 32, 1): "uint32",
-    (2, 16, 1): "fp16",
-    (2, 32, 1): "fp32",
-    (2, 64, 1): "fp64",
+    **{(code, bits, 1): f"{kind}{bits}" for code, kind in enumerate(("int", "uint", "fp")) for bits in (8, 16, 32, 64)},
     (4, 16, 1): "bf16",
+    (6, 8, 1): "bool",
     (10, 8, 1): "e4m3",
     (12, 8, 1): "e5m2",
     (14, 8, 1): "e8m0",

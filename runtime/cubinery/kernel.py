@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+import threading
 from typing import Any
 
 from cubinery import driver
@@ -60,17 +61,12 @@ class Kernel:
         self.artifact = index.artifact(entry)
         cubin, launches = index.cubin(entry), self.artifact.plan.launches
         with device.current():
-            try:
-                module = driver.call("cuModuleLoadData", cubin)
-            except DriverError as error:
-                version = driver.call("cuDriverGetVersion")
-                raise DriverError(
-                    f"{error} for {entry.name}, which was built with CUDA {self.artifact.toolchain.get('cuda')}; "
-                    f"the driver supports CUDA {version // 1000}.{version % 1000 // 10}"
-                ) from error
+            module = driver.load_module(cubin, entry.name, self.artifact.toolchain.get("cuda"))
             self.functions = {launch.kernel: _function(module, launch.kernel, device) for launch in launches}
-            #: Of the launch that takes the most shared memory, which is the persistent one.
-            self.resident_clusters = self._resident_clusters(max(launches, key=lambda it: it.shared_bytes or 0), device)
+            #: Of the launch that takes the most shared memory, which is the persistent one; 0 if nothing asks.
+            self.resident_clusters = 0
+            if any(argument.kind == "resident_clusters" for argument in self.artifact.signature.arguments):
+                self.resident_clusters = self._resident_clusters(self.artifact.plan.persistent_launch, device)
 
     def _resident_clusters(self, shape: Any, device: driver.Device) -> int:
         function = self.functions[shape.kernel]
@@ -85,6 +81,19 @@ class Kernel:
         if count < 1:
             raise DriverError(f"device {device.ordinal} has no room for one cluster of {self.name}")
         return count
+
+
+#: By device and content, so that libraries which share an artifact load it once.
+_kernels: dict[tuple[int, str, str], Kernel] = {}
+_lock = threading.Lock()
+
+
+def loaded(index: Index, entry: IndexEntry, device: driver.Device) -> Kernel:
+    key = (device.ordinal, entry.cubin_sha256, entry.json_sha256)
+    with _lock:
+        if key not in _kernels:
+            _kernels[key] = Kernel(index, entry, device)
+        return _kernels[key]
 
 
 def _function(module: Any, name: str, device: driver.Device) -> Any:

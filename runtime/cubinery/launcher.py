@@ -2,134 +2,146 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from cubinery import driver, views
-from cubinery.arrays import TORCH_DTYPES, Array, allocating_on, item_bytes
-from cubinery.binding import WORKSPACE, Binding
+from cubinery import driver
+from cubinery.arrays import Array
 from cubinery.errors import ArgumentError
-from cubinery.kernel import Frame, Kernel
-from cubinery.problem import Problem
+from cubinery.kernel import Frame
+from cubinery.route import WORKSPACE, Route
+from cubinery.summaries import owner_stream
 
-_TORCH_NAMES = {ours: theirs for theirs, ours in TORCH_DTYPES.items()}
+#: A bound call keeps a frame for each of this many streams.
+_MOST_STREAMS = 64
 
 
 class Launcher:
-    """`given` names the values that `run` receives: the address of each array and the value of each number.
+    """All calls with one key."""
 
-    The addresses of what `run` allocates follow them, then addresses at an offset from any of those.
-    """
+    # fmt: off
+    __slots__ = (
+        "_buffers", "_completes", "_differentiable", "_frames", "_launches", "_lock", "_lone", "_patch", "_recipes",
+        "_route", "_stream",
+    )
+    # fmt: on
 
-    def __init__(self, problem: Problem, kernel: Kernel | None, given: Sequence[str], allocates: bool) -> None:
-        """`kernel` is `None` if there is nothing to compute. `allocates` says whether the arrays are torch's."""
-        self._device = driver.device(problem.device)
-        self._sources = list(given)
-        self._allocations = dict(problem.allocations)
-        self._derived: list[tuple[int, int]] = []
-        self._zeroed: list[tuple[int, int]] = []
-        self._frames: list[Frame] = []
-        self._sources += self._allocations
-        if kernel:
-            self._prepare(problem, kernel)
-        else:
-            # Sums and maxima over nothing.
-            reductions = (view for name, view in problem.views.items() if name in ("sum_sq", "amax") and not view.empty)
-            self._zeroed = [(self._sources.index(view.source), 4 * math.prod(view.shape)) for view in reductions]
-        if problem.options.get("keeps_amax"):
-            self._zeroed = [it for it in self._zeroed if it[0] != self._sources.index("amax_out")]
-        if self._allocations and not allocates:
-            name, array = next(iter(self._allocations.items()))
-            raise ArgumentError(
-                f"cubinery allocates only for torch tensors: "
-                f"pass {name}= with the shape {array.shape} and dtype {array.dtype}"
-            )
-        self._recipes = [self._recipe(name, array) for name, array in self._allocations.items()]
-        self.needs_scratch = WORKSPACE in self._allocations
+    def __init__(self, route: Route, fixed: Mapping[str, Any], allocations: Mapping[str, Array]) -> None:
+        """`fixed` and `allocations` are the route's own, or those of a call that differs only in its sizes."""
+        self._route = route
+        self._recipes = [route.allocator.recipe(name, array) for name, array in allocations.items()]
+        self._completes = bool(allocations or route.derived)
+        self._differentiable = route.differentiable
+        self._launches, self._patch = route.prepare(fixed)
+        self._frames = [Frame(route.functions[launch.kernel], launch) for launch in self._launches]
         self._buffers = [frame.params for frame in self._frames]
         self._stream = 0
         self._lock = threading.Lock()
-        self._context = int(self._device.context)
-        self._get_context, self._launch = driver.api().cuCtxGetCurrent, driver.api().cuLaunchKernelEx
+        #: Asking for the thread's context costs a tenth of a launch. So a lone launch is just tried, and repeated
+        #: with the context pushed if the driver refuses it.
+        self._lone = self._frames[0] if len(self._frames) == 1 and route.is_hopeful else None
+        if not all(all(launch.grid) for launch in self._launches):
+            self._lone = None
+            self._frames = [
+                frame for frame, launch in zip(self._frames, self._launches, strict=True) if all(launch.grid)
+            ]
 
-    def _prepare(self, problem: Problem, kernel: Kernel) -> None:
-        binding = Binding(kernel, problem.views, {"max_swizzle_size": problem.config.max_swizzle_size})
-        if binding.workspace_bytes:
-            self._find_workspace(problem.arrays.get(WORKSPACE), binding.workspace_bytes, problem.device)
-        inputs = [name if name in problem.numbers else f"unused {i}" for i, name in enumerate(self._sources)]
-        for name, (source, offset, alignment) in binding.addresses.items():
-            array = problem.arrays.get(source)
-            if array and 0 in array.shape:
-                # An empty array may be null. It is never read, but a descriptor needs a real address.
-                source, offset = "out", 0
-            elif array and (array.address + offset) % alignment:
-                raise ArgumentError(f"{source} is misaligned: its address must be a multiple of {alignment}. Clone it.")
-            at = self._sources.index(source)
-            if offset or inputs[at] in binding.addresses:
-                self._derived.append((at, offset))
-                inputs.append(name)
-            else:
-                inputs[at] = name
-        self._zeroed = [(inputs.index(name), size) for name, size in binding.zeroed]
-        launches, self._patch = kernel.artifact.plan.specialise(inputs, binding.addresses)(binding.fixed)
-        self._frames = [Frame(kernel.functions[launch.kernel], launch) for launch in launches]
-
-    def _find_workspace(self, given: Array | None, size: int, device: int) -> None:
-        if given is None:
-            self._allocations[WORKSPACE] = Array((size,), (1,), "uint8", device, 0)
-            self._sources.append(WORKSPACE)
-            return
-        views.packed(WORKSPACE, given, given.dtype)
-        if (held := math.prod(given.shape) * item_bytes(given.dtype)) < size:
-            raise ArgumentError(f"workspace has {held} bytes; this call needs {size}")
-
-    def _recipe(self, name: str, array: Array) -> tuple:
-        torch = sys.modules["torch"]
-        dtype = getattr(torch, _TORCH_NAMES.get(array.dtype, array.dtype))
-        return name, torch.empty_strided, array.shape, array.strides, dtype, torch.device("cuda", array.device)
-
-    def allocate(self, values: list[Any], stream: int | None, first: int = 0) -> dict[str, Any]:
-        """Completes `values`, from allocation number `first`. The arrays must outlive the launch call.
-
-        `stream` is the launch's, or `None` for the current one.
-        """
-        if stream is not None and self._recipes:
-            with allocating_on(stream, self._device.ordinal):
-                return self.allocate(values, None, first)
-        made = {}
-        for name, empty, shape, strides, dtype, device in self._recipes[first:]:
-            made[name] = array = empty(shape, strides, dtype=dtype, device=device)
-            values.append(array.data_ptr())
-        for source, offset in self._derived:
-            values.append(values[source] + offset)
-        return made
-
-    def renew_scratch(self, values: list[Any], stream: int | None) -> tuple[list[Any], Any]:
-        """A copy of completed values with a new workspace, which is always the last allocation, and that workspace."""
-        renewed = values[: len(self._sources) - 1]
-        return renewed, self.allocate(renewed, stream, -1)
-
-    def patch(self, values: list[Any]) -> None:
-        if self._frames:
-            self._patch(self._buffers, *values)
-
-    def launch(self, values: list[Any], stream: int, patched: bool = False) -> None:
-        if int(self._get_context()[1]) != self._context:
-            with self._device.current():
-                return self.launch(values, stream, patched)
+    def run(self, values: tuple, given: list[Any], stream: int | None) -> Any:
+        """`given` has the address or the number for each of `values` that is not `None`."""
+        route = self._route
+        if self._differentiable:
+            self._expect_no_gradient()
+        if self._completes:
+            values += self._complete(given, stream)
+        if stream is None:
+            stream = route.torch_stream(route.ordinal) if route.torch_stream else owner_stream(values)
         # The driver reads the frames with the interpreter's lock released.
         with self._lock:
+            self._patch(self._buffers, *given)
             if stream != self._stream:
-                for frame in self._frames:
-                    frame.set_stream(stream)
+                for each in self._frames:
+                    each.set_stream(stream)
                 self._stream = stream
-            if not patched:
-                self.patch(values)
-            for at, size in self._zeroed:
-                driver.call("cuMemsetD8Async", values[at], 0, size, stream)
-            for frame in self._frames:
-                if status := self._launch(frame.config, frame.function, frame.pointers, 0)[0]:
-                    driver.check("cuLaunchKernelEx", status)
+            frame = self._lone
+            if frame is None or route.launch(frame.config, frame.function, frame.pointers, 0)[0]:
+                self._lone = None
+                self._launch_in_context(self._frames, given, stream)
+        return route.results(values)
+
+    def _expect_no_gradient(self) -> None:
+        if sys.modules["torch"].is_grad_enabled():
+            raise gradient_refusal(str(self._differentiable))
+
+    def _complete(self, given: list[Any], stream: int | None) -> tuple:
+        """Adds the addresses that the route derives or allocates. What it returns must outlive the launch call."""
+        route, made = self._route, ()
+        if stream is not None and self._recipes:
+            with route.allocator.on(stream, route.ordinal):
+                return self._complete(given, None)
+        for recipe in self._recipes:
+            array = recipe()
+            made += (array,)  # type: ignore[assignment]
+            given.append(route.address(array))
+        for source, offset in route.derived:
+            given.append(given[source] + offset)
+        return made
+
+    def _launch_in_context(self, frames: list[Frame], given: list[Any], stream: int) -> None:
+        route = self._route
+        if not route.device.is_current():
+            with route.device.current():
+                return self._launch_in_context(frames, given, stream)
+        for at, size in route.zeroed:
+            driver.call("cuMemsetD8Async", given[at], 0, size, stream)
+        for frame in frames:
+            driver.check("cuLaunchKernelEx", route.launch(frame.config, frame.function, frame.pointers, 0)[0])
+
+    def bind(self, values: tuple, given: list[Any], stream: int | None) -> Callable[[], Any]:
+        """Takes this object over. The function returned keeps the arrays alive."""
+        route, completed = self._route, list(given)
+        if self._differentiable:
+            self._expect_no_gradient()
+            self._differentiable = None
+        made = self._complete(completed, stream)
+        if self._lone is None or WORKSPACE in route.allocations or (stream is None and not route.torch_stream):
+            # Scratch kept from call to call would be shared by graphs that replay at the same time.
+            for i, name in enumerate(route.allocations):
+                if name != WORKSPACE:
+                    self._recipes[i] = lambda kept=made[i]: kept  # type: ignore[misc]
+            return lambda: self.run(values, list(given), stream)
+        return self._bind_lone(values + made, completed, stream)
+
+    def _bind_lone(self, values: tuple, given: list[Any], stream: int | None) -> Callable[[], Any]:
+        """Each stream has a frame that is never written again, so threads need no lock."""
+        route, frames = self._route, dict[int, Frame]()
+        launch, results = route.launch, route.results(values)
+        current, which = (route.torch_stream, route.ordinal) if stream is None else (int, stream)
+
+        def new_frame(handle: int) -> Frame:
+            frame = Frame(route.functions[self._launches[0].kernel], self._launches[0])
+            self._patch([frame.params], *given)
+            frame.set_stream(handle)
+            if len(frames) >= _MOST_STREAMS:
+                frames.clear()
+            return frames.setdefault(handle, frame)
+
+        def call(_kept: tuple = values) -> Any:
+            handle = current(which)
+            try:
+                frame = frames[handle]
+            except KeyError:
+                frame = new_frame(handle)
+            if launch(frame.config, frame.function, frame.pointers, 0)[0]:
+                self._launch_in_context([frame], given, handle)
+            return results
+
+        return call
+
+
+def gradient_refusal(name: str) -> ArgumentError:
+    return ArgumentError(
+        f"{name} requires a gradient, which this call would drop. Call it under torch.no_grad(), detach the tensor, "
+        "or use the modules of cubinery.torch, which have gradients."
+    )

@@ -2,55 +2,49 @@
 
 from __future__ import annotations
 
+import json
 import os
-import threading
-from collections.abc import Callable, Hashable, Sequence
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from cubinery import calls, discovery, driver, selection
-from cubinery.arrays import stream_handle
+from cubinery import architectures, calls, discovery, driver, families, kernel, selection, summaries, tracing, tuning
+from cubinery.arrays import is_torch, stream_handle
 from cubinery.artifact import Index
+from cubinery.caches import remember
 from cubinery.errors import ArgumentError, NoKernelError
-from cubinery.kernel import Kernel
+from cubinery.launcher import Launcher
 from cubinery.operations import Form, Operations
 from cubinery.problem import Problem
 from cubinery.selection import Candidate, Explanation
 from cubinery.variant import CHOICES
 
-#: Serving sees thousands of values of M. Past this many, the oldest shape is forgotten.
-_CACHE_ENTRIES = 4096
-_Value = TypeVar("_Value")
+if TYPE_CHECKING:
+    from cubinery.user_kernels import UserKernel
 
-#: By device and content, so that libraries which share an artifact load it once.
-_kernels: dict[tuple[int, str, str], Kernel] = {}
-_lock = threading.Lock()
-
-
-def _kernel(candidate: Candidate, device: driver.Device) -> Kernel:
-    key = (device.ordinal, candidate.entry.cubin_sha256, candidate.entry.json_sha256)
-    with _lock:
-        if key not in _kernels:
-            _kernels[key] = Kernel(*candidate, device)
-        return _kernels[key]
-
-
-def _remember(cache: dict[Any, _Value], key: Hashable, value: _Value) -> _Value:
-    with _lock:
-        if len(cache) >= _CACHE_ENTRIES:
-            del cache[next(iter(cache))]
-        cache[key] = value
-    return value
+_modules = sys.modules
+#: A torch operator's arguments are plain values, so it is given its library by name.
+_named: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 
 
 class Library(Operations):
     """Get one from `cubinery.load`. It can be shared between threads and devices."""
 
-    def __init__(self, find: Callable[[], Sequence[Index]]) -> None:
-        self._find = find
-        self._calls: dict[tuple, calls.Call] = {}
+    def __init__(self, name: str, find: Callable[[], Sequence[Index]]) -> None:
+        self._name, self._find = name, find
+        self._launchers: dict[tuple, Launcher] = {}
+        self._families: dict[tuple, families.Family] = {}
         self._fits: dict[tuple, list[Candidate]] = {}
+        self._tables: dict[str, tuning.Times] = {}
+        self._user_kernels: dict[str, UserKernel] = {}
+        _named[name] = self
+
+    def __reduce__(self) -> tuple:
+        return named, (self._name,)
 
     @cached_property
     def indexes(self) -> list[Index]:
@@ -59,14 +53,23 @@ class Library(Operations):
 
     @cached_property
     def _candidates(self) -> list[Candidate]:
-        return [Candidate(index, entry) for index in self.indexes for entry in index.kernels]
+        return selection.candidates_of(self.indexes)
+
+    def __getitem__(self, name: str) -> UserKernel:
+        """A user's kernel, by its entry's name, or by `package:name` where packages share that."""
+        if name not in self._user_kernels:
+            from cubinery import user_kernels
+
+            self._user_kernels[name] = user_kernels.find(self.indexes, name)
+        return self._user_kernels[name]
 
     def only(self, name: str) -> Library:
         """A library of the one artifact with this name, as `cubinery list` and `explain` give it."""
-        for index, entry in self._candidates:
-            if entry.name == name:
-                one = Index(folder=index.folder, package=index.package, version=index.version, kernels=(entry,))
-                return Library(lambda: [one])  # noqa: B023
+        for index in self.indexes:
+            for entry in index.kernels:
+                if entry.name == name:
+                    one = replace(index, kernels=(entry,), tuning={})
+                    return Library(json.dumps([[str(index.folder)], name]), lambda: [one])  # noqa: B023
         raise NoKernelError(f"no artifact is named {name!r}; `cubinery list` shows the names")
 
     def preload(self, *, device: int | None = None) -> None:
@@ -74,16 +77,18 @@ class Library(Operations):
         if device is not None and not (type(device) is int and 0 <= device < 2**31):
             raise ArgumentError(f"device is {device!r}; it must be a GPU's number, such as 0")
         target = driver.device(driver.current_ordinal() if device is None else device)
-        for candidate in self._candidates:
-            if candidate.entry.variant.arch == target.arch:
-                _kernel(candidate, target)
+        self._table(target)
+        for index in self.indexes:
+            for entry in index.kernels:
+                if architectures.runs_on(entry.variant.arch, target.capability):
+                    kernel.loaded(index, entry, target)
 
     def bind(self, op: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
         """Check a call once. The function returned launches it on the same tensors, and returns its results."""
 
         def bind(form: Form, values: tuple, options: tuple, stream: int | None) -> Callable[[], Any]:
-            call = self._prepare(form, values, options, stream)
-            return call.bind(values, calls.summarise(form, values, options, stream)[1], stream)
+            launcher = self._prepare(form, values, options, stream, None)
+            return launcher.bind(values, form.summaries.summarise(values, options, stream)[1], stream)
 
         return _Redirected(bind).operation(op)(*arguments, **options)
 
@@ -92,35 +97,82 @@ class Library(Operations):
 
         def explain(form: Form, values: tuple, options: tuple, stream: int | None) -> Explanation:
             problem = calls.check(form, values, options, stream)
-            return selection.explain(self._candidates, problem, driver.device(problem.device))
+            device = driver.device(problem.device)
+            return selection.explain(self._candidates, problem, device, self._table(device))
 
         return _Redirected(explain).operation(op)(*arguments, **options)
 
     def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
+        if torch := _modules.get("torch"):
+            # Dynamo traces this far.
+            if torch.compiler.is_dynamo_compiling():
+                return self._trace(form, values, options, stream)
+            if torch.autograd.forward_ad._current_level >= 0:
+                _expect_no_tangent(form, values)
         if stream is not None:
             stream = stream_handle(stream)
         try:
-            key, given = calls.summarise(form, values, options, stream)
-            call = self._calls.get(key)
+            key, given = form.summaries.summarise(values, options, stream)
+            launcher = self._launchers.get(key)
+        except summaries.Traced:
+            return self._trace(form, values, options, stream)
         except (TypeError, RuntimeError):
             # An option is a list, a tensor is sparse, or the like. The checks name it.
             calls.check(form, values, options, stream)
             raise
-        if call is None:
-            call = _remember(self._calls, key, self._prepare(form, values, options, stream))
-        return call.run(values, given, stream)
+        if launcher is None:
+            if tracing.recordings and is_torch(values[0]) and values[0].is_meta:
+                return self._trace(form, values, options, None)
+            launcher = remember(self._launchers, key, self._first_call(form, values, options, stream, key))
+        return launcher.run(values, given, stream)
 
-    def _prepare(self, form: Form, values: tuple, options: tuple, stream: int | None) -> calls.Call:
+    def _trace(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
+        from cubinery.torch import _operators
+
+        return _operators.call(self._name, form, values, options, stream, realign=False)
+
+    def _first_call(self, form: Form, values: tuple, options: tuple, stream: int | None, key: tuple) -> Launcher:
+        kin, m = summaries.without_rows(key, values, families.row_positions(form)) or (None, 0)
+        family = self._families.get(kin) if kin else None
+        return (family and family.launcher(m)) or self._prepare(form, values, options, stream, kin)
+
+    def _prepare(self, form: Form, values: tuple, options: tuple, stream: int | None, kin: tuple | None) -> Launcher:
+        """The full check. `kin` is the key of the call's family, if it may have one."""
         problem = calls.check(form, values, options, stream)
-        return calls.Call(form, values, problem, None if problem.empty else self._select(problem))
-
-    def _select(self, problem: Problem) -> Kernel:
+        if problem.empty:
+            route, _ = calls.route(form, values, problem, None)
+            return Launcher(route, route.fixed, route.allocations)
         device = driver.device(problem.device)
-        key = (problem.requests, problem.config, device.arch)
-        fits = self._fits.get(key) or _remember(self._fits, key, selection.fitting(self._candidates, problem, device))
-        if not fits:
-            raise selection.miss(self._candidates, problem, device)
-        return _kernel(selection.fastest(fits, problem, device), device)
+        fits, shape, table = self._fitting(problem, device), selection.shape_of(problem), self._table(device)
+
+        def choose(m: int) -> Candidate:
+            return selection.ranked(fits, shape._replace(m=m), device, table)[0][0]
+
+        chosen = choose(problem.m)
+        route, binding = calls.route(form, values, problem, kernel.loaded(chosen.folder, chosen.entry, device))
+        if kin and binding and families.admits(problem, binding):
+            family = self._families.get(kin) or remember(self._families, kin, families.Family(choose))
+            family.add(chosen, route, binding)
+        return Launcher(route, route.fixed, route.allocations)
+
+    def _fitting(self, problem: Problem, device: driver.Device) -> list[Candidate]:
+        key = (problem.requests, problem.config, device.capability)
+        if key not in self._fits:
+            remember(self._fits, key, selection.fitting(self._candidates, problem, device.capability))
+        if fits := [it for it in self._fits.get(key, ()) if not selection.refusal(it.variant, problem)]:
+            return fits
+        raise selection.miss(self._candidates, problem, device)
+
+    def _table(self, device: driver.Device) -> tuning.Times:
+        if device.name not in self._tables:
+            self._tables[device.name] = tuning.read(self.indexes, device.name)
+        return self._tables[device.name]
+
+
+def _expect_no_tangent(form: Form, values: tuple) -> None:
+    for name, value in zip(form.values, values, strict=True):
+        if is_torch(value) and _modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None:
+            raise ArgumentError(f"{name} has a forward-mode tangent, which this call would drop. Detach it.")
 
 
 class _Redirected(Operations):
@@ -139,11 +191,11 @@ class _Redirected(Operations):
 
 
 def _read(folders: Sequence[str | os.PathLike | None]) -> list[Index]:
-    named = [folder for folder in folders if folder is not None]
-    for folder in named:
+    given = [folder for folder in folders if folder is not None]
+    for folder in given:
         if not isinstance(folder, (str, os.PathLike)):
             raise ArgumentError(f"a folder is {folder!r}; pass each as a path of its own: load('one', 'two')")
-    return [Index.read(Path(folder).absolute()) for folder in named or discovery.folders()]
+    return [Index.read(Path(folder).absolute()) for folder in given or discovery.folders()]
 
 
 def load(*folders: str | os.PathLike | None) -> Library:
@@ -152,8 +204,21 @@ def load(*folders: str | os.PathLike | None) -> Library:
     Only the indexes are read. A cubin is read, and its checksum checked, when a call first needs it.
     """
     indexes = _read(folders)
-    return Library(lambda: indexes)
+    return Library(json.dumps([[str(index.folder) for index in indexes], None]), lambda: indexes)
+
+
+#: The libraries that `named` had to load, which nothing else keeps alive.
+_loaded_by_name: list[Library] = []
+
+
+def named(name: str) -> Library:
+    """The library that a graph or a pickle names: the latest of that name in this process, or else a new one."""
+    if (found := _named.get(name)) is None:
+        folders, only = json.loads(name)
+        found = load(*folders).only(only) if only else load(*folders)
+        _loaded_by_name.append(found)
+    return found
 
 
 #: What `cubinery.gemm` and its siblings run from. It looks for kernels on the first call.
-DEFAULT = Library(lambda: _read(()))
+DEFAULT = Library("", lambda: _read(()))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
+from cubinery.summaries import Summaries
 
 Tensor = Any
 
@@ -20,6 +21,10 @@ class Form:
     values: tuple[str, ...]
     options: tuple[str, ...]
     results: tuple[str, ...] = ("out",)
+    summaries: Summaries = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "summaries", Summaries(self.values))
 
 
 _SHARED = ("a", "b", "out", "workspace", "alpha", "beta", "c", "cu_seqlens_m", "a_idx", "batch_idx_permute")

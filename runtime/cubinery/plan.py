@@ -82,6 +82,23 @@ class Plan:
             raise ArtifactError("a launch plan launches nothing. Rebuild or reinstall the kernels.")
         return tuple(map(self._shape, self.steps))
 
+    @property
+    def persistent_launch(self) -> LaunchShape:
+        """The launch whose resident clusters are counted: the one that takes the most shared memory."""
+        return max(self.launches, key=lambda launch: launch.shared_bytes or 0)
+
+    @cached_property
+    def deciding_inputs(self) -> frozenset[str]:
+        """The inputs on which a guard, or anything of a launch but its parameters, depends."""
+        reached = {
+            *(index for _, index in self.guards),
+            *(index for step in self.steps for index in step.configuration),
+        }
+        for index in reversed(range(len(self.nodes))):
+            if index in reached and self.nodes[index][0] in OPS:
+                reached.update(self.nodes[index][2:])
+        return frozenset(self.nodes[index][2] for index in reached if self.nodes[index][0] in INPUTS)
+
     def values(self, inputs: Mapping[str, Any]) -> list[int]:
         """The bits of every node."""
         values: list[int] = []

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from cubinery import rules, views
-from cubinery.arrays import Array, dtype_name, item_bytes, row_major
+from cubinery.arrays import Array, common_device, dtype_name, item_bytes, row_major
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
 from cubinery.variant import CHOICES, HALF, VECTORS, WIDE, Variant
@@ -29,10 +29,7 @@ class Problem:
         self.views: dict[str, View] = {}
         #: The results that the caller did not give.
         self.allocations: dict[str, Array] = {}
-        self.device = arrays["a"].device
-        for name, array in arrays.items():
-            if array.device != self.device:
-                raise ArgumentError(f"a is on device {self.device} and {name} on {array.device}; use one device")
+        self.device = common_device(arrays)
         self.config = Config() if options["config"] is None else options["config"]
         if not isinstance(self.config, Config):
             raise ArgumentError(f"config is {self.config!r}; it must be a cubinery.Config")

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from cubinery import cost
+from cubinery import architectures, cost, limits, tuning
 from cubinery.artifact import Index, IndexEntry
-from cubinery.config import Config
 from cubinery.driver import Device
 from cubinery.errors import NoKernelError
 from cubinery.problem import Problem
+from cubinery.tuning import Shape, Times
 from cubinery.variant import CHOICES, NULLABLE_TERMS, TILING, Variant, spell
 
 _COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILING, "provider", "epilogue", "arch")]
@@ -20,6 +20,7 @@ _COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILI
 class Candidate(NamedTuple):
     folder: Index
     entry: IndexEntry
+    variant: Variant
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,28 @@ class Explanation:
         return "\n".join([f"chosen: {self.chosen or 'nothing fits'}", *(["not chosen:"] * bool(lines)), *lines])
 
 
-def misfits(variant: Variant, requests: Sequence[Variant], config: Config, arch: str) -> list[str]:
-    """Every way in which a variant differs from the nearest of the requests."""
-    found = min((_differences(variant, request) for request in requests), key=len)
-    if variant.arch != arch:
-        found.insert(0, f"it is for {variant.arch}, and the GPU is {arch}")
-    for key, wanted in config.tiling().items():
+def candidates_of(indexes: Sequence[Index]) -> list[Candidate]:
+    entries = ((index, entry) for index in indexes for entry in index.kernels)
+    return [Candidate(index, entry, entry.variant) for index, entry in entries if isinstance(entry.variant, Variant)]
+
+
+def shape_of(problem: Problem) -> Shape:
+    return Shape(problem.requests[0], problem.l, problem.m, problem.n, problem.k)
+
+
+def misfits(variant: Variant, problem: Problem, capability: tuple[int, int]) -> list[str]:
+    """Every way in which a variant differs from the nearest of a problem's requests, whatever the sizes."""
+    found = min((differences(variant, request) for request in problem.requests), key=len)
+    if not architectures.runs_on(variant.arch, capability):
+        found.insert(0, f"it is for {variant.arch}, and the GPU is {architectures.name(capability)}")
+    for key, wanted in problem.config.tiling().items():
         value = getattr(variant, key)
         if (value[: len(wanted)] if key == "tile" else value) != wanted:
             found.append(f"{key} is {spell(key, value)}, and the config asks for {spell(key, wanted)}")
     return found
 
 
-def _differences(variant: Variant, request: Variant) -> list[str]:
+def differences(variant: Variant, request: Variant) -> list[str]:
     found = [f"it lacks {term}" for term in request.epilogue if term not in variant.epilogue]
     found += [f"it always has {term}" for term in variant.epilogue if term not in (*request.epilogue, *NULLABLE_TERMS)]
     for key in _COMPARED:
@@ -58,50 +68,69 @@ def _differences(variant: Variant, request: Variant) -> list[str]:
     return found
 
 
-def estimate(candidate: Candidate, problem: Problem, device: Device) -> float:
-    return cost.estimate(candidate.entry.variant, problem.l, problem.m, problem.n, problem.k, device.multiprocessors)
+def refusal(variant: Variant, problem: Problem) -> str | None:
+    """Why an upstream kernel that fits cannot take this very call."""
+    return limits.refusal(variant, problem.m, problem.n, problem.k, "b_up" in problem.arrays)
 
 
-def fitting(candidates: Sequence[Candidate], problem: Problem, device: Device) -> list[Candidate]:
-    """In the order that breaks ties: fewest unused terms, the static scheduler, then the folders' order."""
-    found = [it for it in candidates if not misfits(it.entry.variant, problem.requests, problem.config, device.arch)]
-    schedulers = CHOICES["scheduler"]
-    return sorted(found, key=lambda it: (len(it.entry.variant.epilogue), schedulers.index(it.entry.variant.scheduler)))
+def fitting(candidates: Sequence[Candidate], problem: Problem, capability: tuple[int, int]) -> list[Candidate]:
+    """In the order that breaks ties: fewest unused terms, the static scheduler, our own kernels, the GPU's own
+    architecture, then the folders' order."""
+
+    def precedence(it: Candidate) -> tuple:
+        v = it.variant
+        return len(v.epilogue), CHOICES["scheduler"].index(v.scheduler), v.provider != "native", v.arch[-1]
+
+    alike = (it for it in candidates if (it.variant.op, it.variant.dtype) == (problem.op, problem.requests[0].dtype))
+    return sorted((it for it in alike if not misfits(it.variant, problem, capability)), key=precedence)
 
 
-def fastest(fits: Sequence[Candidate], problem: Problem, device: Device) -> Candidate:
-    return min(fits, key=lambda candidate: estimate(candidate, problem, device))
+def ranked(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> list[tuple[Candidate, str, float]]:
+    """The fastest first, each with how its microseconds are known. What was measured comes before the rest."""
+    shape = shape.rounded()
+    measured = table.get(shape, {})
+
+    def rated(candidate: Candidate) -> tuple[Candidate, str, float]:
+        if measured and (time := measured.get(tuning.label(candidate.variant))):
+            return candidate, "measured", time
+        return candidate, "estimated", cost.estimate(candidate.variant, *shape[1:], device)
+
+    return sorted(map(rated, fits), key=lambda it: (it[1] != "measured", it[2]))
 
 
-def explain(candidates: Sequence[Candidate], problem: Problem, device: Device) -> Explanation:
-    fits = fitting(candidates, problem, device)
+def explain(candidates: Sequence[Candidate], problem: Problem, device: Device, table: Times) -> Explanation:
+    fits = [it for it in fitting(candidates, problem, device.capability) if not refusal(it.variant, problem)]
     chosen, rejected = None, {}
     if fits:
-        chosen, *others = sorted(fits, key=lambda candidate: estimate(candidate, problem, device))
-        best = estimate(chosen, problem, device)
-        for other in others:
-            time = estimate(other, problem, device)
-            slower = f"it fits, but is estimated at {time:.1f} µs against {best:.1f}"
-            rejected[other.entry.name] = slower if time > best else "it fits as well, but is no simpler and comes later"
-    reasons = {it.entry: misfits(it.entry.variant, problem.requests, problem.config, device.arch) for it in candidates}
-    for entry in sorted(reasons, key=lambda entry: (entry.variant.op != problem.op, len(reasons[entry]))):
-        if reasons[entry]:
-            rejected[entry.name] = "; ".join(reasons[entry])
+        (chosen, known, best), *others = ranked(fits, shape_of(problem), device, table)
+        for other, how, time in others:
+            rejected[other.entry.name] = (
+                "it fits as well, but is no simpler and comes later"
+                if (how, time) == (known, best)
+                else f"it fits, but is {how} at {time:.1f} µs against {best:.1f} {known}"
+            )
+    reasons = {}
+    for it in candidates:
+        found = misfits(it.variant, problem, device.capability) or list(filter(None, [refusal(it.variant, problem)]))
+        reasons[it.entry.name] = it.variant.op != problem.op, len(found), "; ".join(found)
+    rejected.update({name: why for name, (*_, why) in sorted(reasons.items(), key=lambda it: it[1][:2]) if why})
     return Explanation(chosen.entry.name if chosen else None, rejected)
 
 
 def miss(candidates: Sequence[Candidate], problem: Problem, device: Device) -> NoKernelError:
-    nearest = list(explain(candidates, problem, device).rejected.items())[:3]
-    lines = [f"no kernel serves this call of {problem.op} on {device.arch}."]
+    nearest = list(explain(candidates, problem, device, {}).rejected.items())[:3]
+    lines = [f"no kernel serves this call of {problem.op} on {architectures.name(device.capability)}."]
     if nearest:
-        lines += ["The nearest are:", *(f"  {name}: {reason}" for name, reason in nearest)]
+        built = ", ".join(sorted({it.variant.arch for it in candidates}))
+        lines += [f"There are kernels for {built}. The nearest are:", *(f"  {name}: {why}" for name, why in nearest)]
     else:
         lines.append("No kernels were found: install a kernel wheel, or set CUBINERY_PATH to an artifact folder.")
-    if device.arch in CHOICES["arch"]:
-        keys = {**problem.requests[0].keys(), **problem.config.tiling(), "arch": device.arch, "provider": None}
-        entry = Variant.create(**keys).entry()
-        listed = ", ".join(f"{key}: {value}" for key, value in entry.items())
-        lines += ["Add this under `kernels:` in the manifest, and build again:", f"  my_{problem.op}: {{{listed}}}"]
-    else:
+    archs = [arch for arch in CHOICES["arch"] if architectures.runs_on(arch, device.capability)]
+    if not archs:
         lines.append(f"cubinery has no kernels for this GPU; it builds for {', '.join(CHOICES['arch'])}.")
+    elif not fitting(candidates, problem, device.capability):
+        arch = min(archs, key=lambda arch: arch[-1])
+        keys = {**problem.requests[0].keys(), **problem.config.tiling(), "arch": arch, "provider": None}
+        listed = ", ".join(f"{key}: {value}" for key, value in Variant.create(**keys).entry().items())
+        lines += ["Add this under `kernels:` in the manifest, and build again:", f"  my_{problem.op}: {{{listed}}}"]
     return NoKernelError("\n".join(lines))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from cubinery.artifact import Artifact, Index, IndexEntry, sha256
-from cubinery.variant import Variant
-from cubinery_aot.building import cache, output, shards, workers
+from cubinery.artifact import TUNING, Artifact, Index, IndexEntry, sha256
+from cubinery.user_variant import AnyVariant, UserVariant
+from cubinery_aot.building import cache, imports, output, shards, tables, workers
 from cubinery_aot.building.cache import Compiled
 from cubinery_aot.building.progress import progress
 from cubinery_aot.building.shards import Shard
@@ -28,7 +31,7 @@ class Report:
     #: How many of those were compiled; the rest came from the cache.
     compiled: int
     #: The variants left out, each with the reason.
-    failures: dict[Variant, str]
+    failures: dict[AnyVariant, str]
 
 
 def build(
@@ -42,28 +45,38 @@ def build(
     dask: str | None = None,
     trials: int = 0,
 ) -> Report:
-    """With `dask`, a scheduler's address, its workers compile and `jobs` does not apply.
+    """With `dask`, a scheduler's address, its workers compile all but users' own kernels.
 
     With `trials`, each plan is checked on that many argument sets. That takes a fresh compile of every variant.
     """
-    tools = toolchain()
+    tools, home = toolchain(), manifest.path.absolute().parent
     _check_cuda(manifest, tools["cuda"])
+    tuned = tables.beside(manifest.path)
+    if (folder / TUNING).resolve() == (home / TUNING).resolve() and tuned:
+        raise BuildError(f"{folder} holds the manifest's own tuning tables. Choose another folder with -o.")
     output.claim(folder)
 
     fingerprints = {name: cache.fingerprint(name, tools) for name in {v.provider for v in manifest.variants}}
     digests = {name: cache.digest(fingerprint) for name, fingerprint in fingerprints.items()}
     keys = {v: cache.key(v, digests[v.provider]) for v in manifest.variants if shard is None or shard.holds(v)}
-    cached = {variant: hit for variant, key in keys.items() if not trials and (hit := cache.get(cache_folder, key))}
-    outcomes: dict[Variant, Compiled | str] = dict(cached)
+    finder, hits = imports.Finder(home), ((v, cache.get(cache_folder, key)) for v, key in keys.items() if not trials)
+    cached = {variant: hit for variant, hit in hits if hit and finder.unchanged(hit.imports)}
+    outcomes: dict[AnyVariant, Compiled | str] = dict(cached)
     if missing := [variant for variant in keys if variant not in cached]:
         load = partial(_import_checker, trials) if trials else _import_compiler
-        if dask is None:
-            finished = workers.compile_all(load(), missing, jobs, timeout)
-        else:
-            from cubinery_aot.building import cluster
 
-            finished = cluster.compile_all(dask, load, missing, fingerprints, timeout)
-        with progress(len(missing)) as advance, closing(finished):
+        def compile_missing() -> Generator[tuple[AnyVariant, Compiled | str], None, None]:
+            # A cluster's workers do not have the user's files.
+            remote = [variant for variant in missing if dask is not None and not isinstance(variant, UserVariant)]
+            if dask is not None and remote:
+                from cubinery_aot.building import cluster
+
+                yield from cluster.compile_all(dask, load, remote, fingerprints, timeout)
+            if local := [variant for variant in missing if not remote or isinstance(variant, UserVariant)]:
+                _import_upstream(local)
+                yield from workers.compile_all(load(), local, jobs, timeout, home)
+
+        with progress(len(missing)) as advance, closing(compile_missing()) as finished:
             for variant, outcome in finished:
                 outcomes[variant] = outcome
                 # If a source was edited meanwhile, there is no telling which version the fork read.
@@ -85,7 +98,10 @@ def build(
         kernels.append(kernel)
         files.update({f"{kernel.stem}.cubin": outcome.cubin, f"{kernel.stem}.json": outcome.record})
 
-    index = Index(folder=folder, package=manifest.package, version=manifest.version, kernels=tuple(kernels))
+    files.update({f"{TUNING}/{name}": data for name, data in tuned.items()})
+    tuning = {name: sha256(data) for name, data in tuned.items()}
+    named: dict[str, Any] = {"package": manifest.package, "version": manifest.version}
+    index = Index(folder=folder, kernels=tuple(kernels), tuning=tuning, **named)
     # A shard that was dealt no variant is still needed, to show that none is missing.
     if kernels or not failures:
         if shard is not None:
@@ -100,6 +116,13 @@ def _import_compiler() -> workers.Compile:
     from cubinery_aot.compiler import compile_kernel
 
     return compile_kernel
+
+
+def _import_upstream(variants: list[AnyVariant]) -> None:
+    """quack imports torch, which takes each fork seconds. What a user's kernel imports must be left to its fork."""
+    providers = {variant.provider for variant in variants}
+    if "quack" in providers and "user" not in providers:
+        importlib.import_module("torch")
 
 
 def _import_checker(trials: int) -> workers.Compile:
@@ -122,7 +145,7 @@ def _check_cuda(manifest: Manifest, installed: str) -> None:
         )
 
 
-def _index_entry(variant: Variant, entries: tuple[str, ...], compiled: Compiled) -> IndexEntry:
+def _index_entry(variant: AnyVariant, entries: tuple[str, ...], compiled: Compiled) -> IndexEntry:
     checksum = sha256(compiled.record)
     stem = f"{variant.arch}/{variant.name}-{checksum[:_HASH_DIGITS]}"
     artifact = Artifact.parse(compiled.record, Path(f"{stem}.json"))
@@ -134,4 +157,5 @@ def _index_entry(variant: Variant, entries: tuple[str, ...], compiled: Compiled)
         cubin_bytes=len(compiled.cubin),
         cubin_sha256=artifact.cubin_sha256,
         json_sha256=checksum,
+        signature=artifact.signature if isinstance(variant, UserVariant) else None,
     )

@@ -8,12 +8,13 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cubinery import artifact
 from cubinery.artifact import sha256
-from cubinery.variant import Variant
+from cubinery.user_variant import AnyVariant
+from cubinery_aot.building.imports import Imports
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import PARTIAL, write_atomically
 from cubinery_aot.providers import PROVIDERS, base
@@ -24,6 +25,8 @@ _HARMLESS_SWITCHES = ("CUTE_DSL_LOG_", "CUTE_DSL_CACHE_DIR", "CUTE_DSL_DUMP_DIR"
 _ENTRY = re.compile(r"[0-9a-f]{64}")
 #: A partial file of this age has no writer any more.
 _ABANDONED_SECONDS = 3600
+#: Of an entry. Another layout has other keys.
+_LAYOUT = 1
 
 #: Names and values in each of three parts: `sources`, `toolchain` and `environment`.
 Fingerprint = dict[str, dict[str, str]]
@@ -35,6 +38,8 @@ class Compiled:
 
     record: bytes
     cubin: bytes
+    #: For a user's kernel, what it was made from.
+    imports: Imports = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -79,9 +84,9 @@ def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
     return {"sources": checksums, "toolchain": dict(toolchain), "environment": switches}
 
 
-def key(variant: Variant, fingerprint: str) -> str:
+def key(variant: AnyVariant, fingerprint: str) -> str:
     """`fingerprint` is the `digest` of one."""
-    return digest([variant.keys(), fingerprint])
+    return digest([variant.keys(), fingerprint, _LAYOUT])
 
 
 def get(folder: Path, key: str) -> Compiled | None:
@@ -96,12 +101,14 @@ def get(folder: Path, key: str) -> Compiled | None:
     with suppress(OSError):
         os.utime(_path(folder, key))
     length, _, contents = body.partition(b"\n")
-    return Compiled(contents[: int(length)], contents[int(length) :])
+    imports, _, cubin = contents[int(length) :].partition(b"\n")
+    return Compiled(contents[: int(length)], cubin, json.loads(imports))
 
 
 def put(folder: Path, key: str, compiled: Compiled) -> None:
     # One file for each entry, so builds can share a cache with no lock.
-    body = b"%d\n" % len(compiled.record) + compiled.record + compiled.cubin
+    body = b"%d\n" % len(compiled.record) + compiled.record + json.dumps(compiled.imports).encode() + b"\n"
+    body += compiled.cubin
     try:
         write_atomically(_path(folder, key), _checksum(key, body) + b"\n" + body)
     except BuildError as error:

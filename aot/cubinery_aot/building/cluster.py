@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from distributed import Client, Future, KilledWorker
 
-from cubinery.variant import Variant
+from cubinery.user_variant import AnyVariant
 from cubinery_aot.building import remote
 from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.building.workers import Compile
@@ -22,13 +22,13 @@ _POLL_SECONDS = 1
 _FETCH_SECONDS = 30
 _SAME = "Install this machine's cubinery[build,dask] on the scheduler and on every worker, and restart them."
 
-Outcomes = Generator[tuple[Variant, Compiled | str], None, None]
+Outcomes = Generator[tuple[AnyVariant, Compiled | str], None, None]
 
 
 def compile_all(
     address: str,
     load: Callable[[], Compile],
-    variants: Sequence[Variant],
+    variants: Sequence[AnyVariant],
     fingerprints: Mapping[str, Fingerprint],
     timeout: float,
 ) -> Outcomes:
@@ -62,7 +62,7 @@ def _check(client: Client, fingerprints: Mapping[str, Fingerprint]) -> None:
         raise BuildError("\n".join(["these dask workers differ from this machine:", *refused, _SAME]))
 
 
-def _collect(client: Client, futures: dict[Future, Variant], timeout: float) -> Outcomes:
+def _collect(client: Client, futures: dict[Future, AnyVariant], timeout: float) -> Outcomes:
     finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
     for future in futures:
         future.add_done_callback(finished.put)

@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from cubinery.artifact import INDEX, Index, sha256
+from cubinery.artifact import INDEX, TUNING, Index, sha256
 from cubinery.errors import ArtifactError
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
@@ -50,7 +50,7 @@ def claim(folder: Path) -> None:
 
 def kernel_files(index: Index) -> dict[str, bytes]:
     """The files that an index lists, by their paths in the folder, each checked against its checksum."""
-    files = {}
+    files = {f"{TUNING}/{name}": index.table(name) for name in index.tuning}
     for kernel in index.kernels:
         index.artifact(kernel)
         files[f"{kernel.stem}.json"] = (index.folder / f"{kernel.stem}.json").read_bytes()
@@ -126,6 +126,7 @@ def _written_before(folder: Path) -> set[tuple[str, str]]:
         index = Index.read(folder)
         for kernel in index.kernels:
             written |= {(f"{kernel.stem}.cubin", kernel.cubin_sha256), (f"{kernel.stem}.json", kernel.json_sha256)}
+        written |= {(f"{TUNING}/{name}", checksum) for name, checksum in index.tuning.items()}
         marker = shard_file((folder / INDEX).read_bytes())
         written.add((marker, sha256((folder / marker).read_bytes())))
     return written

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 
 from cubinery.errors import Error
-from cubinery.variant import Variant
+from cubinery.user_variant import AnyVariant
 from cubinery_aot.building import cache, workers
 from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.errors import BuildError
@@ -38,7 +38,7 @@ def _differences(part: str, ours: Mapping[str, str], theirs: Mapping[str, str]) 
 
 
 def compile_one(
-    variant: Variant, load: Callable[[], workers.Compile], expected: Fingerprint, timeout: float
+    variant: AnyVariant, load: Callable[[], workers.Compile], expected: Fingerprint, timeout: float
 ) -> Compiled | str:
     """Raises `BuildError` on a worker that differs.
 

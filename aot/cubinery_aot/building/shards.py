@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from cubinery.artifact import INDEX, Index, IndexEntry
 from cubinery.errors import ArtifactError
-from cubinery.variant import Variant
-from cubinery_aot.building import output
+from cubinery.user_variant import AnyVariant
+from cubinery_aot.building import imports, output
 from cubinery_aot.building.cache import Fingerprint, digest
 from cubinery_aot.errors import BuildError
 from cubinery_aot.manifest import Manifest
@@ -24,7 +24,7 @@ class Shard(NamedTuple):
     number: int
     of: int
 
-    def holds(self, variant: Variant) -> bool:
+    def holds(self, variant: AnyVariant) -> bool:
         # By hash and not by position, so that editing the manifest leaves each shard's cache useful.
         return int(digest(variant.keys()), 16) % self.of == self.number - 1
 
@@ -52,6 +52,8 @@ def marker_file(
     inputs = {"manifest": digest([manifest.package, manifest.version, asked])}
     for part in next(iter(fingerprints.values())):
         inputs[part] = digest({provider: fingerprint[part] for provider, fingerprint in fingerprints.items()})
+    inputs["tuning tables"] = digest(index.tuning)
+    inputs["kernels' modules"] = digest(imports.entry_modules(manifest))
     positions = [position for position, variant in enumerate(manifest.variants) if shard.holds(variant)]
     marker = Marker(number=shard.number, of=shard.of, inputs=inputs, positions=positions)
     return {output.shard_file(index.dump()): json.dumps(asdict(marker)).encode() + b"\n"}
@@ -85,7 +87,7 @@ def merge(folders: Sequence[Path], destination: Path) -> Index:
     if sorted(placed) != list(range(sum(len(index.kernels) for index, _ in shards))):
         raise BuildError("the shards' variants overlap or leave gaps. Build them again with one version of cubinery.")
     first, _ = shards[0]
-    merged = Index(folder=destination, package=first.package, version=first.version, kernels=kernels)
+    merged = replace(first, folder=destination, kernels=kernels)
     output.claim(destination)
     output.publish(merged, files)
     return merged

@@ -14,30 +14,37 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from contextlib import nullcontext
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 from cubinery.artifact import Artifact
-from cubinery.errors import Error
-from cubinery.variant import Variant
+from cubinery.errors import ArtifactError, Error
+from cubinery.user_variant import AnyVariant, UserVariant
+from cubinery_aot.building import imports
 from cubinery_aot.building.cache import Compiled
+from cubinery_aot.errors import BuildError
 
-Compile = Callable[[Variant], tuple[Artifact, bytes]]
+Compile = Callable[[AnyVariant], tuple[Artifact, bytes]]
 
 LOG_TAIL_BYTES = 4000
 _PR_SET_PDEATHSIG = 1
 
 
 def compile_all(
-    compile_kernel: Compile, variants: Iterable[Variant], jobs: int, timeout: float
-) -> Generator[tuple[Variant, Compiled | str], None, None]:
-    """Each variant as it finishes, with its files or with why it failed. Closing the generator ends the workers."""
+    compile_kernel: Compile, variants: Iterable[AnyVariant], jobs: int, timeout: float, folder: Path = Path()
+) -> Generator[tuple[AnyVariant, Compiled | str], None, None]:
+    """Each variant as it finishes, with its files or with why it failed. Closing the generator ends the workers.
+
+    Users' kernels are found in `folder`.
+    """
     waiting = deque(variants)
     running: dict[Any, _Worker] = {}
     try:
         while waiting or running:
             while waiting and len(running) < jobs:
-                worker = _Worker(compile_kernel, waiting.popleft(), timeout)
+                worker = _Worker(compile_kernel, waiting.popleft(), timeout, folder)
                 running[worker.results] = worker
             for ready in wait(list(running)):
                 outcome = running[ready].outcome()
@@ -55,9 +62,9 @@ def die_with_parent() -> None:
 
 
 class _Worker:
-    def __init__(self, compile_kernel: Compile, variant: Variant, timeout: float) -> None:
+    def __init__(self, compile_kernel: Compile, variant: AnyVariant, timeout: float, folder: Path) -> None:
         self.variant = variant
-        self._timeout = timeout
+        self._timeout, self._folder = timeout, folder
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.results, sender = multiprocessing.Pipe(duplex=False)
         # Once only the fork holds the sending end, its death reads as the end of the pipe.
@@ -77,8 +84,14 @@ class _Worker:
             os.dup2(self._log.fileno(), descriptor)
         sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
         try:
-            artifact, cubin = compile_kernel(self.variant)
-            sender.send(Compiled(artifact.dump(), cubin))
+            with imports.tracked(self._folder) if isinstance(self.variant, UserVariant) else nullcontext({}) as used:
+                artifact, cubin = compile_kernel(self.variant)
+            record = artifact.dump()
+            try:
+                Artifact.parse(record, Path(self.variant.name))
+            except ArtifactError as error:
+                raise BuildError(f"the runtime could not launch it: {error.__cause__}") from None
+            sender.send(Compiled(record, cubin, used))
         except Exception as error:
             sender.send(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
 

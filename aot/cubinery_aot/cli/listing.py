@@ -142,5 +142,7 @@ def _traits(argument: Argument) -> str:
         argument.align > 1 and f"align {argument.align}",
         argument.nullable and "nullable",
         argument.zeroed and "zeroed",
+        argument.divisibility > 1 and f"multiple of {argument.divisibility}",
+        argument.value is not None and f"= {argument.value}",
     ]
     return ", ".join(str(trait) for trait in traits if trait)

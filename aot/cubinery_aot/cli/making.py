@@ -110,6 +110,9 @@ def build(
     for variant, reason in report.failures.items():
         click.echo(f"FAILED {variant.name} (from {', '.join(manifest.variants[variant])})", err=True)
         click.echo(textwrap.indent(f"{as_entry(variant)}\n{reason}", "  "), err=True)
+    for kernel in report.kernels:
+        if kernel.resources.spill_bytes:
+            click.echo(f"warning: {kernel.name} spills {kernel.resources.spill_bytes} bytes of registers", err=True)
 
     cached = len(report.kernels) - report.compiled
     if as_json:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from cubinery.variant import Variant
+from cubinery.user_variant import AnyVariant
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -30,6 +30,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def as_entry(variant: Variant) -> str:
+def as_entry(variant: AnyVariant) -> str:
     """The manifest entry that builds exactly this variant."""
     return "{" + ", ".join(f"{key}: {value}" for key, value in variant.entry().items()) + "}"

@@ -16,7 +16,7 @@ from cutlass.cutlass_dsl import CuTeDSL
 from cubinery.artifact import Artifact, Resources, sha256
 from cubinery.plan import Plan
 from cubinery.signature import Signature
-from cubinery.variant import Variant
+from cubinery.user_variant import AnyVariant
 from cubinery_aot.compiler.arguments import Input, describe
 from cubinery_aot.compiler.elf import Cubin, read_fatbin
 from cubinery_aot.compiler.lift import lift
@@ -49,7 +49,7 @@ class Compiled:
         )
 
 
-def compile_kernel(variant: Variant, trials: int = 0) -> tuple[Artifact, bytes]:
+def compile_kernel(variant: AnyVariant, trials: int = 0) -> tuple[Artifact, bytes]:
     """Compile a resolved variant. Symbol names depend on what the process compiled before, so use a fresh one.
 
     With `trials`, the plan must also agree with the compiler's own host code on that many argument sets.

@@ -54,6 +54,8 @@ def describe(metadata: Any, source: KernelSource) -> tuple[Signature, tuple[Inpu
             argument, scalars = _describe(name, binding, fake, symbols)
             if argument.kind == "constant" and parameter.name not in source.passed:
                 continue
+            if argument.kind == "scalar" and name in source.defaults:
+                argument = replace(argument, value=plain_number(source.defaults[name]))
             arguments.append(replace(argument, **source.notes.get(name, {})))
             inputs += scalars
             if (argument.kind == "tensor") != (arguments[-1].kind == "tensor"):

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubinery.variant import Variant
+from cubinery.user_variant import AnyVariant
 from cubinery_aot import package
 from cubinery_aot.manifest import document
 from cubinery_aot.manifest.document import Node
 from cubinery_aot.manifest.entries import read_entries
 from cubinery_aot.manifest.expand import expand
+from cubinery_aot.manifest.user_entries import UserEntry
 from cubinery_aot.manifest.values import KEYS
 
 _TOP_KEYS = ("package", "arch", "cuda", "defaults", "kernels")
@@ -28,7 +29,7 @@ class Manifest:
     #: The major version of the CUDA toolchain that must build it, if it names one.
     cuda: int | None
     #: Each distinct variant, in the file's order, with the entries that ask for it.
-    variants: dict[Variant, tuple[str, ...]]
+    variants: dict[AnyVariant, tuple[str, ...]]
     #: For every entry, the number of combinations dropped for each reason.
     dropped: dict[str, dict[str, int]]
 
@@ -39,10 +40,10 @@ def read(path: str | Path) -> Manifest:
     top = _top_level(document.load(path))
     name, version = _package(top.get("package"))
     cuda = _cuda(top["cuda"]) if "cuda" in top else None
-    askers: dict[Variant, list[str]] = {}
+    askers: dict[AnyVariant, list[str]] = {}
     dropped = {}
     for entry_name, entry in read_entries(top).items():
-        found, reasons = expand(entry_name, entry)
+        found, reasons = entry.expand(entry_name) if isinstance(entry, UserEntry) else expand(entry_name, entry)
         dropped[entry_name] = dict(reasons)
         for variant in found:
             askers.setdefault(variant, []).append(entry_name)

@@ -42,6 +42,7 @@ class Node:
     #: Where each of a mapping's keys stands. Keys that came through `<<` are absent.
     written: dict[str, Place] = field(default_factory=dict)
     size: int = 1
+    quoted: bool = False
 
     def items(self) -> list[Node]:
         """The items of a list; anything else is a list of one."""
@@ -175,7 +176,7 @@ class _Loader(yaml.composer.Composer, yaml.resolver.Resolver):
             return Node(place, items, size=1 + sum(item.size for item in items))
         if "\ufffd" in source.value:
             raise place.error(f"{source.value!r} has bytes that are not UTF-8. Save the file as UTF-8.")
-        return Node(place, None if source.tag.endswith(":null") else source.value)
+        return Node(place, None if source.tag.endswith(":null") else source.value, quoted=bool(source.style))
 
     def _mapping(self, source: yaml.MappingNode, place: Place) -> Node:
         merged: dict[str, Node] = {}

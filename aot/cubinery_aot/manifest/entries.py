@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from math import prod
 
+from cubinery.variant import Variant
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 from cubinery_aot.manifest.exclusions import Exclusions
+from cubinery_aot.manifest.user_entries import UserEntry
 from cubinery_aot.manifest.values import KEYS, Choice, axis
 
 Axes = dict[str, tuple[Choice, ...]]
@@ -31,7 +34,7 @@ class Entry:
         return [{**self.axes, **config} for config in self.configs]
 
 
-def read_entries(top: dict[str, Node]) -> dict[str, Entry]:
+def read_entries(top: dict[str, Node]) -> dict[str, Entry | UserEntry]:
     """The entries under a manifest's `kernels`, in the file's order."""
     kernels = top["kernels"]
     nodes = kernels.mapping("kernels", f"{{linear: {_ENTRY_EXAMPLE}}}")
@@ -39,12 +42,12 @@ def read_entries(top: dict[str, Node]) -> dict[str, Entry]:
     if "defaults" in top and top["defaults"].value is not None:
         base = _override(base, top["defaults"], "defaults")
 
-    entries: dict[str, Entry] = {}
+    entries: dict[str, Entry | UserEntry] = {}
     combinations = 0
     for name in nodes:
         for link, parent in reversed(_lineage(name, nodes, entries).items()):
             place = kernels.key_place(link)
-            entry = _override(base if parent is None else entries[parent], nodes[link], f"entry {link!r}", "extends")
+            entry = _extend(base, None if parent is None else entries[parent], nodes[link], f"entry {link!r}")
             entries[link] = replace(entry, place=place)
             combinations += _count(link, entries[link])
             if combinations > MAX_COMBINATIONS:
@@ -55,7 +58,17 @@ def read_entries(top: dict[str, Node]) -> dict[str, Entry]:
     return {name: entries[name] for name in nodes}
 
 
-def _lineage(name: str, nodes: dict[str, Node], done: dict[str, Entry]) -> dict[str, str | None]:
+def _extend(base: Entry, parent: Entry | UserEntry | None, node: Node, what: str) -> Entry | UserEntry:
+    """Of `defaults`, a user's kernel takes only the architecture."""
+    if parent is None and "entry" in node.mapping(what, _ENTRY_EXAMPLE):
+        archs = tuple(choice.value for choice in base.axes.get("arch", ()))
+        parent = UserEntry(place=node.place, archs=archs or (Variant.arch,))
+    if isinstance(parent, UserEntry):
+        return parent.override(node, what)
+    return _override(parent or base, node, what, "extends")
+
+
+def _lineage(name: str, nodes: dict[str, Node], done: Collection[str]) -> dict[str, str | None]:
     """The entry and its ancestors, as far as they are not done, each with the entry that it extends."""
     lineage: dict[str, str | None] = {}
     while name not in done:
@@ -71,9 +84,11 @@ def _lineage(name: str, nodes: dict[str, Node], done: dict[str, Entry]) -> dict[
     return lineage
 
 
-def _count(name: str, entry: Entry) -> int:
+def _count(name: str, entry: Entry | UserEntry) -> int:
     if not name or not name.isprintable():
         raise entry.place.error(f"{name!r} cannot name an entry. Use printable text, such as linear.")
+    if isinstance(entry, UserEntry):
+        return entry.count()
     products = entry.products()
     for key, example in (("op", "gemm"), ("dtype", "bf16")):
         if not all(key in axes for axes in products):
@@ -111,7 +126,9 @@ def _axes(node: Node, what: str, *other_keys: str) -> Axes:
     given = node.mapping(what, "{tile: 128x128, cluster: 2x1}")
     for key in given:
         if key in ("entry", "params"):
-            raise node.key_place(key).error(f"{key} is for your own kernels, which are not in this release. Use op.")
+            raise node.key_place(key).error(
+                f'{key} is for an entry of your own kernel, such as {{entry: "my_kernels:rmsnorm"}}, and not for {what}.'
+            )
         if key in ("cuda", "package", "defaults", "kernels"):
             raise node.key_place(key).error(f"{key} belongs at the top of the manifest, not in {what}.")
         if key not in KEYS and key not in other_keys:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from cubinery.variant import Variant
-from cubinery_aot.providers import native
+from cubinery_aot.providers import native, user
 from cubinery_aot.providers.base import Provider
 
-PROVIDERS: dict[str, Provider] = {"native": native}
+PROVIDERS: dict[str, Provider] = {"native": native, "user": user}
 
 
 def resolve(variant: Variant) -> list[Variant | str]:

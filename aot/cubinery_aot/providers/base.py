@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from cubinery.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,17 @@ class KernelSource:
     notes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The parameters that a caller passes itself. Where one is or holds `None` or a constant, the signature says so.
     passed: Collection[str] = ()
+    #: What a scalar is when a call leaves it out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Provider(Protocol):
-    def resolve(self, variant: Variant) -> list[Variant | str]:
+    """Its variants are `Variant`s, or for users' kernels `UserVariant`s."""
+
+    def resolve(self, variant: Any) -> list[Any]:
         """Settle the `auto` keys of a variant that `cubinery.rules` accepts, or say why the hardware cannot run it."""
 
-    def source(self, variant: Variant) -> KernelSource:
+    def source(self, variant: Any) -> KernelSource:
         """The kernel of a resolved variant. Imports the DSL."""
 
     def files(self) -> list[Path]:

@@ -32,7 +32,7 @@ def render(indexes: Sequence[Index], benchmarks: Sequence[Results]) -> bytes:
         passed = record.read(index.folder)
         for kernel in index.kernels:
             gpus = passed.get((kernel.cubin_sha256, kernel.json_sha256), [])
-            facets = {"package": index.package, **{key: getattr(kernel.variant, key) for key in _MENUS}}
+            facets = {"package": index.package, **{key: getattr(kernel.variant, key, "none") for key in _MENUS}}
             facets["hardware"] = "passed" if gpus else "not run"
             rows.append({"kernel": kernel, "gpus": gpus, "facets": facets})
     values = {key: sorted({row["facets"][key] for row in rows}) for key in ("package", *_MENUS, "hardware")}

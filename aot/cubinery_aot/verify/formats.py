@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from cubinery.torch import _pack_e2m1, _unpack_e2m1
+from cubinery.torch._quantize import _pack_e2m1, _unpack_e2m1
 
 
 class Format(NamedTuple):

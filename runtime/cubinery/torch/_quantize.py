@@ -1,4 +1,4 @@
-"""Helpers for torch users. `import cubinery` does not import this module."""
+"""Block-scaled formats: the layout of their scales, and a reference quantiser."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from cubinery.errors import ArgumentError
-
-__all__ = ["dequantize", "pack_scales", "quantize"]
 
 
 class _Format(NamedTuple):

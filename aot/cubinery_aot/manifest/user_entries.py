@@ -1,0 +1,113 @@
+"""Entries that build a user's own kernel."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
+
+from cubinery.user_variant import FUNCTION, UserVariant
+from cubinery_aot.manifest.document import Node, Place
+from cubinery_aot.manifest.values import KEYS, axis
+
+#: For each param, its values.
+Params = dict[str, tuple[Any, ...]]
+
+_KEYS = ("entry", "params", "arch", "configs", "exclude", "extends")
+_EXAMPLE = "{width: [4096, 8192]}"
+_INTEGER = re.compile(r"[+-]?[0-9][0-9_]{0,30}(?<!_)")
+_FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserEntry:
+    place: Place
+    archs: tuple[str, ...]
+    function: str = ""
+    params: Params = field(default_factory=dict)
+    configs: tuple[Params, ...] = ({},)
+    exclude: tuple[tuple[Place, Params], ...] = ()
+
+    def count(self) -> int:
+        return len(self.archs) * sum(math.prod(map(len, {**self.params, **it}.values())) for it in self.configs)
+
+    def override(self, node: Node, what: str) -> UserEntry:
+        """This entry, with each key that `node` gives replaced. Params are replaced one by one."""
+        given = node.mapping(what, '{entry: "my_kernels:rmsnorm"}')
+        for key in given:
+            if key in KEYS and key not in _KEYS:
+                raise node.key_place(key).error(f"{key} is for the GEMM operations. Put your kernel's own under params.")
+            if key not in _KEYS:
+                raise node.unknown_key(key, what, _KEYS)
+        changes: dict[str, Any] = {}
+        if "entry" in given:
+            changes["function"] = given["entry"].text("entry", '"my_kernels:rmsnorm"')
+            if not re.fullmatch(FUNCTION, changes["function"]):
+                raise given["entry"].place.error(
+                    f'entry cannot be {changes["function"]!r}. Write "module:function", for module.py beside the manifest.'
+                )
+        if "arch" in given:
+            changes["archs"] = tuple(choice.value for choice in axis("arch", given["arch"]))
+        if "params" in given:
+            own = _params(given["params"], "params")
+            changes["params"] = {**self.params, **own}
+            changes["configs"] = tuple({key: it[key] for key in it if key not in own} for it in self.configs)
+        if "configs" in given:
+            changes["configs"] = tuple(_params(item, "an item of configs") for item in given["configs"].items()) or ({},)
+        if "exclude" in given:
+            items = given["exclude"].items() if given["exclude"].value else []
+            changes["exclude"] = tuple((item.place, _params(item, "an item of exclude")) for item in items)
+        return replace(self, **changes)
+
+    def expand(self, name: str) -> tuple[list[UserVariant], Counter[str]]:
+        """The distinct variants, and the number of combinations that each item of `exclude` dropped."""
+        known = {"arch", *self.params, *(key for config in self.configs for key in config)}
+        for place, item in self.exclude:
+            if unknown := item.keys() - known:
+                raise place.error(f"entry {name!r} has no param {min(unknown)} to exclude by.")
+        variants: dict[UserVariant, None] = {}
+        dropped: Counter[str] = Counter()
+        for arch, config in product(self.archs, self.configs):
+            axes = {**self.params, **config}
+            for values in product(*axes.values()):
+                params = dict(zip(axes, values, strict=True))
+                if line := self._excluding({"arch": arch, **params}):
+                    dropped[f"excluded by line {line}"] += 1
+                else:
+                    variants[UserVariant.create(entry=self.function, params=params, arch=arch)] = None
+        if not variants:
+            raise self.place.error(f"entry {name!r} gives no variant: {'; also, '.join(dropped)}.")
+        return list(variants), dropped
+
+    def _excluding(self, params: dict[str, Any]) -> int | None:
+        matching = (at for at, item in self.exclude if all(key in params and params[key] in item[key] for key in item))
+        return next((place.line for place in matching), None)
+
+
+def _params(node: Node, what: str) -> Params:
+    found = {}
+    for name, values in ({} if node.value is None else node.mapping(what, _EXAMPLE)).items():
+        if not name.isidentifier():
+            raise node.key_place(name).error(f"{name!r} cannot name a param. Use the function's own parameter names.")
+        if not values.items():
+            raise values.place.error(f"{name} is an empty list, which gives no variants. List a value.")
+        found[name] = tuple(_value(name, item) for item in values.items())
+    return found
+
+
+def _value(name: str, node: Node) -> Any:
+    """What is quoted stays text."""
+    if isinstance(node.value, dict):
+        raise node.place.error(f"{name} cannot be a mapping. A param is a number, text, true, false, null or a list.")
+    if isinstance(node.value, list):
+        return [_value(name, item) for item in node.value]
+    if node.value is None or node.quoted:
+        return node.value
+    if _INTEGER.fullmatch(node.value):
+        return int(node.value.replace("_", ""))
+    if _FLOAT.fullmatch(node.value) and math.isfinite(float(node.value)):
+        return float(node.value)
+    return {"true": True, "false": False}.get(node.value.lower(), node.value)

@@ -1,0 +1,91 @@
+"""The provider of users' own kernels: a function, found beside the manifest, gives the kernel and fake arguments."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+from cubinery import user_variant
+from cubinery.user_arguments import members
+from cubinery.user_variant import UserVariant
+from cubinery_aot.errors import BuildError, did_you_mean
+from cubinery_aot.providers.base import KernelSource
+
+#: An integer argument with one of these names gets the number of clusters that the GPU can hold at once.
+RESIDENT_CLUSTERS = ("resident_clusters", "max_active_clusters")
+
+
+def resolve(variant: UserVariant) -> list[UserVariant | str]:
+    return [variant]
+
+
+def files() -> list[Path]:
+    """The user's own are known only once they have been imported: see `building.imports`."""
+    return [Path(user_variant.__file__)]
+
+
+def source(variant: UserVariant) -> KernelSource:
+    import cutlass
+
+    function, given = _call(variant)
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(**given) if isinstance(given, Mapping) else signature.bind(*given)
+    except TypeError as error:
+        raise BuildError(f"the fake arguments of {variant.function} do not suit {signature}: {error}") from None
+    bound.apply_defaults()
+    notes: dict[str, dict[str, Any]] = {}
+    for parameter, value in bound.arguments.items():
+        for name, leaf in _leaves(parameter, value):
+            if name.rpartition(".")[2] in RESIDENT_CLUSTERS and leaf is not None:
+                if not isinstance(leaf, cutlass.Int32) or "Constexpr" in str(signature.parameters[parameter].annotation):
+                    raise BuildError(
+                        f"{name} would be compiled in, but it differs between GPUs. Make it a cutlass.Int32, "
+                        "if need be in a @cute.jit function around the kernel."
+                    )
+                notes[name] = {"kind": "resident_clusters"}
+    defaults = {name: it.default for name, it in signature.parameters.items() if type(it.default) in (bool, int, float)}
+    passed = [name for name, value in bound.arguments.items() if _is_plain(value)]
+    return KernelSource(function, bound.arguments, notes, passed, defaults)
+
+
+def _call(variant: UserVariant) -> tuple[Any, Any]:
+    module_name, _, name = variant.function.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+        if not hasattr(module, name):
+            raise BuildError(f"the module {module_name} has no {name}.{did_you_mean(name, dir(module))}")
+        returned = getattr(module, name)(**variant.params)
+    except BuildError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise BuildError(f"there is no module {module_name}, beside the manifest or installed.") from None
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        places = traceback.format_list([frame for frame in frames if "importlib" not in frame.filename][-4:])
+        raise BuildError(f"{variant.function} raised {type(error).__name__}: {error}\n{''.join(places)}") from None
+    is_pair = isinstance(returned, tuple) and len(returned) == 2
+    if not (is_pair and callable(returned[0]) and isinstance(returned[1], (tuple, list, Mapping))):
+        raise BuildError(
+            f"{variant.function} returned {returned!r:.80}. It must return a @cute.jit callable and its fake "
+            "arguments, as in `return kernel, (x, out, stream)`."
+        )
+    return returned
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    inner = members(value) if isinstance(value, (tuple, list)) or is_dataclass(value) else None
+    if inner is None:
+        yield name, value
+    for key, member in (inner or {}).items():
+        yield from _leaves(f"{name}.{key}", member)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a caller could pass such a value without the DSL. Any other constant is not the caller's concern."""
+    return value is None or isinstance(value, (int, float, tuple, list)) or is_dataclass(value)

@@ -1,0 +1,119 @@
+"""What identifies a call's shape. This runs on every call, so it is code generated for each pattern of types."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from cubinery import arrays
+
+#: From values, options and the stream: a key that is equal for calls which need the same checks and kernel, and the
+#: addresses and numbers.
+Summariser = Callable[[tuple, Any, "int | None"], tuple[tuple, list[Any]]]
+
+#: For each kind of value, what is read first, what the key holds and what is passed on. The key has an address's low
+#: bits, so that a call which finds its key is aligned as the checked one was.
+_KINDS = {
+    "torch": (
+        "p{0} = v{0}.data_ptr()",
+        "v{0}.shape, v{0}.stride(), v{0}.dtype, v{0}.get_device(), v{0}.requires_grad, p{0} & 127 if p{0} else None",
+        "p{0}",
+    ),
+    "array": (
+        "d{0} = describe(names[{0}], v{0}, owner_stream(values) if stream is None else stream)",
+        "d{0}[:-1], d{0}.address & 127 if d{0}.address else None",
+        "d{0}.address",
+    ),
+    "number": ("", "v{0} == 0", "v{0}"),
+    "other number": ("", "number(v{0}) == 0", "number(v{0})"),
+}
+
+
+class Traced(Exception):
+    """The call has a tensor with no memory, which only torch's dispatcher can take."""
+
+
+def number(value: Any) -> int | float | None:
+    """Also from NumPy's scalars."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+def is_array(value: Any) -> bool:
+    return value is not None and not isinstance(value, numbers.Real)
+
+
+def owner_stream(values: tuple) -> int:
+    """The current stream of the library that made the first array."""
+    return arrays.owner_stream(next(filter(is_array, values), None))
+
+
+class Summaries:
+    """For calls with one list of names. `summarise` is that of the latest call's types, which are seldom new."""
+
+    __slots__ = ("_for_types", "_names", "summarise")
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._for_types = lru_cache(maxsize=256)(self._generate)
+        self.summarise: Summariser = self._switch
+
+    def _switch(self, values: tuple, options: Any, stream: int | None) -> tuple[tuple, list[Any]]:
+        self.summarise = summarise = self._for_types(tuple(map(type, values)))
+        return summarise(values, options, stream)
+
+    def _generate(self, types: tuple[type, ...]) -> Summariser:
+        kinds = tuple(map(_kind, types))
+        names = {f"t{i}": kind for i, kind in enumerate(types)}
+        scope: dict[str, Any] = {**names, "names": self._names, "pattern": object(), "switch": self._switch}
+        scope.update(describe=arrays.describe, number=number, owner_stream=owner_stream)
+        exec(_code(kinds), scope)
+        return scope["summarise"]
+
+
+def _kind(kind: type) -> str | None:
+    torch = sys.modules.get("torch")
+    if kind is type(None):
+        return None
+    if torch is not None and issubclass(kind, torch.Tensor):
+        subclasses = torch._subclasses
+        if issubclass(kind, (subclasses.FakeTensor, subclasses.functional_tensor.FunctionalTensor)):
+            raise Traced
+        return "torch"
+    return "number" if kind in (int, float) else "other number" if issubclass(kind, numbers.Real) else "array"
+
+
+@cache
+def _code(kinds: tuple[str | None, ...]) -> Any:
+    guards = (f"type(v{i}) is not t{i}" if kind else f"v{i} is not None" for i, kind in enumerate(kinds))
+    reads, keys, passed = ([_KINDS[kind][part].format(i) for i, kind in enumerate(kinds) if kind] for part in range(3))
+    lines = [
+        "def summarise(values, options, stream):",
+        f"[{', '.join(f'v{i}' for i in range(len(kinds)))}] = values",
+        f"if {' or '.join(guards) or 'False'}: return switch(values, options, stream)",
+        *filter(None, reads),
+        f"return (pattern, options, {', '.join(keys)}), [{', '.join(passed)}]",
+    ]
+    return compile("\n    ".join(lines), "<summary>", "exec")
+
+
+def without_rows(key: tuple, values: tuple, positions: Sequence[int]) -> tuple[tuple, int] | None:
+    """The key without the first extent of the torch tensors at these positions, and that extent, if they share it."""
+    rest, rows, at = list(key), set(), 2
+    for position, value in enumerate(values):
+        if value is None:
+            continue
+        if type(key[at]) is bool:
+            at += 1
+        elif type(key[at]) is tuple:
+            return None
+        else:
+            if position in positions:
+                rows.add(key[at][0] if key[at] else 0)
+                rest[at] = tuple(key[at])[1:]
+            at += 6
+    return (tuple(rest), rows.pop()) if len(rows) == 1 else None

@@ -1,0 +1,6 @@
+"""Modules and helpers for torch users. Importing this registers the operators `torch.ops.cubinery`."""
+
+from cubinery.torch._modules import GatedMLP, Linear, convert
+from cubinery.torch._quantize import dequantize, pack_scales, quantize
+
+__all__ = ["GatedMLP", "Linear", "convert", "dequantize", "pack_scales", "quantize"]

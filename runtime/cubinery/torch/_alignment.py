@@ -1,0 +1,39 @@
+"""The padded copies that the modules make of operands which the kernels cannot take as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cubinery.errors import ArgumentError
+from cubinery.operations import Form
+from cubinery.views import ALIGNMENT
+
+_OPERANDS = ("a", "b", "b_up", "c")
+
+
+def forgivingly(call: Callable[[tuple], Any], form: Form, values: tuple) -> Any:
+    """`call(values)`; if that is refused, again with copies of the operands that need them."""
+    try:
+        return call(values)
+    except ArgumentError:
+        pairs = zip(form.values, values, strict=True)
+        copies = tuple(_aligned(value) if name in _OPERANDS and value is not None else value for name, value in pairs)
+        if all(copy is value for copy, value in zip(copies, values, strict=True)):
+            raise
+    return call(copies)
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """A matrix keeps its contiguous dimension, so that the same kernels serve it."""
+    if x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1:
+        transposed = x.mT
+        aligned = _aligned(transposed)
+        return x if aligned is transposed else aligned.mT
+    unit = ALIGNMENT // x.element_size()
+    fits = x.dim() in (1, 2) and x.stride(-1) == 1 and all(step % unit == 0 for step in x.stride()[:-1])
+    if x.dim() == 0 or (fits and x.storage_offset() % unit == 0):
+        return x
+    return x.new_empty(*x.shape[:-1], -(-x.shape[-1] // unit) * unit)[..., : x.shape[-1]].copy_(x)

@@ -1,0 +1,100 @@
+"""The forward and backward GEMMs of the modules. They need the layouts `kkn`, `knn` and `mnn`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from cubinery import library
+from cubinery.operations import Form, Operations
+from cubinery.torch import _operators
+from cubinery.torch._alignment import forgivingly
+
+_aten = torch.ops.aten
+
+#: For each gate: the function of g, and from an incoming gradient and g, the gradient of g.
+GATES = {
+    "swiglu": (F.silu, _aten.silu_backward),
+    "geglu": (partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
+    "reglu": (F.relu, lambda grad, g: grad * (g > 0)),
+    "glu": (torch.sigmoid, lambda grad, g: _aten.sigmoid_backward(grad, g.sigmoid())),
+}
+
+
+class Forgiving(Operations):
+    """A library's operations, by its name. They copy an operand that is misaligned."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or type(values[0]) is not Tensor:
+            return _operators.call(self._name, form, values, options, stream, realign=True)
+        dispatch = (library.named(self._name) if self._name else library.DEFAULT)._dispatch
+        return forgivingly(lambda values: dispatch(form, values, options, stream), form, values)
+
+
+def rows(x: Tensor) -> Tensor:
+    """As a matrix that is contiguous in its last dimension."""
+    return dense(x.reshape(-1, x.shape[-1]))
+
+
+def dense(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+class LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
+        ctx.name = name
+        ctx.save_for_backward(x, weight)
+        return Forgiving(name).gemm(x, weight, rowvec_bias=bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), gemm, grad = ctx.saved_tensors, Forgiving(ctx.name).gemm, rows(grad)
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        return (
+            gemm(grad, weight.mT).reshape(x.shape) if wants_x else None,
+            gemm(grad.mT, rows(x).mT) if wants_weight else None,
+            grad.sum(0) if wants_bias else None,
+            None,
+        )
+
+
+class GateFunction(torch.autograd.Function):
+    """`bias` holds the gate's and then the up's."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str
+    ) -> Tensor:
+        width = 2 * gate.shape[0]
+        preact = x.new_empty((*x.shape[:-1], (width + 7) // 8 * 8))[..., :width]
+        out = Forgiving(name).gemm_gated(x, (gate, up), activation=activation, rowvec_bias=bias, preact_out=preact)
+        ctx.activation, ctx.name = activation, name
+        ctx.save_for_backward(x, gate, up, preact)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, gate, up, preact), gemm, grad = ctx.saved_tensors, Forgiving(ctx.name).gemm, rows(grad)
+        wants_x, wants_gate, wants_up, wants_bias, _, _ = ctx.needs_input_grad
+        function, backward = GATES[ctx.activation]
+        g, u = rows(preact).chunk(2, -1)
+        of_g, of_u = dense(backward(grad * u, g)), dense(grad * function(g))
+        return (
+            (gemm(of_g, gate.mT) + gemm(of_u, up.mT)).reshape(x.shape) if wants_x else None,
+            gemm(of_g.mT, rows(x).mT) if wants_gate else None,
+            gemm(of_u.mT, rows(x).mT) if wants_up else None,
+            torch.cat((of_g.sum(0), of_u.sum(0))) if wants_bias else None,
+            None,
+            None,
+        )

@@ -1,0 +1,55 @@
+"""Compile-only mode, in which calls are checked and listed, and nothing is launched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from cubinery.config import Config
+from cubinery.problem import Problem
+from cubinery.variant import Variant
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedCall:
+    """One call under `compile_only`. With a ragged call, `l` counts the groups and `m` or `k` is their total."""
+
+    op: str
+    l: int
+    m: int
+    n: int
+    k: int
+    config: Config
+    _problem: Problem = field(repr=False, compare=False)
+
+    @property
+    def entry(self) -> dict[str, str]:
+        """The keys of a manifest entry that serves the call."""
+        return Variant.create(**{**self._problem.requests[0].keys(), **self.config.tiling()}).entry()
+
+
+#: The list of each `compile_only` that is open, by its identity.
+recordings: dict[int, list[RecordedCall]] = {}
+
+
+@contextmanager
+def compile_only() -> Iterator[list[RecordedCall]]:
+    """Calls on meta or fake tensors are checked, listed and given results of the right shape. Nothing is launched.
+
+    It needs torch, and no GPU or artifacts. It holds for every thread, since autograd has threads of its own.
+    """
+    calls: list[RecordedCall] = []
+    recordings[id(calls)] = calls
+    try:
+        yield calls
+    finally:
+        del recordings[id(calls)]
+
+
+def record(problem: Problem) -> None:
+    if not problem.empty:
+        sizes = {name: getattr(problem, name) for name in "lmnk"}
+        call = RecordedCall(op=problem.op, **sizes, config=problem.config, _problem=problem)
+        for calls in list(recordings.values()):
+            calls.append(call)
