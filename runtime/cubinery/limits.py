@@ -26,6 +26,9 @@ def refusal(variant: Variant, m: int, n: int, k: int, weight_pair: bool) -> str 
     for axis, multiple in multiples(variant).items():
         if (size := {"m": m, "n": n, "k": k}[axis]) % multiple:
             return f"{axis} is {size}, and this {variant.provider} kernel needs a multiple of {multiple}; pad it"
+    least = 129 if variant.dtype == "e2m1" and variant.tile and variant.tile[1] == 256 else 1
+    if variant.provider == "cudnn" and k < least:
+        return f"k is {k}, and this cudnn kernel needs at least {least}"
     if weight_pair and not takes_weight_pair(variant):
         return f"b is a pair, and a {variant.provider} kernel needs one tensor: join the gate and up weights once"
     return None

@@ -139,6 +139,15 @@ class Variant:
         return self.ragged.endswith("+gather")
 
     @property
+    def block_tile(self) -> tuple[int, int]:
+        """One block's rows and columns. On Blackwell, a pair of blocks can share a tile along its MMA's rows."""
+        assert self.tile and self.cluster
+        sides, axis = list(self.tile[:2]), int(bool(self.swap_ab))
+        if self.provider == "quack" and self.arch != "sm_90a" and self.cluster[axis] % 2 == 0 and sides[axis] >= 128:
+            sides[axis] //= 2
+        return sides[0], sides[1]
+
+    @property
     def name(self) -> str:
         """A readable name that is safe in a path. Variants that differ only in minor keys can share it."""
         inputs = self.dtype if self.b_dtype == self.dtype else f"{self.dtype}x{self.b_dtype}"
@@ -158,6 +167,7 @@ class Variant:
             self.swap_ab and "swap",
             (self.split_k or 1) > 1 and f"split{self.split_k}",
             self.scheduler != "static" and self.scheduler,
+            self.provider != "native" and self.provider,
         ]
         return "-".join(str(part) for part in parts if part)
 

@@ -50,7 +50,9 @@ def tracked(folder: Path) -> Iterator[Imports]:
 def entry_modules(manifest: Manifest) -> dict[str, str | None]:
     """The checksums of the modules that a manifest names, which are known without compiling."""
     finder = Finder(manifest.path.absolute().parent)
-    modules = {it.function.partition(":")[0].replace(".", "/") for it in manifest.variants if isinstance(it, UserVariant)}
+    modules = {
+        it.function.partition(":")[0].replace(".", "/") for it in manifest.variants if isinstance(it, UserVariant)
+    }
     return {name: finder.checksum(f"{name}.py") or finder.checksum(f"{name}/__init__.py") for name in modules}
 
 

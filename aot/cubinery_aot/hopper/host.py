@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cubinery.variant import BITS, Variant
-from cubinery_aot.hopper import kernel, ptx, widen
-from cubinery_aot.hopper.arguments import WIDENED_PADDING, Arguments
+from cubinery_aot.hopper import kernel, partials, ptx, widen
 from cubinery_aot.hopper.control import ceil_div, least, select, when
 from cubinery_aot.hopper.geometry import Geometry, Piece
 from cubinery_aot.hopper.matrix import TensorMap, View, unit_bytes
 from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector
 from cubinery_aot.hopper.scheduler import cluster_tiles
+from cubinery_aot.providers.arguments import GemmArguments
 from cubinery_aot.providers.base import KernelSource
+
+#: A widened operand is padded to multiples of this in both dimensions.
+WIDENED_PADDING = 64
 
 
 def source(variant: Variant) -> KernelSource:
     geometry = Geometry(variant)
-    arguments = Arguments(geometry)
+    arguments = GemmArguments(variant)
+    if variant.op == "gemm_amax":
+        for name, rows in [("widened_a", "m"), ("widened_b", "n")][: 1 if geometry.widens else 2]:
+            factors = (("l", 1), (rows, WIDENED_PADDING), ("k", WIDENED_PADDING * BITS[variant.dtype] // 8))
+            arguments.scratch(name, BFloat16, 128, unit=2 * WIDENED_PADDING**2, factors=factors)
+    if variant.scheduler == "dynamic":
+        arguments.scratch("tile_counter", Int32, unit=4, zeroed=True)
 
     # fmt: off
     @cute.jit(preprocess=False)
@@ -33,8 +41,7 @@ def source(variant: Variant) -> KernelSource:
         _Host(geometry, {name: value for name, value in locals().items() if value is not None}).launch()
     # fmt: on
 
-    values = {name: arguments.values.get(name) for name in inspect.signature(gemm).parameters}
-    return KernelSource(gemm, values, arguments.notes)
+    return arguments.source(gemm)
 
 
 def _view(tensor: cute.Tensor) -> View:
@@ -87,7 +94,7 @@ class _Host:
         options = {"cluster": cluster, "smem": g.shared_bytes, "min_blocks_per_mp": 1}
         self._launch(gemm(parameters), clusters * g.cluster_size, g.threads, **options)
         if v.op == "gemm_sq_reduce":
-            self._sum_partials()
+            partials.add_up(v, self.arguments, self.n, self.batches)
 
     def _parameters(self) -> Parameters:
         g, v, arguments = self.g, self.v, self.arguments
@@ -165,20 +172,3 @@ class _Host:
         blocks = ceil_div(inner, widen.BLOCK_ELEMENTS) * ceil_div(source.outer, widen.BLOCK_LINES) * source.batches
         with when(self.k > 0):
             self._launch(widen_matrix(source, self._address(f"sf{name}"), target), blocks, widen.THREADS)
-
-    def _sum_partials(self) -> None:
-        g, offsets = self.g, None
-        rows = Int64(self.m) * Int64(self.views["out"].batches)
-        if self.v.ragged_axis:
-            offsets = (self._address("cu_seqlens"), self._address("cu_seqlens") + Int64(self.batches) * 4)
-
-        @cute.kernel(preprocess=False)
-        def sum_partials(partials: Int64, sums: Int64, rows: Int64, cols: Int32, offsets: tuple | None) -> None:
-            kernel.sum_partials(g, partials, sums, rows, cols, offsets)
-
-        sums = self._address("sum_sq")
-        with when(sums != 0):
-            blocks = Int32((rows + kernel.SUM_THREADS - 1) // kernel.SUM_THREADS)
-            self._launch(
-                sum_partials(self._address("partials"), sums, rows, self.n, offsets), blocks, kernel.SUM_THREADS
-            )

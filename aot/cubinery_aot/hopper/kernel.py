@@ -15,11 +15,11 @@ owes it has come: a relaxed cluster barrier would let it leave with one in fligh
 
 from __future__ import annotations
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import cute
 
 from cubinery_aot.hopper import loads, ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, either, fold, select, when
+from cubinery_aot.hopper.control import either, select, when
 from cubinery_aot.hopper.epilogue import Epilogue
 from cubinery_aot.hopper.gather import Gatherer
 from cubinery_aot.hopper.geometry import Geometry
@@ -30,7 +30,6 @@ from cubinery_aot.hopper.scheduler import Queue, schedule
 from cubinery_aot.hopper.split import Exchange
 
 _TURN_BARRIER = 4
-SUM_THREADS = 128
 
 
 def gemm(g: Geometry, parameters: Parameters) -> None:
@@ -117,23 +116,3 @@ def _consume(ctx: Context) -> None:
     if exchange:
         with when(~exchange.owns):
             exchange.wait_until_taken()
-
-
-def sum_partials(g: Geometry, partials: Int64, sums: Int64, rows: Int64, cols: Int32, offsets: tuple | None) -> None:
-    """The second launch of `gemm_sq_reduce`. With ragged m, `offsets` are the addresses of the first and the last."""
-    row = Int64(cute.arch.block_idx()[0]) * SUM_THREADS + Int64(cute.arch.thread_idx()[0])
-    ptx.wait_for_earlier_kernels()
-    ptx.let_next_kernel_start()
-    exists = row < rows
-    if offsets:
-        start, end = (Int64(ptx.load_global(address, 32, True, 0)) for address in offsets)
-        exists &= (row >= start) & (row < end)
-    tiles = ceil_div(cols, g.cols)
-
-    def add_eight(first: Int32, total: list[Float32]) -> list[Float32]:
-        address = partials + 4 * (row * Int64(tiles) + Int64(first))
-        found = [ptx.load_global(address + 4 * i, 32, first + i < tiles, 0) for i in range(8)]
-        return [sum(map(ptx.as_float, found), total[0])]
-
-    with when(exists):
-        ptx.store("global", sums + 4 * row, *fold(0, tiles, [Float32(0)], add_eight, step=8))

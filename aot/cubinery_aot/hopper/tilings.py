@@ -4,42 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from cubinery.variant import FP8, Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
+from cubinery_aot.providers.base import Tiling, settle_auto
 
 
-def _tiling(m: int, n: int, cluster: tuple[int, int] = (1, 1), pingpong: bool = False, swap_ab: bool = False) -> dict:
-    return {"tile": (m, n), "cluster": cluster, "pingpong": pingpong, "swap_ab": swap_ab}
-
-
-def _auto_set(v: Variant) -> list[dict]:
+def _auto_set(v: Variant) -> list[Tiling]:
     """From the largest problems to the smallest."""
-    decode = [_tiling(16, 64, swap_ab=True), _tiling(64, 64)]
+    decode = [Tiling((16, 64), swap_ab=True), Tiling((64, 64))]
     if v.op == "gemm_amax":
-        return [_tiling(128, 256, (2, 1)), _tiling(64, 128, swap_ab=True), _tiling(16, 64, swap_ab=True)]
+        return [Tiling((128, 256), (2, 1)), Tiling((64, 128), swap_ab=True), Tiling((16, 64), swap_ab=True)]
     if v.ragged_axis:
         cluster = (1, 1) if v.gathers else (1, 2)
-        return [_tiling(128, 256), _tiling(128, 128, cluster, pingpong=True), _tiling(64, 128, pingpong=True)]
+        return [Tiling((128, 256)), Tiling((128, 128), cluster, pingpong=True), Tiling((64, 128), pingpong=True)]
     if v.dtype in FP8 and v.accumulate == "exact":
-        return [_tiling(256, 128, (1, 2)), _tiling(128, 128), *decode]
-    return [_tiling(128, 256, (2, 1)), _tiling(128, 192, (2, 1), pingpong=True), _tiling(128, 128), *decode]
+        return [Tiling((256, 128), (1, 2)), Tiling((128, 128)), *decode]
+    return [Tiling((128, 256), (2, 1)), Tiling((128, 192), (2, 1), pingpong=True), Tiling((128, 128)), *decode]
 
 
 def resolve(variant: Variant) -> list[Variant | str]:
     if variant.arch != "sm_90a":
         return [f"the native provider's kernels are for sm_90a, not {variant.arch}"]
-    if variant.tile:
-        return [_settle(variant)]
-    listed = variant.keys()
-    results = [_settle(replace(variant, **{**tiling, **_overlap(listed, tiling)})) for tiling in _auto_set(variant)]
-    # The user did not ask for any one of these, so it is news only if none can run.
-    return list(dict.fromkeys(result for result in results if isinstance(result, Variant))) or results[:1]
-
-
-def _overlap(listed: dict[str, Any], tiling: dict) -> dict[str, Any]:
-    return {key: listed[key] for key in tiling if key in listed}
+    return settle_auto(variant, _auto_set(variant), _settle)
 
 
 def _can_swap(v: Variant) -> bool:

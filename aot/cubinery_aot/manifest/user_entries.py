@@ -39,7 +39,9 @@ class UserEntry:
         given = node.mapping(what, '{entry: "my_kernels:rmsnorm"}')
         for key in given:
             if key in KEYS and key not in _KEYS:
-                raise node.key_place(key).error(f"{key} is for the GEMM operations. Put your kernel's own under params.")
+                raise node.key_place(key).error(
+                    f"{key} is for the GEMM operations. Put your kernel's own under params."
+                )
             if key not in _KEYS:
                 raise node.unknown_key(key, what, _KEYS)
         changes: dict[str, Any] = {}
@@ -56,7 +58,9 @@ class UserEntry:
             changes["params"] = {**self.params, **own}
             changes["configs"] = tuple({key: it[key] for key in it if key not in own} for it in self.configs)
         if "configs" in given:
-            changes["configs"] = tuple(_params(item, "an item of configs") for item in given["configs"].items()) or ({},)
+            changes["configs"] = tuple(_params(item, "an item of configs") for item in given["configs"].items()) or (
+                {},
+            )
         if "exclude" in given:
             items = given["exclude"].items() if given["exclude"].value else []
             changes["exclude"] = tuple((item.place, _params(item, "an item of exclude")) for item in items)

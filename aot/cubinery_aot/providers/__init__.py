@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from cubinery.variant import Variant
-from cubinery_aot.providers import native, user
+from cubinery_aot.providers import cudnn, native, quack, user
 from cubinery_aot.providers.base import Provider
 
-PROVIDERS: dict[str, Provider] = {"native": native, "user": user}
+PROVIDERS: dict[str, Provider] = {"native": native, "quack": quack, "cudnn": cudnn, "user": user}
 
 
 def resolve(variant: Variant) -> list[Variant | str]:
     """Settle a variant's `auto` keys: each result is a variant to build, or the reason why one is dropped."""
-    provider = PROVIDERS.get(variant.provider)
-    if provider is None:
-        return [f"this release has no {variant.provider} provider; it builds its own kernels, for sm_90a"]
-    return provider.resolve(variant)
+    return PROVIDERS[variant.provider].resolve(variant)

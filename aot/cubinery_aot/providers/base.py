@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from cubinery.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,28 @@ class KernelSource:
     passed: Collection[str] = ()
     #: What a scalar is when a call leaves it out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Tiling(NamedTuple):
+    """One of the tilings that `tile: auto` stands for."""
+
+    tile: tuple[int, ...]
+    cluster: tuple[int, int] = (1, 1)
+    pingpong: bool = False
+    swap_ab: bool = False
+    split_k: int = 1
+
+
+def settle_auto(
+    variant: Variant, auto: Sequence[Tiling], settle: Callable[[Variant], Variant | str]
+) -> list[Variant | str]:
+    """`settle` gives the keys beside a tile their values, or the reason why it cannot. Keys that are listed stay."""
+    if variant.tile:
+        return [settle(variant)]
+    listed = variant.keys()
+    results = [settle(Variant(**{**tiling._asdict(), **listed})) for tiling in auto]
+    # The user did not ask for any one of these, so it is news only if none can run.
+    return list(dict.fromkeys(result for result in results if isinstance(result, Variant))) or results[:1]
 
 
 class Provider(Protocol):

@@ -22,4 +22,4 @@ def source(variant: Variant) -> KernelSource:
 def files() -> list[Path]:
     # The choice of tiles is already in the variant, so editing it alone recompiles nothing.
     kernels = [path for path in Path(hopper.__file__).parent.glob("*.py") if path != Path(tilings.__file__)]
-    return sorted([*kernels, Path(variant_module.__file__)])
+    return sorted([*kernels, Path(__file__).with_name("arguments.py"), Path(variant_module.__file__)])

@@ -43,7 +43,9 @@ def source(variant: UserVariant) -> KernelSource:
     for parameter, value in bound.arguments.items():
         for name, leaf in _leaves(parameter, value):
             if name.rpartition(".")[2] in RESIDENT_CLUSTERS and leaf is not None:
-                if not isinstance(leaf, cutlass.Int32) or "Constexpr" in str(signature.parameters[parameter].annotation):
+                if not isinstance(leaf, cutlass.Int32) or "Constexpr" in str(
+                    signature.parameters[parameter].annotation
+                ):
                     raise BuildError(
                         f"{name} would be compiled in, but it differs between GPUs. Make it a cutlass.Int32, "
                         "if need be in a @cute.jit function around the kernel."

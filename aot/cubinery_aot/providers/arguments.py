@@ -1,0 +1,115 @@
+"""The fake arguments of a GEMM's host function, as docs/architecture.md lists them. Importing this imports the DSL."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import cutlass
+from cutlass import cute
+from cutlass.cute import runtime
+
+from cubinery import limits
+from cubinery.variant import BITS, VECTORS, Variant
+from cubinery_aot.providers.base import KernelSource
+
+#: The type of one stored unit: e2m1 comes two to a byte.
+STORED = {
+    "fp32": cutlass.Float32,
+    "bf16": cutlass.BFloat16,
+    "fp16": cutlass.Float16,
+    "e4m3": cutlass.Float8E4M3FN,
+    "e5m2": cutlass.Float8E5M2,
+    "e2m1": cutlass.Uint8,
+}
+
+
+class GemmArguments:
+    """What every provider takes. Each adds its own scratch."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant = variant
+        self._values: dict[str, Any] = {}
+        self._notes: dict[str, dict[str, Any]] = {}
+        self._symbols: dict[str, Any] = {}
+        self._matrices(variant)
+        self._extras(variant)
+
+    def scratch(self, name: str, element: Any, align: int = 4, **notes: Any) -> None:
+        self._pointer(name, element, align, kind="scratch", **notes)
+
+    def source(self, function: Callable[..., None]) -> KernelSource:
+        """`function` names its parameters after the arguments, and gets `None` for those that the variant lacks."""
+        values = {name: self._values.get(name) for name in inspect.signature(function).parameters}
+        return KernelSource(function, values, {name: notes for name, notes in self._notes.items() if name in values})
+
+    def _add(self, name: str, value: Any, **notes: Any) -> None:
+        self._values[name] = value
+        self._notes[name] = notes
+
+    def _symbol(self, name: str) -> Any:
+        if name not in self._symbols:
+            multiple = limits.multiples(self._variant).get(name, 1)
+            packed = name == "k" and self._variant.dtype == "e2m1"
+            self._symbols[name] = cute.sym_int(symbol=name, divisibility=max(1, multiple // (1 + packed)))
+        return self._symbols[name]
+
+    def _shape(self, names: tuple[str | int, ...]) -> tuple:
+        return tuple(self._symbol(name) if isinstance(name, str) else name for name in names)
+
+    def _matrix(self, name: str, dtype: str, shape: tuple[str | int, ...], last_contiguous: bool, **notes: Any) -> None:
+        batch, line = (cute.sym_int64(divisibility=128 // max(8, BITS[dtype])) for _ in range(2))
+        stride = (batch, line, 1) if last_contiguous else (batch, 1, line)
+        self._add(name, runtime.make_fake_tensor(STORED[dtype], self._shape(shape), stride, assumed_align=16), **notes)
+
+    def _pointer(self, name: str, element: Any, align: int = 4, **notes: Any) -> None:
+        self._add(name, runtime.nullptr(element, cutlass.AddressSpace.gmem, align), **notes)
+
+    def _scalar(self, name: str, kind: Any) -> None:
+        self._add(name, kind(0))
+        self._pointer(f"{name}_ptr", kind, nullable=True)
+
+    def _matrices(self, v: Variant) -> None:
+        by_m, by_k, concat = v.ragged_axis == "m", v.ragged_axis == "k", v.gate_layout == "concat"
+        a_shape = ("a_rows" if by_m and v.gathers else "m", "a_cols" if by_k and v.gathers else "k")
+        self._matrix("a", v.dtype, (1 if v.ragged_axis else "l", *a_shape), v.layout[0] == "k")
+        for name in ("b", "b_up") if concat else ("b",):
+            self._matrix(name, v.b_dtype, (1 if by_k else "l", "out_cols" if concat else "n", "k"), v.layout[1] == "k")
+        batches = 1 if by_m else "l"
+        halved = v.op == "gemm_gated" or v.out_dtype == "e2m1"
+        self._matrix("out", v.out_dtype, (batches, "m", "out_cols" if halved else "n"), v.layout[2] == "n")
+        for term in v.epilogue:
+            dtype = getattr(v, f"{term}_dtype", None)
+            if term in ("c", "preact"):
+                self._matrix(term, dtype, (batches, "m", "n"), getattr(v, f"{term}_major") == "n", nullable=True)
+            elif term in VECTORS:
+                extents = self._shape(("l", "n") if term.startswith("rowvec") else (batches, "m"))
+                strides = (cute.sym_int64(), cute.sym_int64())
+                vector = runtime.make_fake_tensor(STORED[dtype], extents, strides, assumed_align=BITS[dtype] // 8)
+                self._add(term, vector, nullable=True)
+
+    def _extras(self, v: Variant) -> None:
+        assert v.tile
+        if v.op == "gemm_amax":
+            self._pointer("sfa", cutlass.Uint8, 16)
+            self._pointer("sfb", cutlass.Uint8, 16)
+            self._pointer("amax", cutlass.Float32, zeroed=True)
+        else:
+            self._scalar("alpha", cutlass.Float32)
+        if "c" in v.epilogue:
+            self._scalar("beta", cutlass.Float32)
+        if "stochastic" in v.epilogue:
+            self._scalar("sr_seed", cutlass.Uint32)
+        if v.ragged_axis:
+            self._pointer("cu_seqlens", cutlass.Int32)
+        if v.gathers:
+            self._pointer("a_idx", cutlass.Int32)
+        self._pointer("batch_idx_permute", cutlass.Int32, nullable=True)
+        if v.op == "gemm_sq_reduce":
+            factors = (("l", 1), ("m", 1), ("n", v.tile[1]))[v.ragged_axis == "m" :]
+            self.scratch("partials", cutlass.Float32, unit=4, factors=factors)
+            self._pointer("sum_sq", cutlass.Float32, nullable=True)
+        self._add("max_swizzle_size", cutlass.Int32(1))
+        self._add("resident_clusters", cutlass.Int32(1), kind="resident_clusters")
+        self._add("stream", runtime.make_fake_stream())
