@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 
-def runs_on(arch: str, capability: tuple[int, int]) -> bool:
+def capability(arch: str) -> tuple[int, int]:
+    return divmod(int(arch[3:-1]), 10)
+
+
+def runs_on(arch: str, gpu: tuple[int, int]) -> bool:
     """An `a` target runs on its own compute capability alone, and an `f` target on later ones of its major version."""
-    major, minor = divmod(int(arch[3:-1]), 10)
-    return capability == (major, minor) or (arch.endswith("f") and capability[0] == major and capability[1] > minor)
+    major, minor = capability(arch)
+    return gpu == (major, minor) or (arch.endswith("f") and gpu[0] == major and gpu[1] > minor)
 
 
-def name(capability: tuple[int, int]) -> str:
-    return f"sm_{capability[0]}{capability[1]}"
+def name(gpu: tuple[int, int]) -> str:
+    return f"sm_{gpu[0]}{gpu[1]}"

@@ -11,7 +11,7 @@ from cubinery.signature import Argument, Signature
 from cubinery.views import View
 
 #: Of each scratch argument within the workspace.
-_SCRATCH_ALIGNMENT = 256
+SCRATCH_ALIGNMENT = 256
 WORKSPACE = "workspace"
 
 
@@ -91,7 +91,7 @@ class Binding:
 
     def _scratch(self, argument: Argument) -> None:
         size = argument.unit * math.prod(-(-self._extents[symbol] // divisor) for symbol, divisor in argument.factors)
-        offset = -(-self.workspace_bytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        offset = -(-self.workspace_bytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         self.addresses[argument.name] = (WORKSPACE, offset, argument.align)
         self.workspace_bytes = offset + max(size, 1)
         if argument.zeroed:

@@ -112,25 +112,28 @@ def call(function: str, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def _attribute(ordinal: int, name: str) -> int:
+    attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", ordinal))
+
+
+def identify(ordinal: int) -> tuple[str, tuple[int, int]]:
+    """A GPU's name and compute capability. This makes no context."""
+    name = call("cuDeviceGetName", 256, call("cuDeviceGet", ordinal)).partition(b"\0")[0].decode(errors="replace")
+    return name, (_attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"), _attribute(ordinal, "COMPUTE_CAPABILITY_MINOR"))
+
+
 class Device:
     """A GPU and its primary context, which is the one that torch, CuPy and JAX use."""
 
     def __init__(self, ordinal: int) -> None:
-        handle = call("cuDeviceGet", ordinal)
-
-        def attribute(name: str) -> int:
-            return call(
-                "cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle
-            )
-
         self.ordinal = ordinal
-        self.name = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode(errors="replace")
-        self.capability = (attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR"))
+        self.name, self.capability = identify(ordinal)
+        self.multiprocessors = _attribute(ordinal, "MULTIPROCESSOR_COUNT")
+        self.shared_bytes = _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         #: For each microsecond, at the peak. The clock is in kHz, with two transfers to a cycle.
-        self.memory_bytes = attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 4000
-        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
-        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.context = call("cuDevicePrimaryCtxRetain", handle)
+        self.memory_bytes = _attribute(ordinal, "MEMORY_CLOCK_RATE") * _attribute(ordinal, "GLOBAL_MEMORY_BUS_WIDTH") / 4000
+        self.context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
     def is_current(self) -> bool:
         return int(api().cuCtxGetCurrent()[1]) == int(self.context)

@@ -31,6 +31,8 @@ class Explanation:
     chosen: str | None
     #: Why each other artifact was not chosen, nearest first.
     rejected: dict[str, str]
+    #: What is expected of each artifact that serves the call, in the order of choice.
+    microseconds: dict[str, float]
 
     def __str__(self) -> str:
         lines = [f"  {name}: {reason}" for name, reason in self.rejected.items()]
@@ -100,9 +102,9 @@ def ranked(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times
 
 def explain(candidates: Sequence[Candidate], problem: Problem, device: Device, table: Times) -> Explanation:
     fits = [it for it in fitting(candidates, problem, device.capability) if not refusal(it.variant, problem)]
-    chosen, rejected = None, {}
-    if fits:
-        (chosen, known, best), *others = ranked(fits, shape_of(problem), device, table)
+    chosen, rejected, ranking = None, {}, ranked(fits, shape_of(problem), device, table)
+    if ranking:
+        (chosen, known, best), *others = ranking
         for other, how, time in others:
             rejected[other.entry.name] = (
                 "it fits as well, but is no simpler and comes later"
@@ -114,7 +116,7 @@ def explain(candidates: Sequence[Candidate], problem: Problem, device: Device, t
         found = misfits(it.variant, problem, device.capability) or list(filter(None, [refusal(it.variant, problem)]))
         reasons[it.entry.name] = it.variant.op != problem.op, len(found), "; ".join(found)
     rejected.update({name: why for name, (*_, why) in sorted(reasons.items(), key=lambda it: it[1][:2]) if why})
-    return Explanation(chosen.entry.name if chosen else None, rejected)
+    return Explanation(chosen.entry.name if chosen else None, rejected, {it[0].entry.name: it[2] for it in ranking})
 
 
 def miss(candidates: Sequence[Candidate], problem: Problem, device: Device) -> NoKernelError:

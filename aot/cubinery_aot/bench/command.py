@@ -17,7 +17,7 @@ from cubinery_aot.bench.suites import SUITES
 @click.option(
     "--suite",
     "suites",
-    type=click.Choice(list(SUITES)),
+    type=click.Choice([*SUITES, "all"]),
     multiple=True,
     default=["large"],
     show_default=True,
@@ -25,6 +25,13 @@ from cubinery_aot.bench.suites import SUITES
 )
 @click.option("-k", "patterns", metavar="TEXT", multiple=True, help="Only rows whose name holds TEXT. Repeatable.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Also write JSON to this file.")
+@click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), help="Also draw the ratios, as SVG.")
+@click.option(
+    "--quack",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A build of quack's kernels, whose best for each shape joins the race.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; the table goes to standard error.")
 @click.option(
     "--timeout",
@@ -38,19 +45,22 @@ def bench(
     suites: tuple[str, ...],
     patterns: tuple[str, ...],
     output: Path | None,
+    chart: Path | None,
+    quack: Path | None,
     as_json: bool,
     timeout: float,
 ) -> None:
-    """Race the library's public calls against cuBLAS and torch on this GPU."""
+    """Race the library's public calls against cuBLAS, torch and quack on this GPU."""
     from cubinery_aot.bench import report
 
     tasks = [
         (suite, problem)
-        for suite in dict.fromkeys(suites)
+        for suite in (SUITES if "all" in suites else dict.fromkeys(suites))
         for problem in SUITES[suite]
         if not patterns or any(pattern in problem.name for pattern in patterns)
     ]
     if not tasks:
         raise click.UsageError(f"no row of {', '.join(suites)} has {' or '.join(patterns)} in its name")
-    if not report.run(tasks, partial(report.start, folder), timeout=timeout, output=output, as_json=as_json):
+    start = partial(report.start, folder, quack)
+    if not report.run(tasks, start, timeout=timeout, output=output, chart=chart, as_json=as_json):
         raise SystemExit(1)

@@ -22,6 +22,7 @@ from cubinery_aot.verify.pool import describe
 ROTATION_BYTES = 200_000_000
 #: Enough to hide the cost of launching the graph.
 CALLS_IN_GRAPH = 16
+HOST_ROUNDS, HOST_CALLS = 15, 300
 
 Inputs = Sequence[Any]
 
@@ -53,6 +54,7 @@ def race(
     check: Callable[[str, Any], str | None] | None = None,
     rounds: int = 5,
     round_seconds: float = 0.05,
+    calls: int | None = None,
 ) -> dict[str, Timing | str]:
     """Time `contender(*inputs)` by graph replay, rotating through `sets`.
 
@@ -61,7 +63,7 @@ def race(
     """
     results: dict[str, Timing | str] = {}
     graphs: dict[str, torch.cuda.CUDAGraph] = {}
-    calls = list(sets) * math.ceil(CALLS_IN_GRAPH / len(sets))
+    rotation = list(sets) * math.ceil((calls or CALLS_IN_GRAPH) / len(sets))
     torch.cuda.synchronize()
     with torch.cuda.stream(_stream()):
         for name, contender in contenders.items():
@@ -71,7 +73,7 @@ def race(
                 if check and (wrong := check(name, result)):
                     results[name] = wrong
                 else:
-                    graphs[name] = _capture(contender, calls)
+                    graphs[name] = _capture(contender, rotation)
             except Exception as error:
                 torch.cuda.synchronize()  # After a fault this raises too: nothing can be timed in this process.
                 results[name] = describe(error)
@@ -83,13 +85,14 @@ def race(
         timed = [(name, _replay(graphs[name], replays[name])) for name in _turns(list(graphs), rounds)]
         torch.cuda.synchronize()
     for name in graphs:
-        samples = [_microseconds(*events) / replays[name] / len(calls) for runner, events in timed if runner == name]
+        samples = [_microseconds(*events) / replays[name] / len(rotation) for runner, events in timed if runner == name]
         results[name] = Timing.of(samples[1:])
     return {name: results[name] for name in contenders}
 
 
-def race_host(contenders: Mapping[str, Callable[[], Any]], *, rounds: int = 15, calls: int = 300) -> dict[str, Timing]:
-    """Wall time of one call. The launch queue is deeper than `calls`, so the host never waits for the GPU."""
+def race_host(contenders: Mapping[str, Callable[[], Any]]) -> dict[str, Timing]:
+    """Wall time of one call. The launch queue is deeper than a round, so the host never waits for the GPU."""
+    rounds, calls = HOST_ROUNDS, HOST_CALLS
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for name in _turns(list(contenders), rounds):
         contender = contenders[name]

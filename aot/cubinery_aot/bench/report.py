@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+from cubinery_aot.bench.chart import draw
 from cubinery_aot.bench.suites import Problem
 from cubinery_aot.verify import pool
 
@@ -22,11 +23,11 @@ MEMORY_BOUND = 200
 Row = dict[str, Any]
 
 
-def start(folder: Path | None) -> pool.Session:
+def start(folder: Path | None, quack: Path | None) -> pool.Session:
     """Runs in the worker, so that the parent never imports torch."""
     from cubinery_aot.bench import session
 
-    return session.start(folder)
+    return session.start(folder, quack)
 
 
 def run(
@@ -36,13 +37,14 @@ def run(
     timeout: float,
     output: Path | None,
     as_json: bool,
+    chart: Path | None = None,
 ) -> bool:
     """Whether every row has a ratio. A task is a suite's name and a problem."""
     say = partial(click.echo, err=as_json)
     rows: list[Row] = []
     document = ""
-    if output:
-        output.touch()  # A bad path should fail before the GPU has worked.
+    for path in filter(None, (output, chart)):
+        path.touch()  # A bad path should fail before the GPU has worked.
     with closing(pool.run(start, tasks, jobs=1, timeout=timeout)) as outcomes:
         for outcome in outcomes:
             suite, problem = outcome.task
@@ -59,10 +61,14 @@ def run(
             document = json.dumps({"gpu": outcome.gpu, "rows": rows, "means": _means(rows)}, indent=1)
             if output:
                 output.write_text(document + "\n")
+            if chart:
+                chart.write_text(draw(outcome.gpu, rows), encoding="utf-8")
     say("")
     for name, mean in _means(rows).items():
         figure = f"{mean['ratio']:.3f}" if mean["ratio"] else "none"
-        say(f"{name}: geometric mean {figure}, from {mean['measured']} of {mean['rows']} rows")
+        worst = f"; worst {mean['worst']:.2f}" if mean["worst"] else ""
+        quack = f"; against quack {mean['quack_ratio']:.3f}" if mean["quack_ratio"] else ""
+        say(f"{name}: geometric mean {figure}, from {mean['measured']} of {mean['rows']} rows{worst}{quack}")
     if as_json:
         click.echo(document)
     return all("ratio" in row for row in rows)
@@ -78,7 +84,9 @@ def _means(rows: list[Row]) -> dict[str, dict[str, Any]]:
     for name, members in groups.items():
         ratios = [row["ratio"] for row in members if "ratio" in row]
         mean = statistics.geometric_mean(ratios) if ratios else None
-        means[name] = {"ratio": mean, "measured": len(ratios), "rows": len(members)}
+        quack = [row["quack_ratio"] for row in members if "quack_ratio" in row]
+        means[name] = {"ratio": mean, "worst": min(ratios, default=None), "measured": len(ratios), "rows": len(members)}
+        means[name]["quack_ratio"] = statistics.geometric_mean(quack) if quack else None
     return means
 
 

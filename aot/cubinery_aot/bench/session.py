@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 import cubinery
+from cubinery_aot.bench import host, tilings
 from cubinery_aot.bench.contests import Contest, Contests, mismatch
-from cubinery_aot.bench.race import Timing, input_sets, race, race_host
+from cubinery_aot.bench.host import OURS
+from cubinery_aot.bench.race import Timing, input_sets, race
 from cubinery_aot.bench.suites import Problem
 from cubinery_aot.verify.pool import describe
 from cubinery_aot.verify.session import cuda_device
 
-OURS = "cubinery"
+QUACK = "quack"
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Session:
     library: Any
     device: torch.device
     gpu: str
+    #: A library of quack's kernels, whose best for each problem joins the race.
+    quack: Any = None
 
     def run(self, task: tuple[str, Problem]) -> Iterator[dict[str, Any]]:
         problem = task[1]
@@ -39,11 +42,7 @@ class Session:
     def _kernel(self, problem: Problem) -> dict[str, Any]:
         contest: Contest = getattr(Contests(self.library, self.device), problem.kind)(problem)
         sets = input_sets(contest.make)
-
-        def ours(*inputs: Any) -> Any:
-            args, options = contest.arguments(*inputs)
-            return getattr(self.library, contest.op)(*args, **options)
-
+        ours = tilings.caller(self.library, contest.op, contest.arguments)
         args, options = contest.arguments(*sets[0])
         artifact = self.library.explain(contest.op, *args, **options).chosen
         if artifact is None:
@@ -53,32 +52,27 @@ class Session:
         def check(name: str, result: Any) -> str | None:
             return None if name in contest.bounds else mismatch(result, expected, contest.tolerance)
 
-        results = race({OURS: ours, **contest.peers, **contest.bounds}, sets, check=check)
+        best = None
+        if self.quack and problem.races_quack and self.quack.explain(contest.op, *args, **options).chosen:
+            best = tilings.heats(self.quack, contest.op, contest.arguments, sets)[0]
+        others = {**contest.peers, **({QUACK: best.call} if best else {}), **contest.bounds}
+        results = race({OURS: ours, **others}, sets, check=check)
         row = _row(results, list(contest.peers), artifact)
+        if best:
+            row["quack_tiling"] = best.label
         if isinstance(timing := results[OURS], Timing):
             row["tflops"] = 2 * problem.m * problem.n * problem.k / timing.microseconds / 1e6
             row["terabytes_per_second"] = contest.bytes / timing.microseconds / 1e6
         return row
 
     def _host(self, problem: Problem) -> dict[str, Any]:
-        contests, gemm = Contests(self.library, self.device), self.library.gemm
-        x, w = contests.random(problem.m, problem.k), contests.weight(problem.n, problem.k)
-        out, transposed = contests.random(problem.m, problem.n), w.T
-        if problem.form == "allocating":
-            contenders = {OURS: lambda: gemm(x, w), "F.linear": lambda: F.linear(x, w)}
-        else:
-            ours = self.library.bind("gemm", x, w, out=out) if problem.form == "bound" else lambda: gemm(x, w, out=out)
-            contenders = {OURS: ours, "mm(out=)": lambda: torch.mm(x, transposed, out=out)}
-        result = contenders[OURS]()
-        got = result if problem.form == "allocating" else out
-        if wrong := mismatch(got, x.float() @ transposed.float(), Contest.tolerance):
-            return {"errors": {OURS: wrong}}
-        return _row(race_host(contenders), list(contenders)[1:], self.library.explain("gemm", x, w).chosen)
+        results = host.measure(Contests(self.library, self.device), problem)
+        return _row(results, list(results)[1:], None)
 
 
-def start(folder: Path | None) -> Session:
+def start(folder: Path | None, quack: Path | None) -> Session:
     device = cuda_device()
-    return Session(cubinery.load(folder), device, torch.cuda.get_device_name(device))
+    return Session(cubinery.load(folder), device, torch.cuda.get_device_name(device), quack and cubinery.load(quack))
 
 
 def _row(results: Mapping[str, Timing | str], peers: list[str], artifact: str | None) -> dict[str, Any]:
@@ -90,5 +84,7 @@ def _row(results: Mapping[str, Timing | str], peers: list[str], artifact: str | 
     }
     peer_times = [timings[name].microseconds for name in peers if name in timings]
     if peer_times and OURS in timings:
-        row["ratio"] = min(peer_times) / timings[OURS].microseconds
+        row.update(peer=peers[0], ratio=min(peer_times) / timings[OURS].microseconds)
+    if QUACK in timings and OURS in timings:
+        row["quack_ratio"] = timings[QUACK].microseconds / timings[OURS].microseconds
     return row

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from dataclasses import dataclass
 
 #: (N, K) of Llama-3-8B's layers: QKV, attention output, gate and up, down.
@@ -21,6 +22,7 @@ class Problem:
     form: str = ""
     #: A part of the suite that has a mean of its own.
     part: str = ""
+    races_quack: bool = True
 
     @property
     def name(self) -> str:
@@ -29,6 +31,17 @@ class Problem:
 
 def _llama(*tokens: int) -> list[tuple[int, int, int]]:
     return [(m, n, k) for m in tokens for n, k in LLAMA]
+
+
+def _model_like(count: int) -> list[tuple[int, int, int]]:
+    """Layers of other models, whole or split over GPUs, at 1 to 8192 tokens. No table is tuned on them."""
+    widths = ((2048, 5632), (3072, 8192), (3584, 18944), (5120, 13824), (7168, 18432), (8192, 28672))
+    draw, shapes = random.Random(0).random, []
+    for _ in range(count):
+        (hidden, inner), ways = widths[int(draw() * len(widths))], 2 ** int(draw() * 4)
+        layers = ((hidden * 3 // 2 // ways, hidden), (hidden, hidden // ways), (2 * inner // ways, hidden), (hidden, inner // ways))
+        shapes.append((round(8192 ** draw()), *layers[int(draw() * len(layers))]))
+    return sorted(shapes)
 
 
 _LARGE = list(dict.fromkeys([*((size,) * 3 for size in (2048, 4096, 8192)), *_llama(4096), (8192, 10240, 8192)]))
@@ -67,5 +80,6 @@ SUITES: dict[str, list[Problem]] = {
         for form in ("mxfp8", "nvfp4")
         for m, n, k in _llama(16, 4096)
     ],
-    "host": [Problem("host", 64, 64, 64, call) for call in ("out", "allocating", "bound")],
+    "random": [Problem("gemm", *shape, "kkn", races_quack=False) for shape in _model_like(30)],
+    "host": [Problem("host", 64, 64, 64, call, call) for call in ("out", "allocating", "bound", "new M", "first result")],
 }

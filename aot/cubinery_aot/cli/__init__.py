@@ -12,8 +12,12 @@ import click
 from cubinery.errors import Error
 from cubinery_aot.bench.command import bench
 from cubinery_aot.cli import listing, making
+from cubinery_aot.cli.doctor import doctor
 from cubinery_aot.errors import ManifestError
+from cubinery_aot.export_c.command import export_c
 from cubinery_aot.report.command import report
+from cubinery_aot.trace.command import trace
+from cubinery_aot.tune.command import tune
 from cubinery_aot.verify.command import verify
 
 #: The extra that installs each optional module.
@@ -58,5 +62,5 @@ def main() -> None:
 
 
 _MAKING = (making.check, making.build, making.merge, making.wheel, making.prune)
-for command in (*_MAKING, listing.list_kernels, listing.show, report, verify, bench):
+for command in (*_MAKING, listing.list_kernels, listing.show, doctor, report, trace, export_c, verify, tune, bench):
     main.add_command(command)

@@ -17,13 +17,13 @@ from cubinery_aot.cli.printing import as_entry, counted, echo_json, echo_table, 
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.verify import record
 
-_folder_argument = click.argument(
+folder_argument = click.argument(
     "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
 )
 
 
 @click.command("list")
-@_folder_argument
+@folder_argument
 @json_option
 def list_kernels(folder: Path | None, as_json: bool) -> None:
     """List kernels with their resource use and the GPUs on which they passed.
@@ -31,10 +31,10 @@ def list_kernels(folder: Path | None, as_json: bool) -> None:
     Without DIR: ./artifacts if it holds a build, else CUBINERY_PATH, else the installed kernel wheels.
     """
     packages = []
-    for index in _indexes(folder):
+    for index in indexes_in(folder):
         passed = record.read(index.folder)
         kernels = [_kernel_data(kernel, passed) for kernel in index.kernels]
-        packages.append({**_package_data(index), "kernels": kernels})
+        packages.append({**package_data(index), "kernels": kernels})
     if as_json:
         echo_json({"packages": packages})
         return
@@ -51,7 +51,7 @@ def list_kernels(folder: Path | None, as_json: bool) -> None:
 
 @click.command()
 @click.argument("name")
-@_folder_argument
+@folder_argument
 @json_option
 def show(name: str, folder: Path | None, as_json: bool) -> None:
     """Describe kernels in full, and check their files.
@@ -59,11 +59,11 @@ def show(name: str, folder: Path | None, as_json: bool) -> None:
     NAME is a kernel's name, a manifest entry's name, or any part of a kernel's name. DIR is as for `list`.
     """
     shown = []
-    for index, kernel in _matches(name, _indexes(folder)):
+    for index, kernel in matches(name, indexes_in(folder)):
         artifact = index.artifact(kernel)
         index.cubin(kernel)
         data = {
-            **_package_data(index),
+            **package_data(index),
             **_kernel_data(kernel, record.read(index.folder)),
             "cubin": f"{index.folder / kernel.stem}.cubin",
             "toolchain": artifact.toolchain,
@@ -76,7 +76,7 @@ def show(name: str, folder: Path | None, as_json: bool) -> None:
         echo_json({"kernels": shown})
 
 
-def _indexes(folder: Path | None) -> list[Index]:
+def indexes_in(folder: Path | None) -> list[Index]:
     if folder is None and Path("artifacts", INDEX).exists():
         folder = Path("artifacts")
     folders = discovery.folders() if folder is None else [folder]
@@ -85,7 +85,7 @@ def _indexes(folder: Path | None) -> list[Index]:
     return [Index.read(each) for each in folders]
 
 
-def _matches(name: str, indexes: list[Index]) -> list[tuple[Index, IndexEntry]]:
+def matches(name: str, indexes: list[Index]) -> list[tuple[Index, IndexEntry]]:
     kernels = [(index, kernel) for index in indexes for kernel in index.kernels]
     named = [(index, kernel) for index, kernel in kernels if name == kernel.name or name in kernel.entries]
     if found := named or [(index, kernel) for index, kernel in kernels if name in kernel.name]:
@@ -94,7 +94,7 @@ def _matches(name: str, indexes: list[Index]) -> list[tuple[Index, IndexEntry]]:
     raise click.ClickException(f"no kernel or entry is named {name!r}.{hint} `cubinery list` prints the names.")
 
 
-def _package_data(index: Index) -> dict[str, Any]:
+def package_data(index: Index) -> dict[str, Any]:
     return {"package": index.package, "version": index.version, "folder": str(index.folder)}
 
 

@@ -26,8 +26,8 @@ def echo_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
         click.echo(indent + "  ".join(cells).rstrip())
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def as_entry(variant: AnyVariant) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import cubinery
+from cubinery import limits
 from cubinery.torch import pack_scales
 from cubinery.variant import Variant
 from cubinery_aot.verify import formats
@@ -81,7 +82,8 @@ class Call:
         transposed = variant.layout[1] == "n"
         # In one n-major tensor, the up half may start at an address that is not aligned.
         unaligned = transposed and self.case.n % 16
-        if variant.gate_layout == "concat" and (unaligned or self.case.scalars == "tensors"):
+        pairs = variant.gate_layout == "concat" and limits.takes_weight_pair(variant)
+        if pairs and (unaligned or self.case.scalars == "tensors"):
             return tuple(self._input(half.mT, variant.b_dtype, transposed) for half in values.chunk(2, -1))
         return self._input(values.mT, variant.b_dtype, transposed)
 
@@ -94,6 +96,8 @@ class Call:
         # The padding alternates between NaN and the scale of the largest magnitude.
         padded = codes.new_full((self.l, math.ceil(rows / 128) * 128, math.ceil(blocks / 4) * 4), POISON)
         padded[:, 1::2] = POISON - 1
+        if self.variant.provider == "cudnn":
+            padded.zero_()  # Its kernel needs finite padding.
         padded[:, :rows, :blocks] = codes[:, :rows]
         return pack_scales(padded).view(dtype)
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from cubinery import limits
 from cubinery.variant import BITS, NULLABLE_TERMS, Variant
 
 
@@ -145,4 +146,8 @@ def _fit(case: Case, variant: Variant) -> Case:
         case = replace(case, k=case.k + case.k % 2)
     if variant.op == "gemm_amax":
         case = replace(case, broadcast=False, permute=False, scalars="absent")
+    # An upstream kernel refuses other sizes.
+    case = replace(case, k=max(case.k, limits.least_depth(variant)))
+    for axis, multiple in limits.multiples(variant).items():
+        case = replace(case, **{axis: -(-getattr(case, axis) // multiple) * multiple})
     return case

@@ -22,14 +22,20 @@ import click
     help="Seconds after which one case counts as a hang.",
 )
 @click.option("--quick", is_flag=True, help="Two small cases each, as for compute-sanitizer. Records no pass.")
+@click.option(
+    "--checks",
+    metavar="FILE",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A Python file with a function check_ENTRY(kernel, **params) for each kernel of your own.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; progress goes to standard error.")
 def verify(
-    folder: Path | None, patterns: tuple[str, ...], jobs: int, timeout: float, quick: bool, as_json: bool
+    folder: Path | None, patterns: tuple[str, ...], jobs: int, timeout: float, quick: bool, checks: Path | None, as_json: bool
 ) -> None:
     """Run every artifact for this GPU against a float64 reference, and record which passed."""
     import cubinery
     from cubinery_aot.verify import report
 
-    indexes, start = cubinery.load(folder).indexes, partial(report.start, folder, quick)
+    indexes, start = cubinery.load(folder).indexes, partial(report.start, folder, quick, checks)
     if not report.run(indexes, start, patterns, jobs=jobs, timeout=timeout, record_passes=not quick, as_json=as_json):
         raise SystemExit(1)

@@ -7,6 +7,7 @@ import textwrap
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,16 @@ from cubinery_aot.verify import pool, record
 
 #: Failed cases that the text shows in full for one artifact. The JSON has them all.
 SHOWN = 3
+#: What a worker answers for a user's kernel that has no check.
+UNCHECKED = "unchecked"
+_STATUSES = ("passed", "failed", UNCHECKED, "skipped")
 
 
-def start(folder: Path | None, quick: bool) -> pool.Session:
+def start(folder: Path | None, quick: bool, checks: Path | None) -> pool.Session:
     """Runs in the worker, so that the parent never imports torch."""
     from cubinery_aot.verify import session
 
-    return session.start(folder, quick)
+    return session.start(folder, quick, checks)
 
 
 def run(
@@ -66,7 +70,7 @@ def run(
         for index in indexes:
             _record(index, gpu, verdicts)
 
-    counts = {status: sum(row["status"] == status for row in rows) for status in ("passed", "failed", "skipped")}
+    counts = {status: sum(row["status"] == status for row in rows) for status in _STATUSES}
     if counts["skipped"] == len(rows):
         built = ", ".join(sorted({kernel.variant.arch for kernel in kernels.values()}))
         raise Error(f"the artifacts are for {built}, and none runs on the {gpu}. Build for its architecture.")
@@ -75,6 +79,7 @@ def run(
         if row["status"] == "failed":
             say(f"failed: {row['name']}")
     skipped = f", {counts['skipped']} for other architectures" if counts["skipped"] else ""
+    skipped += f", {counts['unchecked']} unchecked" if counts["unchecked"] else ""
     say(f"{counts['passed']} passed, {counts['failed']} failed{skipped} on {gpu} in {time.monotonic() - began:.0f} s")
     if as_json:
         click.echo(json.dumps({"gpu": gpu, **counts, "artifacts": rows}, indent=1))
@@ -82,6 +87,8 @@ def run(
 
 
 def _row(outcome: pool.Outcome) -> dict[str, Any]:
+    if outcome.results == [UNCHECKED]:
+        return {**_row(replace(outcome, results=[])), "status": UNCHECKED}
     failures = [{"case": case, "problems": problems} for case, problems in outcome.results if problems]
     return {
         "name": outcome.task[0],
@@ -95,6 +102,8 @@ def _row(outcome: pool.Outcome) -> dict[str, Any]:
 def _text(row: dict[str, Any]) -> str:
     if row["status"] == "passed":
         return f"ok    {row['name']}"
+    if row["status"] == UNCHECKED:
+        return f"none  {row['name']}: a kernel of your own needs a function in the file of --checks"
     lines = [f"FAIL  {row['name']}"]
     for number, failure in enumerate(row["failed_cases"]):
         problems = "\n".join(failure["problems"])

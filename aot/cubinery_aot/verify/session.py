@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 import cubinery
+from cubinery import architectures
 from cubinery.errors import DriverError
+from cubinery.user_variant import AnyVariant
 from cubinery.variant import Variant
+from cubinery_aot.verify import user_checks
 from cubinery_aot.verify.cases import cases
 from cubinery_aot.verify.check import check
 from cubinery_aot.verify.pool import Step, describe
+from cubinery_aot.verify.report import UNCHECKED
 
 
 @dataclass
@@ -25,40 +29,54 @@ class Session:
     capability: tuple[int, int]
     multiprocessors: int
     quick: bool = False
+    checks: Path | None = None
 
-    def run(self, task: tuple[str, Variant]) -> Iterator[Step | tuple[str, list[str]]]:
+    def run(self, task: tuple[str, AnyVariant]) -> Iterator[Any]:
         """Yield each case's name and problems; nothing, if the artifact is for another architecture."""
         name, variant = task
-        if not _runs_on(variant.arch, self.capability):
+        if not architectures.runs_on(variant.arch, self.capability):
             return
         library = self.library.only(name)
-        for case in cases(variant, self.multiprocessors, quick=self.quick):
-            yield Step(f"case {case.name!r} ({case.sizes(variant)})")
-            try:
-                problems = check(library, variant, case, self.device)
-            except Exception as error:
-                if self.device.type == "cuda":
-                    torch.cuda.synchronize()  # After a fault this raises too, which ends the worker.
-                problems = [describe(error)]
-            yield f"{case.name} ({case.sizes(variant)})", problems
+        if isinstance(variant, Variant):
+            for case in cases(variant, self.multiprocessors, quick=self.quick):
+                yield Step(f"case {case.name!r} ({case.sizes(variant)})")
+                yield f"{case.name} ({case.sizes(variant)})", self._guarded(check, library, variant, case, self.device)
+        elif found := user_checks.find(self.checks, library.indexes[0].kernels[0].entries):
+            entry, function = found
+            yield Step(function.__name__)
+            yield function.__name__, self._guarded(self._run_user_check, function, library[entry], variant.params)
+        else:
+            yield UNCHECKED
+
+    def _run_user_check(self, function: Callable[..., None], kernel: Any, params: dict[str, Any]) -> list[str]:
+        function(kernel, **params)
+        self._finish()
+        return []
+
+    def _guarded(self, function: Callable[..., list[str]], *arguments: Any) -> list[str]:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            self._finish()  # After a fault this raises too, which ends the worker.
+            return [describe(error)]
+
+    def _finish(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
 
 
-def start(folder: Path | None, quick: bool) -> Session:
+def start(folder: Path | None, quick: bool, checks: Path | None) -> Session:
     device = cuda_device()
     properties = torch.cuda.get_device_properties(device)
     # Starting cuBLAS takes seconds, which must not count against the first case.
     square = torch.ones(64, 64, device=device, dtype=torch.bfloat16)
     float((square @ square).sum() + (square.double() @ square.double()).sum())
     capability = (properties.major, properties.minor)
-    return Session(cubinery.load(folder), device, properties.name, capability, properties.multi_processor_count, quick)
+    count = properties.multi_processor_count
+    return Session(cubinery.load(folder), device, properties.name, capability, count, quick, checks)
 
 
 def cuda_device() -> torch.device:
     if not torch.cuda.is_available():
         raise DriverError(f"torch {torch.__version__} finds no GPU. Run this on a GPU, with a CUDA build of torch.")
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def _runs_on(arch: str, capability: tuple[int, int]) -> bool:
-    major, minor = divmod(int(arch[3:-1]), 10)
-    return capability == (major, minor) or (arch.endswith("f") and major == capability[0] and minor < capability[1])

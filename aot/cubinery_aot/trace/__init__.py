@@ -1,0 +1,1 @@
+"""`cubinery trace`: a manifest from the calls that a script makes."""

@@ -1,0 +1,120 @@
+"""`cubinery trace`."""
+
+from __future__ import annotations
+
+import contextlib
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+import click
+
+import cubinery
+from cubinery import selection, tuning
+from cubinery.artifact import TUNING, Index
+from cubinery.problem import Problem
+from cubinery.variant import CHOICES
+from cubinery_aot.cli.printing import as_entry, counted, echo_json, json_option
+from cubinery_aot.errors import BuildError
+from cubinery_aot.files import write_atomically
+from cubinery_aot.trace import cover
+from cubinery_aot.tune.command import SHAPES
+
+_FIRST_LINE = "# Written by `cubinery trace`. Remove this line to keep it from being written again.\n"
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", metavar="[-- ARGUMENTS...]", nargs=-1, type=click.UNPROCESSED)
+@click.option("-o", "--output", type=_FILE, help="The manifest to write; else it is printed.")
+@click.option("--shapes", type=_FILE, show_default="tuning/shapes.json beside -o", help="The shapes for `tune`.")
+@click.option("--check", "folder", metavar="DIR", type=click.Path(path_type=Path), help="Fail unless DIR serves all calls.")
+@click.option(
+    "--arch", "archs", type=click.Choice(CHOICES["arch"]), multiple=True, show_default="sm_90a, or DIR's", help="Repeatable."
+)
+@click.option("--package", "name", default="traced-kernels", show_default=True, help="The package's name.")
+@json_option
+def trace(
+    script: Path,
+    arguments: tuple[str, ...],
+    output: Path | None,
+    shapes: Path | None,
+    folder: Path | None,
+    archs: tuple[str, ...],
+    name: str,
+    as_json: bool,
+) -> None:
+    """Run a Python script in compile-only mode, and write the smallest manifest that serves its calls.
+
+    The script must call cubinery on meta or fake tensors. Its own output goes to standard error.
+    """
+    from cubinery_aot import package
+
+    try:
+        name = package.parse_name(name)
+    except ValueError as error:
+        raise click.UsageError(f"--package: {error}") from None
+    if output and output.exists() and not output.read_bytes().startswith(_FIRST_LINE.encode()):
+        raise BuildError(f"{output} is not as `cubinery trace` left it. Remove it, or choose another file with -o.")
+    index = Index.read(folder) if folder else None
+    archs = archs or (index and tuple(sorted({kernel.variant.arch for kernel in index.kernels}))) or ("sm_90a",)
+    problems = _run(script, arguments)
+    served = cover.smallest(problems, archs)
+    text = cover.manifest(name, archs, [variant for variant, _ in served])
+    missed = cover.misses(problems, index, archs) if index else {}
+
+    if output or not index:
+        for variant, _ in served:
+            if reason := cover.refusal(variant, archs):
+                raise BuildError(f"no kernel can be built for the calls that need {as_entry(variant)}: {reason}.")
+    shapes = shapes or (output and output.parent / SHAPES)
+    if shapes:
+        _write_shapes(shapes, problems)
+    if output:
+        write_atomically(output, (_FIRST_LINE + text).encode())
+    lacking = {arch: [as_entry(v) for v, _ in cover.smallest(found, [arch])] for arch, found in missed.items()}
+    if as_json:
+        echo_json({"calls": len(problems), "entries": [variant.entry() for variant, _ in served], "missing": lacking})
+    elif not output and not index:
+        click.echo(text, nl=False)
+    elif output:
+        click.echo(f"{output}: {counted(len(served), 'entry', 'entries')} for {counted(len(problems), 'distinct call')}")
+    for arch, entries in lacking.items():
+        click.echo(f"{folder} does not serve {counted(len(missed[arch]), 'call')} on {arch}. Add:", err=True)
+        click.echo("\n".join(f"  {entry}" for entry in entries), err=True)
+    if missed:
+        raise SystemExit(1)
+    if index and not as_json:
+        click.echo(f"{folder} serves all {counted(len(problems), 'distinct call')} on {', '.join(archs)}")
+
+
+def _run(script: Path, arguments: tuple[str, ...]) -> list[Problem]:
+    """As `python SCRIPT` would."""
+    before = sys.argv, list(sys.path)
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        with cubinery.compile_only() as calls, contextlib.redirect_stdout(sys.stderr):
+            runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise BuildError(f"{script} ended with the status {end.code!r}, so nothing was written.") from None
+    except Exception as error:
+        traceback.print_exception(error)
+        raise BuildError(f"{script} failed, so nothing was written.") from None
+    finally:
+        sys.argv, sys.path[:] = before
+    problems = {(it._problem.requests, it.config, it.l, it.m, it.n, it.k): it._problem for it in calls}
+    if not problems:
+        raise BuildError(f"{script} made no call of cubinery on meta or fake tensors. Build its model on 'meta'.")
+    return list(problems.values())
+
+
+def _write_shapes(path: Path, problems: list[Problem]) -> None:
+    """They join those that the file already lists."""
+    gpu, listed = tuning.parse(path.read_bytes(), path) if path.exists() else (None, {})
+    if gpu:
+        raise BuildError(f"{path} is a table of measurements. Choose another file in {TUNING}/ with --shapes.")
+    write_atomically(path, tuning.dump(None, {**listed, **{selection.shape_of(it): {} for it in problems}}))

@@ -1,0 +1,1 @@
+"""`cubinery tune`: measures the tilings that fit each shape, for selection to go by."""

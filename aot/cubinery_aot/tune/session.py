@@ -1,0 +1,55 @@
+"""What the worker of `tune` does with each shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import cubinery
+from cubinery import tuning
+from cubinery_aot.bench import race, tilings
+from cubinery_aot.tune import operands
+from cubinery_aot.verify.pool import describe
+from cubinery_aot.verify.session import cuda_device
+
+_FINALISTS = 3
+_ROUNDS, _ROUND_SECONDS = 3, 0.02
+
+
+@dataclass
+class Session:
+    library: Any
+    device: torch.device
+    gpu: str
+
+    def run(self, shape: tuning.Shape) -> Iterator[dict[str, float] | str]:
+        """Yields the microseconds of the fastest tilings, or what went wrong."""
+        try:
+            yield self._measure(shape)
+        except Exception as error:
+            yield describe(error)
+        torch.cuda.synchronize()  # After a fault this raises, which ends the worker.
+        torch.cuda.empty_cache()
+
+    def _measure(self, shape: tuning.Shape) -> dict[str, float]:
+        def make() -> tuple[Any, ...]:
+            arguments, options = operands.make(shape, self.device)
+            return *arguments, options
+
+        sets = race.input_sets(make)
+        heats = tilings.heats(self.library, shape.request.op, lambda *inputs: (inputs[:-1], inputs[-1]), sets)
+        finalists = {it.label: it.call for it in heats[:_FINALISTS] if it.microseconds < 1.1 * heats[0].microseconds}
+        if len(finalists) == 1:
+            return {it.label: it.microseconds for it in heats[:_FINALISTS]}
+        results = race.race(finalists, sets, rounds=_ROUNDS, round_seconds=_ROUND_SECONDS, calls=tilings.CALLS)
+        times = {label: timing.microseconds for label, timing in results.items() if isinstance(timing, race.Timing)}
+        return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def start(folder: Path | None) -> Session:
+    device = cuda_device()
+    return Session(cubinery.load(folder), device, torch.cuda.get_device_name(device))
