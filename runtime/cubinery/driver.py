@@ -132,7 +132,9 @@ class Device:
         self.multiprocessors = _attribute(ordinal, "MULTIPROCESSOR_COUNT")
         self.shared_bytes = _attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         #: For each microsecond, at the peak. The clock is in kHz, with two transfers to a cycle.
-        self.memory_bytes = _attribute(ordinal, "MEMORY_CLOCK_RATE") * _attribute(ordinal, "GLOBAL_MEMORY_BUS_WIDTH") / 4000
+        self.memory_bytes = (
+            _attribute(ordinal, "MEMORY_CLOCK_RATE") * _attribute(ordinal, "GLOBAL_MEMORY_BUS_WIDTH") / 4000
+        )
         self.context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
 
     def is_current(self) -> bool:

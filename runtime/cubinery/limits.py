@@ -16,6 +16,12 @@ def multiples(variant: Variant) -> dict[str, int]:
     return {}
 
 
+def least_depth(variant: Variant) -> int:
+    if variant.provider != "cudnn":
+        return 0
+    return 129 if variant.dtype == "e2m1" and variant.tile and variant.tile[1] == 256 else 1
+
+
 def takes_weight_pair(variant: Variant) -> bool:
     """Whether concatenated gate and up weights may be two tensors."""
     return variant.provider == "native"
@@ -26,8 +32,7 @@ def refusal(variant: Variant, m: int, n: int, k: int, weight_pair: bool) -> str 
     for axis, multiple in multiples(variant).items():
         if (size := {"m": m, "n": n, "k": k}[axis]) % multiple:
             return f"{axis} is {size}, and this {variant.provider} kernel needs a multiple of {multiple}; pad it"
-    least = 129 if variant.dtype == "e2m1" and variant.tile and variant.tile[1] == 256 else 1
-    if variant.provider == "cudnn" and k < least:
+    if k < (least := least_depth(variant)):
         return f"k is {k}, and this cudnn kernel needs at least {least}"
     if weight_pair and not takes_weight_pair(variant):
         return f"b is a pair, and a {variant.provider} kernel needs one tensor: join the gate and up weights once"

@@ -44,7 +44,7 @@ class UserVariant:
     @property
     def name(self) -> str:
         """A readable name that is safe in a path."""
-        parts = (self.function.partition(":")[2], *(f"{name}_{value}" for name, value in self.params.items()))
+        parts = (self.function, *(f"{name}_{value}" for name, value in self.params.items()))
         words = ("_".join(re.findall("[A-Za-z0-9]+", part)) for part in parts)
         return "-".join(filter(None, words))[:_LONGEST_NAME] or "kernel"
 

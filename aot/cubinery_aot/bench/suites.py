@@ -39,7 +39,12 @@ def _model_like(count: int) -> list[tuple[int, int, int]]:
     draw, shapes = random.Random(0).random, []
     for _ in range(count):
         (hidden, inner), ways = widths[int(draw() * len(widths))], 2 ** int(draw() * 4)
-        layers = ((hidden * 3 // 2 // ways, hidden), (hidden, hidden // ways), (2 * inner // ways, hidden), (hidden, inner // ways))
+        layers = (
+            (hidden * 3 // 2 // ways, hidden),
+            (hidden, hidden // ways),
+            (2 * inner // ways, hidden),
+            (hidden, inner // ways),
+        )
         shapes.append((round(8192 ** draw()), *layers[int(draw() * len(layers))]))
     return sorted(shapes)
 
@@ -81,5 +86,7 @@ SUITES: dict[str, list[Problem]] = {
         for m, n, k in _llama(16, 4096)
     ],
     "random": [Problem("gemm", *shape, "kkn", races_quack=False) for shape in _model_like(30)],
-    "host": [Problem("host", 64, 64, 64, call, call) for call in ("out", "allocating", "bound", "new M", "first result")],
+    "host": [
+        Problem("host", 64, 64, 64, call, call) for call in ("out", "allocating", "bound", "new M", "first result")
+    ],
 }

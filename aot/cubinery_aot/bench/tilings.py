@@ -49,4 +49,6 @@ def heats(library: Any, op: str, arguments: Arguments, sets: Sequence[race.Input
     timed = [(label, result) for label, result in results.items() if isinstance(result, race.Timing)]
     if not timed:
         raise Error(f"no tiling ran: {next(iter(results.values()))}")
-    return sorted((Heat(starters[it], it, calls[it], timing.microseconds) for it, timing in timed), key=lambda it: it[3])
+    return sorted(
+        (Heat(starters[it], it, calls[it], timing.microseconds) for it, timing in timed), key=lambda it: it[3]
+    )

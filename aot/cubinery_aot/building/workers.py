@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import tempfile
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import nullcontext
@@ -83,6 +84,8 @@ class _Worker:
         for descriptor in (1, 2):
             os.dup2(self._log.fileno(), descriptor)
         sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+        # Upstream kernels raise dozens of these, which would bury the cause of a failure.
+        warnings.filterwarnings("ignore", message="(?s).*deprecated")
         try:
             with imports.tracked(self._folder) if isinstance(self.variant, UserVariant) else nullcontext({}) as used:
                 artifact, cubin = compile_kernel(self.variant)

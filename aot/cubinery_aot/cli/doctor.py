@@ -51,11 +51,20 @@ def doctor(folder: Path | None, as_json: bool) -> None:
     else:
         rows = [("python", found.python), ("cuda-bindings", found.bindings or "none")]
         rows.append(("driver", f"supports CUDA {found.driver}" if found.driver else "none"))
-        rows += [(f"GPU {i}", f"{it['name']}, {architectures.name(it['capability'])}") for i, it in enumerate(found.devices)]
+        rows += [
+            (f"GPU {i}", f"{it['name']}, {architectures.name(it['capability'])}") for i, it in enumerate(found.devices)
+        ]
         for it in found.packages:
-            built = f"for {', '.join(it['archs'])}, CUDA {', '.join(it['cuda'])}" if it["cuda"] else "none of them whole"
+            built = (
+                f"for {', '.join(it['archs'])}, CUDA {', '.join(it['cuda'])}" if it["cuda"] else "none of them whole"
+            )
             tuned = f", tuned for the {', '.join(it['tuned_for'])}" if it["tuned_for"] else ""
-            rows.append((f"{it['package']} {it['version']}", f"{counted(it['kernels'], 'kernel')} {built}{tuned}, in {it['folder']}"))
+            rows.append(
+                (
+                    f"{it['package']} {it['version']}",
+                    f"{counted(it['kernels'], 'kernel')} {built}{tuned}, in {it['folder']}",
+                )
+            )
         echo_table(rows)
         click.echo("\n".join(f"problem: {problem}" for problem in found.problems) or "No problems.")
     if found.problems:

@@ -278,14 +278,13 @@ class _Lifter:
         kind = layout(instruction.result_type)
         if instruction.op in ("mlir.poison", "mlir.undef"):
             return None if kind.bits else to_bytes(None, kind.size)
-        if instruction.op == "mlir.zero":
-            data = to_bytes(None, kind.size)
-            for offset, scalar in kind.scalars():
-                data = splice(data, offset, to_bytes(self.graph.const(scalar.bits, 0), scalar.size))
-            return from_bytes(self.graph, data, kind)
-        if not kind.bits or instruction.attributes["value"] is None:
+        value = 0 if instruction.op == "mlir.zero" else instruction.attributes["value"]
+        if not isinstance(value, int):
             raise UnliftableError(f"uses a constant of the type {instruction.result_type}")
-        return self.graph.const(kind.bits, instruction.attributes["value"])
+        data = to_bytes(None, kind.size)
+        for offset, scalar in kind.scalars():
+            data = splice(data, offset, to_bytes(self.graph.const(scalar.bits, value), scalar.size))
+        return from_bytes(self.graph, data, kind)
 
     def _number(self, value: Value, otherwise: str) -> int:
         number = self.graph.value(value) if isinstance(value, int) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -25,7 +25,7 @@ class Type:
 
     size: int
     align: int
-    #: 0 for a struct or an array.
+    #: 0 for a struct, an array or a vector.
     bits: int = 0
     is_float: bool = False
     #: The offset and type of each member.
@@ -113,7 +113,10 @@ def _attributes(op: Any) -> dict[str, Any]:
 
 
 def _plain(attribute: Any) -> Any:
-    """An attribute as a Python value; a float of 16 to 64 bits as its bits; `None` for one that we never read."""
+    """An attribute as a Python value, or `None` for one that we never read.
+
+    A float of 16 to 64 bits gives its bits, and a vector that repeats one integer gives that integer.
+    """
     if isinstance(attribute, ir.StringAttr):
         return attribute.value_bytes
     if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr):
@@ -123,6 +126,8 @@ def _plain(attribute: Any) -> Any:
             str(attribute.type), (None, 0)
         )
         return code and int.from_bytes(struct.pack(code, attribute.value), "little") >> dropped
+    if isinstance(attribute, ir.DenseIntElementsAttr) and attribute.is_splat:
+        return _plain(attribute.get_splat_value())
     if isinstance(attribute, ir.DenseI32ArrayAttr | ir.DenseI64ArrayAttr):
         return tuple(attribute)
     if isinstance(attribute, ir.FlatSymbolRefAttr):
@@ -141,6 +146,9 @@ def layout(text: str) -> Type:
     if match := re.fullmatch(r"array<(\d+) x (.*)>", text):
         count, item = int(match[1]), layout(match[2])
         return Type(count * item.size, item.align, members=tuple((i * item.size, item) for i in range(count)))
+    if match := re.fullmatch(r"vector<(1|2|4|8|16)x([if](?:8|16|32|64))>", text):
+        array = layout(f"array<{match[1]} x {match[2]}>")
+        return replace(array, align=array.size)
     if match := re.fullmatch(r'struct<(?:"[^"]*", )?(packed )?\((.*)\)>', text):
         members, size, align = [], 0, 1
         for member in map(layout, _split(match[2])):

@@ -58,7 +58,9 @@ class Arguments:
     def _field(self, argument: Argument, name: str) -> Field:
         traits = [argument.dtype or ""]
         if argument.kind == "tensor":
-            strides = ("1" if stride == 1 else "any" if isinstance(stride, str) else str(stride) for stride in argument.stride)
+            strides = (
+                "1" if stride == 1 else "any" if isinstance(stride, str) else str(stride) for stride in argument.stride
+            )
             traits += [f"shape ({', '.join(map(str, argument.shape))})", f"stride ({', '.join(strides)})"]
         traits += [f"aligned to {argument.align}"] * (argument.align > 1) + ["may be null"] * argument.nullable
         if argument.kind != "scalar":
@@ -75,7 +77,9 @@ class Arguments:
         name = self._fields[argument]
         if argument.kind == "scalar":
             if argument.divisibility > 1:
-                yield _refuse(f"x->{name} % {argument.divisibility}", f"{name} must be a multiple of {argument.divisibility}")
+                yield _refuse(
+                    f"x->{name} % {argument.divisibility}", f"{name} must be a multiple of {argument.divisibility}"
+                )
             return
         address = f"x->{name}.data" if argument.kind == "tensor" else f"x->{name}"
         empty = f"is_empty(&x->{name}, {len(argument.shape)})" if argument.kind == "tensor" else "0"
@@ -121,7 +125,9 @@ class Arguments:
             checks.append(_refuse(f"x->{name}.data && overlaps(&x->{name})", f"the strides of {name} overlap"))
         if "b_up" in names and not limits.takes_weight_pair(v):
             follows = f"(const char *)x->b.data + x->b.shape[1] * x->b.stride[1] * {item_bytes(v.b_dtype)}"
-            checks.append(_refuse(f"x->b.shape[1] > 1 && x->b_up.data != {follows}", "b_up must follow b in one tensor"))
+            checks.append(
+                _refuse(f"x->b.shape[1] > 1 && x->b_up.data != {follows}", "b_up must follow b in one tensor")
+            )
         if least := -(-limits.least_depth(v) // (2 if v.dtype == "e2m1" else 1)):
             checks.append(_refuse(f"{self._symbol('k')} < {least}", f"k must be at least {least}"))
         # An empty operand is never read, but a descriptor needs a real address.
@@ -135,7 +141,9 @@ class Arguments:
             yield f"if (!x->{name}.data) {{ x->{name}.shape[{axis}] = {value}; x->{name}.stride[{axis}] = 0; }}"
 
     def _factors(self, argument: Argument) -> str:
-        counts = (f"(uint64_t)(({self._symbol(name)} + {divisor - 1}) / {divisor})" for name, divisor in argument.factors)
+        counts = (
+            f"(uint64_t)(({self._symbol(name)} + {divisor - 1}) / {divisor})" for name, divisor in argument.factors
+        )
         return " * ".join([f"UINT64_C({argument.unit})", *counts])
 
     def _read_inputs(self, signature: Signature) -> None:

@@ -18,7 +18,9 @@ _FIRST_WORDS = "/* Written by `cubinery export-c`."
 @click.command("export-c")
 @listing.folder_argument
 @click.option("-k", "patterns", metavar="NAME", multiple=True, help="Kernels, as for `show`; else all. Repeatable.")
-@click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), default=".", help="The files' folder.")
+@click.option(
+    "-o", "--output", type=click.Path(file_okay=False, path_type=Path), default=".", help="The files' folder."
+)
 @click.option("--name", "prefix", default="kernels", show_default=True, help="Of the files, and of everything in them.")
 @json_option
 def export_c(folder: Path | None, patterns: tuple[str, ...], output: Path, prefix: str, as_json: bool) -> None:

@@ -30,9 +30,16 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.argument("arguments", metavar="[-- ARGUMENTS...]", nargs=-1, type=click.UNPROCESSED)
 @click.option("-o", "--output", type=_FILE, help="The manifest to write; else it is printed.")
 @click.option("--shapes", type=_FILE, show_default="tuning/shapes.json beside -o", help="The shapes for `tune`.")
-@click.option("--check", "folder", metavar="DIR", type=click.Path(path_type=Path), help="Fail unless DIR serves all calls.")
 @click.option(
-    "--arch", "archs", type=click.Choice(CHOICES["arch"]), multiple=True, show_default="sm_90a, or DIR's", help="Repeatable."
+    "--check", "folder", metavar="DIR", type=click.Path(path_type=Path), help="Fail unless DIR serves all calls."
+)
+@click.option(
+    "--arch",
+    "archs",
+    type=click.Choice(CHOICES["arch"]),
+    multiple=True,
+    show_default="sm_90a, or DIR's",
+    help="Repeatable.",
 )
 @click.option("--package", "name", default="traced-kernels", show_default=True, help="The package's name.")
 @json_option
@@ -80,7 +87,9 @@ def trace(
     elif not output and not index:
         click.echo(text, nl=False)
     elif output:
-        click.echo(f"{output}: {counted(len(served), 'entry', 'entries')} for {counted(len(problems), 'distinct call')}")
+        click.echo(
+            f"{output}: {counted(len(served), 'entry', 'entries')} for {counted(len(problems), 'distinct call')}"
+        )
     for arch, entries in lacking.items():
         click.echo(f"{folder} does not serve {counted(len(missed[arch]), 'call')} on {arch}. Add:", err=True)
         click.echo("\n".join(f"  {entry}" for entry in entries), err=True)

@@ -26,7 +26,9 @@ def _start(folder: Path | None) -> pool.Session:
 
 
 @click.command()
-@click.argument("folder", metavar="[DIR]", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument(
+    "folder", metavar="[DIR]", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
 @click.option(
     "--shapes",
     "files",

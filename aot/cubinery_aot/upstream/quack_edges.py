@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import AddressSpace, Float32, Int32, Int64, cute
 from quack.cute_dsl_utils import ParamsBase
 
 from cubinery_aot.hopper.control import most, repeat, select, when
@@ -44,7 +44,7 @@ def split(tensor: cute.Tensor, given: Any = True) -> tuple[cute.Tensor, Edge]:
         covered = select(address & 15 == 0, covered, Int32(0))
     shape = list(tensor.shape)
     shape[1 + axis] = most(covered, Int32(1))
-    start = cute.make_ptr(tensor.element_type, address & -16, cute.AddressSpace.gmem, assumed_align=16)
+    start = cute.make_ptr(tensor.element_type, address & -16, AddressSpace.gmem, assumed_align=16)
     mapped = cute.make_tensor(start, cute.make_layout(tuple(shape), stride=tensor.stride))
     return mapped, Edge(tensor, covered, end, axis)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import AddressSpace, Float32, Int32, Int64, cute
 from quack.tile_scheduler import TileSchedulerOptions
 from quack.varlen_utils import VarlenArguments
 
@@ -116,7 +116,7 @@ class _Host:
         c = self.arguments["c"]
         given = c.iterator.toint() != 0
         address = select(given, c.iterator.toint(), self.arguments["out"].iterator.toint())
-        start = cute.make_ptr(c.element_type, address, cute.AddressSpace.gmem, assumed_align=16)
+        start = cute.make_ptr(c.element_type, address, AddressSpace.gmem, assumed_align=16)
         shape = tuple(it if isinstance(it, int) else select(given, Int32(it), Int32(1)) for it in c.shape)
         c = _tensor(start, shape, c.stride)
         return _transposed(c) if self.v.swap_ab else c

@@ -30,7 +30,13 @@ import click
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; progress goes to standard error.")
 def verify(
-    folder: Path | None, patterns: tuple[str, ...], jobs: int, timeout: float, quick: bool, checks: Path | None, as_json: bool
+    folder: Path | None,
+    patterns: tuple[str, ...],
+    jobs: int,
+    timeout: float,
+    quick: bool,
+    checks: Path | None,
+    as_json: bool,
 ) -> None:
     """Run every artifact for this GPU against a float64 reference, and record which passed."""
     import cubinery

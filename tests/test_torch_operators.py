@@ -1,0 +1,216 @@
+"""The operators and the modules, with a twin in CPU torch in place of each launch."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch._subclasses import FakeTensorMode  # noqa: E402
+
+import cubinery  # noqa: E402
+from cubinery import ArgumentError, Config, Library, calls  # noqa: E402
+from cubinery.launcher import gradient_refusal  # noqa: E402
+from cubinery.torch import GatedMLP, Linear, _operators, convert  # noqa: E402
+from torch_twin import Twin  # noqa: E402
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    """The problems that were launched."""
+    problems = []
+
+    def first_call(library, form, values, options, stream, key):
+        problem = calls.check_with(_operators._describe, form, values, options)
+
+        def run(values, given, stream):
+            problems.append(problem)
+            named = {name: value for name, value in zip(form.values, values, strict=True) if value is not None}
+            if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values):
+                raise gradient_refusal("it")
+            for name, array in problem.allocations.items():
+                named[name] = torch.empty_strided(array.shape, array.strides, dtype=_operators._DTYPES[array.dtype])
+            if "b_up" in named:
+                named["b"] = (named["b"], named.pop("b_up"))
+            with torch.autocast("cpu", enabled=False):
+                return getattr(Twin(), form.op)(**named, **dict(zip(form.options, options, strict=True)))
+
+        return SimpleNamespace(run=run)
+
+    monkeypatch.setattr(Library, "_first_call", first_call)
+    monkeypatch.setattr(cubinery.library.DEFAULT, "_launchers", {})
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    return problems
+
+
+def random(*shape, dtype=BF16):
+    return torch.randn(shape).to(dtype)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def scales(rows):
+    return torch.full((1, -(-rows // 128), 1, 32, 4, 4), 127, dtype=torch.uint8)
+
+
+def into_out(x, w):
+    out = torch.ones(len(x), 24, dtype=torch.float32)
+    cubinery.gemm(x, w[:24], out=out, add_to_output=True, alpha=torch.full((1,), 2.0))
+    return out + 1
+
+
+def with_preact(x, w):
+    preact = x.new_empty(len(x), 16)
+    return cubinery.gemm_gated(x, (w[:8], w[8:16]), activation="geglu", preact_out=preact), preact
+
+
+CALLS = {
+    "plain": lambda x, w: cubinery.gemm(x, w, rowvec_bias=w[:, 0], alpha=0.5, config=Config(tile=(128, 128))),
+    "leading": lambda x, w: cubinery.gemm(x[None, None], w, out_dtype=torch.float32),
+    "batched": lambda x, w: cubinery.gemm(x, w[:24].view(3, 8, 32), out_dtype="fp16"),
+    "activation": lambda x, w: cubinery.gemm_act(x, w, activation="relu"),
+    "gated": lambda x, w: cubinery.gemm_gated(x, w[:26]),
+    "squares": lambda x, w: cubinery.gemm_sq_reduce(x, w),
+    "ragged m": lambda x, w: cubinery.gemm(x, w[:24].view(2, 12, 32), cu_seqlens_m=ints(0, 1, 3), a_idx=ints(4, 0, 0)),
+    "ragged k": lambda x, w: cubinery.gemm(x.T, x.T, cu_seqlens_k=ints(0, 2, 5)),
+    "amax": lambda x, w: cubinery.gemm_amax(x.view(torch.uint8), w.view(torch.uint8), scales(5), scales(27)),
+    "into out": into_out,
+    "with preact": with_preact,
+}
+
+
+def results(found):
+    return found if isinstance(found, tuple) else (found,)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_one_dynamic_graph_serves_every_size(name, launches):
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    compiled, w = torch.compile(CALLS[name], fullgraph=True, dynamic=True, backend=counter), random(27, 32)
+    for rows in (5, 9, 70):
+        x = random(rows, 32)
+        torch.testing.assert_close(compiled(x, w), CALLS[name](x, w), rtol=0, atol=0)
+    assert counter.frame_count == 1 and len(launches) == 6
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_compile_only_gives_the_results_of_a_real_call_and_launches_nothing(name, launches):
+    x, w = random(5, 32), random(27, 32)
+    with cubinery.compile_only() as recorded:
+        with torch.device("meta"):
+            meta = results(CALLS[name](x.to("meta"), w.to("meta")))
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+            fake = results(CALLS[name](mode.from_tensor(x), mode.from_tensor(w)))
+    assert not launches and len(recorded) == 2 and recorded[0] == recorded[1]
+    real = results(CALLS[name](x, w))
+    for found in (meta, fake):
+        assert [(it.shape, it.stride(), it.dtype) for it in found] == [(it.shape, it.stride(), it.dtype) for it in real]
+    assert (recorded[0].m, recorded[0].entry["op"]) == (launches[0].m, launches[0].op)
+
+
+def test_compile_only_checks_as_a_call_does():
+    x = torch.empty(8, 72, dtype=BF16, device="meta")
+    with cubinery.compile_only(), pytest.raises(ArgumentError, match="a is misaligned"):
+        cubinery.gemm(x[:, 1:65], x[:, :64])
+
+
+def test_inductor_keeps_the_padded_strides_and_the_write():
+    def both(x, w):
+        return cubinery.gemm(x * 2, w).relu(), into_out(x, w)
+
+    x, w = random(5, 32), random(27, 32)
+    torch.testing.assert_close(torch.compile(both, fullgraph=True, dynamic=True)(x, w), both(x, w))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_the_operator(strict, tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mlp = GatedMLP(*(nn.Linear(32, 32, dtype=BF16) for _ in range(3)))
+
+        def forward(self, x):
+            return cubinery.gemm_sq_reduce(self.mlp(x), x[:1])[0]
+
+    model, x = Model(), random(70, 32)
+    with torch.no_grad():
+        shapes = ({0: torch.export.Dim("rows", min=2)},)
+        torch.export.save(torch.export.export(model, (random(5, 32),), dynamic_shapes=shapes, strict=strict), tmp_path / "m.pt2")
+        program = torch.export.load(tmp_path / "m.pt2")
+        assert all(f"torch.ops.cubinery.{op}.default" in program.graph_module.code for op in ("gemm_gated", "gemm_sq_reduce"))
+        torch.testing.assert_close(program.module()(x), model(x), rtol=0, atol=0)
+
+
+def test_no_call_drops_a_gradient():
+    x, w = random(5, 32), random(8, 32).requires_grad_()
+    with pytest.raises(Exception, match="b requires a gradient"):
+        torch.compile(cubinery.gemm, backend="aot_eager")(x, w)
+    with pytest.raises(ArgumentError, match="requires a gradient"):
+        torch.ops.cubinery.gemm_amax(x.view(torch.uint8), x.view(torch.uint8), scales(5).view(torch.float8_e8m0fnu).requires_grad_(), scales(5), *[None] * 10, False, "")
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ArgumentError, match="a has a forward-mode tangent"):
+        cubinery.gemm(torch.autograd.forward_ad.make_dual(x, x), x)
+    (grad,) = torch.autograd.grad(Linear(32, 8, dtype=BF16)(w).square().sum(), w, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
+
+
+class Mlp(nn.Module):
+    def __init__(self, width, inner, bias, act_fn):
+        super().__init__()
+        self.gate_proj, self.up_proj = nn.Linear(width, inner, bias), nn.Linear(width, inner, bias)
+        self.down_proj, self.act_fn = nn.Linear(inner, width, bias), act_fn
+
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def gradients(model, x):
+    x = x.clone().requires_grad_()
+    out = model(x)
+    return [out, *torch.autograd.grad(out.float().square().sum() + out.sum(), [x, *model.parameters()])]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("width", "inner", "bias", "act_fn"),
+    [(32, 64, False, nn.SiLU()), (30, 21, True, nn.GELU("tanh")), (32, 20, True, nn.Sigmoid()), (8, 8, False, nn.ReLU())],
+)
+def test_the_modules_match_torchs_with_any_sizes(width, inner, bias, act_fn, compiled, launches):
+    plain = nn.Sequential(Mlp(width, inner, bias, act_fn), nn.Linear(width, 13, bias)).to(BF16)
+    ours = convert(copy.deepcopy(plain), gated=[Mlp])
+    assert [type(it) for it in ours] == [GatedMLP, Linear] and list(ours.state_dict()) == list(plain.state_dict())
+    model = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager") if compiled else ours
+    for x in (random(3, 70, width), random(width, 70).T, random(4, 6, 5, width)[:, ::2, 1:]):
+        exact = gradients(copy.deepcopy(plain).double(), x.double())
+        for got, baseline, want in zip(gradients(model, x), gradients(plain, x), exact, strict=True):
+            assert (got - want).norm() <= max(2 * (baseline - want).norm(), want.norm() * 2**-8)
+    assert {it.requests[0].layout for it in launches} == {"kkn", "knn", "mnn"}
+
+
+def test_the_modules_share_weights_and_follow_autocast(monkeypatch, launches):
+    plain = nn.Linear(32, 8)
+    ours = Linear.from_module(plain)
+    assert ours.weight is plain.weight and ours.bias is plain.bias
+    with pytest.raises(ArgumentError, match="a's dtype is 'fp32'"):
+        ours(random(4, 32, dtype=torch.float32))
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda device: device == "cuda")
+    out = pickle.loads(pickle.dumps(ours))(random(4, 32, dtype=torch.float32)) + ours(random(4, 32))
+    out.sum().backward()
+    assert out.dtype == torch.float16 and plain.weight.grad.dtype == torch.float32
+
+
+def test_a_module_that_would_change_its_meaning_is_refused():
+    with pytest.raises(ArgumentError, match="names no gate"):
+        GatedMLP.from_module(Mlp(8, 8, False, nn.GELU()))
+    with pytest.raises(ArgumentError, match=r"also holds act_fn\.weight"):
+        GatedMLP.from_module(Mlp(8, 8, False, nn.PReLU()), activation="reglu")
+    with pytest.raises(ArgumentError, match=r"only a plain torch\.nn\.Linear"):
+        Linear.from_module(nn.LazyLinear(8))

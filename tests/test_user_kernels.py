@@ -1,0 +1,256 @@
+"""Users' own kernels: from a manifest entry, through the cache, to a launch."""
+
+import json
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cubinery
+from cubinery import ArgumentError, NoKernelError
+from cubinery_aot import manifest
+from cubinery_aot.errors import ManifestError
+from stand_in import MULTIPROCESSORS, Array
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "own_kernel"
+
+MODULE = """
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor, nullptr
+
+import settings
+
+
+class Options(NamedTuple):
+    count: Int32
+    scale: Float32
+
+
+@cute.kernel
+def fill(out: cute.Pointer, x: cute.Tensor, seed: Int32, scale: Float32):
+    cute.make_tensor(out, cute.make_layout(1))[0] = x[0, 0] * scale + seed + settings.OFFSET
+
+
+@cute.jit
+def host(x: cute.Tensor, out: cute.Pointer, options: Options, threads: cutlass.Constexpr, stream, seed: Int32 = 11):
+    if options.count > 0:
+        fill(out, x, seed, options.scale).launch(grid=[options.count, 1, 1], block=[threads, 1, 1], stream=stream)
+
+
+def build(width, threads=32):
+    shape = (cute.sym_int(divisibility=2), width)
+    x = make_fake_tensor(Float32, shape, (cute.sym_int64(divisibility=4), 1), assumed_align=16)
+    out = nullptr(Float32, cutlass.AddressSpace.gmem, assumed_align=4)
+    return host, (x, out, Options(Int32(1), Float32(1)), threads, make_fake_stream(), Int32(0))
+
+
+@cute.jit
+def peeks(x: cute.Tensor, stream):
+    fill(x.iterator, x, 0, 1.0).launch(grid=[Int32(x[0, 0]), 1, 1], block=[32, 1, 1], stream=stream)
+
+
+def reads_on_the_host():
+    return peeks, {"x": make_fake_tensor(Float32, (4, 4), (4, 1)), "stream": make_fake_stream()}
+
+
+def returns_nothing():
+    pass
+
+
+def raises():
+    return 1 / 0
+"""
+MANIFEST = """
+package: {name: mine, version: 1}
+defaults: {dtype: bf16}
+kernels:
+  fill: {entry: "mine:build", params: {width: [8, 16]}}
+  wide: {extends: fill, params: {width: 8, threads: [64, 128]}}
+  scale_add: {entry: "scale_add:build", params: {dtype: bf16, adds: [false, true], clamps: [false, true]}}
+"""
+
+
+def run(root, *arguments, status=0):
+    done = subprocess.run([sys.executable, "-m", "cubinery_aot", *arguments], cwd=root, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def build(root, *arguments, status=0):
+    return json.loads(run(root, "build", "src/kernels.yaml", "--cache", "cache", "--json", *arguments, status=status).stdout)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    root = tmp_path_factory.mktemp("user")
+    (root / "src").mkdir()
+    for name, text in (("mine.py", MODULE), ("settings.py", "OFFSET = 1\n"), ("kernels.yaml", MANIFEST)):
+        (root / "src" / name).write_text(text)
+    shutil.copy(EXAMPLE / "scale_add.py", root / "src")
+    assert build(root, "--check-plans", "--trials", "200")["compiled"] == 8
+    return root
+
+
+@pytest.fixture
+def mine(project, gpu):
+    return cubinery.load(project / "artifacts")
+
+
+def fp32(*shape, **keys):
+    return Array(*shape, dtype="fp32", **keys)
+
+
+def test_the_signature_chooses_and_the_runtime_supplies_the_rest(mine, gpu):
+    x, out, y = Array(500, 9), Array(500, 9), Array(500, 9)
+    mine["scale_add"](x, out, scale=0.25, clamps=False, stream=5)
+    mine["mine:scale_add"](x, out, y, 0.75, clamps=False)
+    without, with_y = gpu.launches
+    assert (without.grid, without.stream) == ((MULTIPROCESSORS, 1, 1), 5) and without.holds("<f", 0.25)
+    assert with_y.holds("<Q", y.address) and with_y.holds("<f", 0.75) and len(gpu.modules) == 2
+
+
+def test_params_settle_what_the_signature_leaves_open(mine, gpu):
+    x = Array(4, 8)
+    with pytest.raises(ArgumentError, match=r"2 variants of scale_add fit.*\n  clamps=False\n  clamps=True"):
+        mine["scale_add"](x, x, scale=1)
+    with pytest.raises(NoKernelError, match="no variant with dtype='fp32'"):
+        mine["scale_add"](x, x, scale=1, dtype="fp32")
+    mine["scale_add"].select(clamps=True)(x, x, scale=1)
+    for threads in (64, 128, 64):
+        mine["wide"](fp32(2, 8), fp32(1), (1, 1.0), threads)
+    assert [launch.block[0] for launch in gpu.launches] == [256, 64, 128, 64]
+
+
+def test_tuples_pointers_defaults_and_scalars_that_decide_the_launch(mine, gpu):
+    x, out = fp32(4, 16), fp32(1)
+    mine["fill"](x, out, (3, 0.5))
+    mine["fill"](x, out, {"scale": 1.5, "count": 7}, seed=-5)
+    mine["fill"](x, out, (0, 0.5))
+    mine["fill"](x, 4096, (3, 2.5), seed=6)
+    assert [launch.grid[0] for launch in gpu.launches] == [3, 7, 3]
+    assert [struct.unpack("<if", launch.params[-8:]) for launch in gpu.launches] == [(11, 0.5), (-5, 1.5), (6, 2.5)]
+    assert gpu.launches[0].holds("<Q", out.address) and gpu.launches[2].holds("<Q", 4096)
+    call = mine["fill"].bind(x, out, (3, 0.5))
+    call()
+    assert gpu.launches[-1] == gpu.launches[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": Array(4, 8)}, ArgumentError, "x is bf16; fill needs fp32"),
+        ({"x": fp32(4, 12)}, NoKernelError, r"width=8: x.shape.1 is 12; fill needs 8\n  width=16"),
+        ({"x": fp32(3, 8)}, ArgumentError, "x.shape.0 is 3; fill needs an int32 multiple of 2"),
+        ({"x": fp32(4, 8, strides=(10, 1))}, ArgumentError, "multiple of 4"),
+        ({"x": fp32(4, 8, offset=4)}, ArgumentError, "x is misaligned"),
+        ({"x": fp32(8)}, ArgumentError, "needs 2 dimensions"),
+        ({"x": 1.0}, ArgumentError, "x is a number"),
+        ({"x": None}, ArgumentError, "needs the argument x"),
+        ({"out": fp32(1, device=1)}, ArgumentError, "use one device"),
+        ({"out": 4097}, ArgumentError, "multiple of 4"),
+        ({"seed": 2**31}, ArgumentError, "seed is 2147483648; it must be of type int32"),
+        ({"seed": 0.5}, ArgumentError, "seed is 0.5"),
+        ({"seed": fp32(1)}, ArgumentError, "seed is an array"),
+        ({"threads": 64}, ArgumentError, "threads is not 32"),
+        ({"options": 3}, ArgumentError, "options must be a tuple of count, scale"),
+        ({"options": {"cont": 3}}, ArgumentError, "no argument options.cont"),
+        ({"sead": 1}, ArgumentError, "no argument sead; it has x, out, options, threads, seed"),
+    ],
+)
+def test_a_bad_call_is_named_even_after_a_good_one(mine, gpu, changes, error, message):
+    good = {"x": fp32(4, 8), "out": fp32(1), "options": (1, 1.0), "seed": 1}
+    mine["fill"](**good)
+    with pytest.raises(error, match=message):
+        mine["fill"](**{**good, **changes})
+    assert len(gpu.launches) == 1
+
+
+def test_shared_extents_names_and_architectures(mine, gpu, project, tmp_path):
+    with pytest.raises(ArgumentError, match=r"out\.shape\.0 is 5; scale_add needs 4, as x\.shape\.0 is"):
+        mine["scale_add"](Array(4, 8), Array(5, 8), scale=1, clamps=True, adds=False)
+    with pytest.raises(NoKernelError, match="mine:fill, mine:wide, mine:scale_add"):
+        mine["fil"]
+    other = shutil.copytree(project / "artifacts", tmp_path / "other") / "index.json"
+    other.write_text(other.read_text().replace('"package":"mine"', '"package":"other"'))
+    both = cubinery.load(project / "artifacts", other.parent)
+    with pytest.raises(ArgumentError, match="Name one: mine:fill, other:fill"):
+        both["fill"]
+    gpu.capability = (10, 0)
+    with pytest.raises(NoKernelError, match="built for sm_90a, and the GPU is sm_100"):
+        both["other:fill"](fp32(4, 8, device=1), 4096, (1, 1.0))
+
+
+def test_editing_the_source_or_what_it_imports_rebuilds_just_that(project, tmp_path):
+    root = shutil.copytree(project, tmp_path / "moved")
+    before = {path.name for path in root.glob("artifacts/*/*")}
+    assert build(root)["compiled"] == 0
+    (root / "src/settings.py").write_text("OFFSET = 2\n")
+    assert build(root)["compiled"] == 4
+    assert len(before & {path.name for path in root.glob("artifacts/*/*")}) == 8
+    with (root / "src/scale_add.py").open("a") as file:
+        file.write("# edited\n")
+    assert build(root)["compiled"] == 4 and build(root)["compiled"] == 0
+
+
+def test_the_other_commands_take_users_kernels(project, tmp_path):
+    assert "scale_add_build-adds_True" in run(project, "list").stdout
+    assert "options.count" in run(project, "show", "fill").stdout
+    run(project, "report", "-o", tmp_path / "report.html")
+    run(project, "wheel", "-o", tmp_path)
+    run(project, "export-c", "-o", tmp_path)
+    subprocess.run(["gcc", "-Wall", "-Wextra", "-Werror", "-c", "kernels.c"], cwd=tmp_path, check=True)
+    assert "int32_t options_count;" in (tmp_path / "kernels.h").read_text()
+
+
+def test_what_cannot_be_built_fails_with_its_cause(project, tmp_path):
+    root = shutil.copytree(project, tmp_path / "copy")
+    causes = {
+        "mine:reads_on_the_host": "reads or writes a tensor's contents",
+        "mine:returns_nothing": "must return a @cute.jit callable",
+        "mine:raises": "raised ZeroDivisionError",
+        "mine:biuld": "Did you mean build?",
+        "absent:build": "there is no module absent",
+    }
+    entries = "".join(f'  k{i}: {{entry: "{entry}"}}\n' for i, entry in enumerate(causes))
+    (root / "src/kernels.yaml").write_text(f"kernels:\n{entries}")
+    failed = {it["variant"]["entry"]: it["reason"] for it in build(root, status=1)["failed"]}
+    assert all(cause in failed[entry] for entry, cause in causes.items()), failed
+
+
+def read(tmp_path, entry):
+    (tmp_path / "kernels.yaml").write_text(f"arch: [sm_90a, sm_100a]\nkernels:\n  k: {entry}\n")
+    return manifest.read(tmp_path / "kernels.yaml")
+
+
+def test_params_keep_their_types_and_can_be_paired_or_excluded(tmp_path):
+    typed = read(tmp_path, '{entry: "m:f", arch: sm_90a, params: {p: [1, 1.0, true, "1", x, null, [2, 3], 1_000]}}')
+    assert [repr(it.params["p"]) for it in typed.variants] == ["1", "1.0", "True", "'1'", "'x'", "None", "(2, 3)", "1000"]
+    paired = read(tmp_path, '{entry: "m:f", configs: [{a: 1, b: [1, 2]}, {a: 2, b: 3}], exclude: [{arch: sm_100a, b: 2}]}')
+    assert len(paired.variants) == 5 and paired.dropped == {"k": {"excluded by line 3": 1}}
+    for variant in typed.variants:
+        listed = ", ".join(f"{key}: {value}" for key, value in variant.entry().items())
+        assert list(read(tmp_path, f"{{{listed}}}").variants) == [variant]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ('{entry: "../m:f"}', 'Write "module:function"'),
+        ('{entry: "m:f", dtype: bf16}', "Put your kernel's own under params"),
+        ('{entry: "m:f", parms: {}}', "Did you mean params?"),
+        ('{entry: "m:f", params: {a b: 1}}', "cannot name a param"),
+        ('{entry: "m:f", params: {a: {b: 1}}}', "cannot be a mapping"),
+        ('{entry: "m:f", params: {a: 1}, exclude: [{b: 1}]}', "no param b"),
+        ("{op: gemm, dtype: bf16, params: {a: 1}}", "params is for an entry of your own kernel"),
+    ],
+)
+def test_a_bad_entry_gets_its_line_and_the_fix(tmp_path, entry, message):
+    with pytest.raises(ManifestError) as raised:
+        read(tmp_path, entry)
+    assert "kernels.yaml:3: " in str(raised.value) and message in str(raised.value)
