@@ -7,13 +7,20 @@ PYTHON ?= python3
 VENV ?= .venv
 
 BIN := $(VENV)/bin
+# quack brings in the DSL's CUDA 13 flavour, which would change every cubin built beside it.
+UPSTREAM := $(VENV)-upstream
 
-.PHONY: build-kernels wheel runtime-wheel test lint
+.PHONY: build-kernels build-upstream wheel runtime-wheel test test-upstream lint
 # Two runs of pip in one environment would race.
 .NOTPARALLEL:
 
 build-kernels: $(VENV)/.has-build
 	$(BIN)/cubinery build "$(MANIFEST)" -o "$(ARTIFACTS)" $(BUILD_FLAGS)
+
+build-upstream: MANIFEST = examples/blackwell.yaml
+build-upstream: ARTIFACTS = build/$(basename $(notdir $(MANIFEST)))
+build-upstream: $(UPSTREAM)/.has-upstream
+	$(UPSTREAM)/bin/cubinery build "$(MANIFEST)" -o "$(ARTIFACTS)" $(BUILD_FLAGS)
 
 wheel: build-kernels runtime-wheel
 	$(BIN)/cubinery wheel "$(ARTIFACTS)" -o dist $(WHEEL_FLAGS)
@@ -31,6 +38,9 @@ runtime-wheel: | $(BIN)/pip
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
+test-upstream: $(UPSTREAM)/.has-upstream
+	CUBINERY_TEST_NEEDS_UPSTREAM=1 $(UPSTREAM)/bin/python -m pytest tests/test_upstream.py $(PYTEST_FLAGS)
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,4 +55,10 @@ $(VENV)/.has-build: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.has-dev: requirements-dev.txt $(VENV)/.has-build
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(UPSTREAM)/.has-upstream: pyproject.toml $(wildcard examples/*/requirements.txt)
+	$(PYTHON) -m venv $(UPSTREAM)
+	$(UPSTREAM)/bin/python -m pip install --quiet --editable ".[upstream]" $$(grep '^torch==' requirements-dev.txt) pytest \
+		$(addprefix --requirement ,$(wildcard examples/*/requirements.txt))
 	touch $@

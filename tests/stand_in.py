@@ -64,6 +64,9 @@ class Driver:
     def cuDriverGetVersion(self):
         return OK, self.version
 
+    def cuDeviceGetCount(self):
+        return OK, 1
+
     def cuDeviceGet(self, ordinal):
         return OK, ordinal
 

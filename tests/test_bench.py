@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 
@@ -13,7 +14,7 @@ pytest.importorskip("torch")
 import torch
 
 from cubinery.variant import Variant
-from cubinery_aot.bench import contests, peers, race, report
+from cubinery_aot.bench import contests, host, peers, race, report
 from cubinery_aot.bench.session import Session
 from cubinery_aot.bench.suites import SUITES, Problem
 from cubinery_aot.verify import pool
@@ -58,6 +59,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(race, "_stream", lambda: None)
     monkeypatch.setattr(race, "ROTATION_BYTES", 1)
     monkeypatch.setattr(race, "CALLS_IN_GRAPH", 2)
+    for module in (race, host):
+        monkeypatch.setattr(module, "HOST_CALLS", 3)
     return clock
 
 
@@ -82,6 +85,8 @@ def test_input_sets_outgrow_l2():
 
 
 KINDS = {(problem.kind, problem.form): problem for problems in SUITES.values() for problem in problems}
+#: These reach into the real runtime, so only a GPU runs them.
+del KINDS["host", "bound"], KINDS["host", "first result"]
 
 
 def small(problem):
@@ -112,7 +117,7 @@ def row(problem, library):
 def test_every_contender_computes_the_same(clock, traced, kind):
     result = row(small(KINDS[kind]), Twin())
     assert result["errors"] == {}
-    assert result["ratio"] > 0 and result["artifact"] == "twin"
+    assert result["ratio"] > 0 and result["artifact"] == (None if kind[0] == "host" else "twin")
 
 
 def test_a_contest_takes_the_form_that_was_built(clock):
@@ -129,11 +134,27 @@ def test_one_compilation_serves_every_layer(clock, traced):
     assert len(traced) == 1
 
 
-@pytest.mark.parametrize("kind", [("gemm", "kkn"), ("host", "bound")], ids=" ".join)
+@pytest.mark.parametrize("kind", [("gemm", "kkn"), ("host", "out")], ids=" ".join)
 def test_a_wrong_result_is_not_timed(clock, kind):
     result = row(small(KINDS[kind]), Twin("drops the last of k"))
     assert result["errors"]["cubinery"].startswith("wrong result")
     assert "ratio" not in result
+
+
+def test_the_best_of_a_peers_tilings_joins_the_race(clock):
+    class Tilings(Twin):
+        def explain(self, op, *args, **options):
+            return SimpleNamespace(chosen="64", microseconds={"64": 1.0, "128": 1.2, "256": 99.0})
+
+        def only(self, name):
+            return SimpleNamespace(gemm=lambda *args: clock.work(name, 256 / int(name)) or Twin().gemm(*args))
+
+    tiled = [Variant.create(op="gemm", dtype="bf16", tile=(size, 64), cluster=(1, 1)) for size in (64, 128, 256)]
+    quack = Tilings(
+        indexes=[SimpleNamespace(kernels=[SimpleNamespace(name=str(it.tile[0]), variant=it) for it in tiled])]
+    )
+    (result,) = Session(Twin(), CPU, "Twin GPU", quack).run(("suite", small(KINDS["gemm", "mnn"])))
+    assert result["quack_tiling"].startswith("128x64") and result["quack_ratio"] == 4
 
 
 def test_group_sizes_add_up():
@@ -146,7 +167,16 @@ def test_group_sizes_add_up():
 def test_the_report_keeps_the_rows_around_a_crash(monkeypatch, tmp_path, capsys):
     def measured(ratio):
         timings = {"cubinery": {"microseconds": 10, "spread": 0.02}, "peer": {"microseconds": 10 * ratio, "spread": 0}}
-        return [{"timings": timings, "ratio": ratio, "tflops": 700, "terabytes_per_second": 1, "artifact": "name"}]
+        return [
+            {
+                "timings": timings,
+                "ratio": ratio,
+                "peer": "<peer>",
+                "tflops": 700,
+                "terabytes_per_second": 1,
+                "artifact": "name",
+            }
+        ]
 
     tasks, output = [("fp8", SUITES["fp8"][position]) for position in (0, 1, -1)], tmp_path / "out.json"
 
@@ -157,7 +187,9 @@ def test_the_report_keeps_the_rows_around_a_crash(monkeypatch, tmp_path, capsys)
         yield pool.Outcome(tasks[2], "GPU", measured(8))
 
     monkeypatch.setattr(pool, "run", outcomes)
-    assert not report.run(tasks, None, timeout=1, output=output, as_json=True)
+    assert not report.run(tasks, None, timeout=1, output=output, as_json=True, chart=tmp_path / "chart.svg")
+    texts = [element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter() if element.text]
+    assert {"fp8, large ÷ <peer>", "2.00", "8.00"} <= set(texts)
     printed = capsys.readouterr()
     assert json.loads(printed.out) == json.loads(output.read_text())
     assert "10.0 700 TFLOP/s 2.00 2% peer 20.0, name" in " ".join(printed.err.split())

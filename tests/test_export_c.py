@@ -57,7 +57,7 @@ def c(exported, gpu):
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(address, kernel, pointers):
-        it, size = bindings.CUlaunchConfig(address), next(f[1] for f in gpu.functions if f[0] == kernel.decode())
+        it, size = bindings.CUlaunchConfig(address), len(gpu.launches[len(found.launches)].params)
         grid, block = (it.gridDimX, it.gridDimY, it.gridDimZ), (it.blockDimX, it.blockDimY, it.blockDimZ)
         rest = (it.sharedMemBytes, int(it.hStream), _attributes(it), ctypes.string_at(pointers[0], size), 100)
         found.launches.append(Recorded(kernel.decode(), grid, block, *rest))
@@ -74,7 +74,11 @@ def c(exported, gpu):
         members = re.findall(r"^  (.+?[ *])(\w+);", body, re.MULTILINE)
         fields = [(it, {**TYPES, "k_tensor": Tensor}.get(kind.strip(), ctypes.c_void_p)) for kind, it in members]
         defaults, load, run = (getattr(library, f"k_{name}_{it}") for it in ("defaults", "load", "launch"))
-        defaults.restype, load.restype, run.restype = type("Args", (ctypes.Structure,), {"_fields_": fields}), Status, Status
+        defaults.restype, load.restype, run.restype = (
+            type("Args", (ctypes.Structure,), {"_fields_": fields}),
+            Status,
+            Status,
+        )
         args, kernel = defaults(), ctypes.create_string_buffer(256)
         for key, value in arguments.items():
             setattr(args, key, value)
@@ -122,7 +126,11 @@ def test_the_parameter_bytes_are_those_of_the_python_runtime(lib, gpu, c, seed):
     fp4, wide, amax = Array(m, 32, dtype="uint8"), Array(m, m + -m % 4, dtype="fp32"), Array(1, dtype="fp32")
     weights, scales = Array(m + -m % 4, 32, dtype="uint8"), Array(1, -(-m // 128), 1, 32, 4, 4, dtype="e4m3")
     lib.gemm_amax(fp4, weights, scales, scales, out=wide, amax_out=amax, **scratch)
-    packed = {"a": tensor(fp4, 1, m, 32), "b": tensor(weights, 1, m + -m % 4, 32), "out": tensor(wide, 1, m, m + -m % 4)}
+    packed = {
+        "a": tensor(fp4, 1, m, 32),
+        "b": tensor(weights, 1, m + -m % 4, 32),
+        "out": tensor(wide, 1, m, m + -m % 4),
+    }
     assert not c.launch("scaled", **packed, sfa=scales.address, sfb=scales.address, amax=amax.address, **room)
 
     assert len(c.launches) == 8 and c.launches == gpu.launches
@@ -164,9 +172,13 @@ def test_an_empty_output_launches_nothing_and_another_gpu_loads_nothing(c):
 def test_every_operation_of_a_plan_gives_the_same_bits_in_c(tmp_path):
     rng, lines, expected, used = random.Random(0), [], [], set()
     for _ in range(40):
-        made = storing(random_nodes(rng))
-        inputs = random_inputs(made.nodes, rng)
-        bits = {node[2]: (node, value) for node, value in zip(made.nodes, made.values(inputs), strict=True) if node[0] in INPUTS}
+        made = storing(random_nodes(rng, 150), [0])
+        inputs = random_inputs(rng)
+        bits = {
+            node[2]: (node, value)
+            for node, value in zip(made.nodes, made.values(inputs), strict=True)
+            if node[0] in INPUTS
+        }
         texts = {
             name: f"float{node[1]}({value}u)" if node[0] == "float_input" else f"UINT64_C({value})"
             for name, (node, value) in bits.items()

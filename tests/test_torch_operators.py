@@ -93,12 +93,12 @@ def results(found):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_dynamic_graph_serves_every_size(name, launches):
-    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
-    compiled, w = torch.compile(CALLS[name], fullgraph=True, dynamic=True, backend=counter), random(27, 32)
+    compiled, w = torch.compile(CALLS[name], fullgraph=True, dynamic=True, backend="aot_eager"), random(27, 32)
     for rows in (5, 9, 70):
         x = random(rows, 32)
-        torch.testing.assert_close(compiled(x, w), CALLS[name](x, w), rtol=0, atol=0)
-    assert counter.frame_count == 1 and len(launches) == 6
+        with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
+            torch.testing.assert_close(compiled(x, w), CALLS[name](x, w), rtol=0, atol=0)
+    assert len(launches) == 6
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -143,18 +143,30 @@ def test_export_keeps_the_operator(strict, tmp_path):
     model, x = Model(), random(70, 32)
     with torch.no_grad():
         shapes = ({0: torch.export.Dim("rows", min=2)},)
-        torch.export.save(torch.export.export(model, (random(5, 32),), dynamic_shapes=shapes, strict=strict), tmp_path / "m.pt2")
+        torch.export.save(
+            torch.export.export(model, (random(5, 32),), dynamic_shapes=shapes, strict=strict), tmp_path / "m.pt2"
+        )
         program = torch.export.load(tmp_path / "m.pt2")
-        assert all(f"torch.ops.cubinery.{op}.default" in program.graph_module.code for op in ("gemm_gated", "gemm_sq_reduce"))
+        assert all(
+            f"torch.ops.cubinery.{op}.default" in program.graph_module.code for op in ("gemm_gated", "gemm_sq_reduce")
+        )
         torch.testing.assert_close(program.module()(x), model(x), rtol=0, atol=0)
 
 
 def test_no_call_drops_a_gradient():
     x, w = random(5, 32), random(8, 32).requires_grad_()
-    with pytest.raises(Exception, match="b requires a gradient"):
+    with pytest.raises(Exception, match="requires a gradient"):
         torch.compile(cubinery.gemm, backend="aot_eager")(x, w)
     with pytest.raises(ArgumentError, match="requires a gradient"):
-        torch.ops.cubinery.gemm_amax(x.view(torch.uint8), x.view(torch.uint8), scales(5).view(torch.float8_e8m0fnu).requires_grad_(), scales(5), *[None] * 10, False, "")
+        torch.ops.cubinery.gemm_amax(
+            x.view(torch.uint8),
+            x.view(torch.uint8),
+            scales(5).view(torch.float8_e8m0fnu).requires_grad_(),
+            scales(5),
+            *[None] * 10,
+            False,
+            "",
+        )
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ArgumentError, match="a has a forward-mode tangent"):
         cubinery.gemm(torch.autograd.forward_ad.make_dual(x, x), x)
     (grad,) = torch.autograd.grad(Linear(32, 8, dtype=BF16)(w).square().sum(), w, create_graph=True)
@@ -181,7 +193,12 @@ def gradients(model, x):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     ("width", "inner", "bias", "act_fn"),
-    [(32, 64, False, nn.SiLU()), (30, 21, True, nn.GELU("tanh")), (32, 20, True, nn.Sigmoid()), (8, 8, False, nn.ReLU())],
+    [
+        (32, 64, False, nn.SiLU()),
+        (30, 21, True, nn.GELU("tanh")),
+        (32, 20, True, nn.Sigmoid()),
+        (8, 8, False, nn.ReLU()),
+    ],
 )
 def test_the_modules_match_torchs_with_any_sizes(width, inner, bias, act_fn, compiled, launches):
     plain = nn.Sequential(Mlp(width, inner, bias, act_fn), nn.Linear(width, 13, bias)).to(BF16)

@@ -83,7 +83,9 @@ def run(root, *arguments, status=0):
 
 
 def build(root, *arguments, status=0):
-    return json.loads(run(root, "build", "src/kernels.yaml", "--cache", "cache", "--json", *arguments, status=status).stdout)
+    return json.loads(
+        run(root, "build", "src/kernels.yaml", "--cache", "cache", "--json", *arguments, status=status).stdout
+    )
 
 
 @pytest.fixture(scope="module")
@@ -230,8 +232,19 @@ def read(tmp_path, entry):
 
 def test_params_keep_their_types_and_can_be_paired_or_excluded(tmp_path):
     typed = read(tmp_path, '{entry: "m:f", arch: sm_90a, params: {p: [1, 1.0, true, "1", x, null, [2, 3], 1_000]}}')
-    assert [repr(it.params["p"]) for it in typed.variants] == ["1", "1.0", "True", "'1'", "'x'", "None", "(2, 3)", "1000"]
-    paired = read(tmp_path, '{entry: "m:f", configs: [{a: 1, b: [1, 2]}, {a: 2, b: 3}], exclude: [{arch: sm_100a, b: 2}]}')
+    assert [repr(it.params["p"]) for it in typed.variants] == [
+        "1",
+        "1.0",
+        "True",
+        "'1'",
+        "'x'",
+        "None",
+        "(2, 3)",
+        "1000",
+    ]
+    paired = read(
+        tmp_path, '{entry: "m:f", configs: [{a: 1, b: [1, 2]}, {a: 2, b: 3}], exclude: [{arch: sm_100a, b: 2}]}'
+    )
     assert len(paired.variants) == 5 and paired.dropped == {"k": {"excluded by line 3": 1}}
     for variant in typed.variants:
         listed = ", ".join(f"{key}: {value}" for key, value in variant.entry().items())

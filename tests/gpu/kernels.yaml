@@ -26,7 +26,7 @@ kernels:
     activation: [none, relu, relu_sq, silu, gelu_tanh_approx, gelu_erf, quick_gelu, tanh]
     epilogue: rowvec_bias+preact
   gates: {op: gemm_gated, activation: [swiglu, swiglu_oai, reglu, geglu, glu], epilogue: preact}
-  concat: {op: gemm_gated, gate_layout: concat}
+  concat: {op: gemm_gated, gate_layout: concat, epilogue: preact}
   square_sum: {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
 
   fp8: {op: gemm, dtype: e4m3, out_dtype: [bf16, e4m3, e5m2], epilogue: rowvec_scale+colvec_scale}

@@ -67,7 +67,7 @@ class Arguments:
             return Field(name, None if argument.kind == "tensor" else "const void *", literal(", ".join(traits)), None)
         default = _GEMM_DEFAULTS.get(argument.name) if self._gemm else argument.value
         kind = _TYPES.get(str(argument.dtype), f"{argument.dtype}_t")
-        number = None if not default else float(default).hex() if kind in ("float", "double") else str(int(default))
+        number = None if not default else repr(float(default)) if kind in ("float", "double") else str(int(default))
         return Field(name, f"{kind} ", literal(traits[0]), number and f"({kind}){number}")
 
     def _symbol(self, name: str) -> str:

@@ -29,11 +29,11 @@ def report(folder: Path | None, output: Path, results: tuple[Path, ...]) -> None
 
     DIR is as for `list`.
     """
-    from cubinery_aot.cli.listing import _indexes
+    from cubinery_aot.cli.listing import indexes_in
     from cubinery_aot.files import write_atomically
     from cubinery_aot.report import charts, page
 
     if output.suffix in (".json", ".cubin"):
         raise click.BadParameter(f"the page is HTML, so name it such as {output.stem}.html.", param_hint="-o")
-    write_atomically(output, page.render(_indexes(folder), [charts.read(path) for path in results]))
+    write_atomically(output, page.render(indexes_in(folder), [charts.read(path) for path in results]))
     click.echo(f"Wrote {output}")

@@ -1,0 +1,94 @@
+"""The public calls under torch's compilers, and the modules."""
+
+import copy
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+
+import cubinery
+from cubinery.torch import GatedMLP, Linear
+
+from .support import DEVICE, assert_exact, ints, nans, product
+
+pytestmark = pytest.mark.gpu
+
+
+def layer(x, w, kept):
+    cubinery.gemm(x, w, out=kept, rowvec_bias=w[:, 0])
+    out, sums = cubinery.gemm_sq_reduce(x + 1, w[:61])
+    return out * 2, sums
+
+
+def assert_is_layer(found, x, w, kept):
+    want = product(x + 1, w[:61])
+    assert_exact(kept, product(x, w) + w[:, 0])
+    assert_exact(found[0], want * 2)
+    assert_exact(found[1], want.square().sum(1))
+
+
+def test_one_dynamic_graph_serves_every_size():
+    torch._dynamo.reset()
+    compiled, w = torch.compile(layer, fullgraph=True, dynamic=True), ints(80, 48)
+    for rows in (5, 300, 77):
+        x, kept = ints(rows, 48), nans(rows, 80)
+        with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
+            assert_is_layer(compiled(x, w, kept), x, w, kept)
+
+
+def test_reduce_overhead_replays_a_graph(lib):
+    def chain(x, w):
+        return lib.gemm_sq_reduce(lib.gemm(x, w).clamp(-2, 2), w)
+
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled, w = torch.compile(chain, fullgraph=True, mode="reduce-overhead"), ints(64, 64)
+    for _ in range(4):
+        x = ints(100, 64)
+        want = product(product(x, w).clamp(-2, 2), w)
+        out, sums = compiled(x, w)
+        assert_exact(out, want)
+        assert_exact(sums, want.square().sum(1))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    class Model(nn.Module):
+        def forward(self, x, w, kept):
+            return layer(x, w, kept)
+
+    rows, w = {0: torch.export.Dim("rows", min=2, max=9999)}, ints(80, 48)
+    program = torch.export.export(
+        Model(), (ints(9, 48), w, nans(9, 80)), dynamic_shapes=(rows, None, rows), strict=strict
+    )
+    x, kept = ints(200, 48), nans(200, 80)
+    assert_is_layer(program.module()(x, w, kept), x, w, kept)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("width", "inner"), [(256, 512), (101, 77)])
+def test_the_modules_train_under_autocast(width, inner, compiled):
+    sizes = ((width, inner), (width, inner), (inner, width), (width, 50))
+    linears = nn.ModuleList(nn.Linear(*size, bias=number > 1, device=DEVICE) for number, size in enumerate(sizes))
+    ours = nn.Sequential(GatedMLP(*linears[:3]), Linear.from_module(linears[3]))
+    torch._dynamo.reset()
+    model = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours
+    x = torch.randn(3, 111, width, device=DEVICE, requires_grad=True)
+
+    def plain(x, it=linears):
+        return it[3](it[2](nn.functional.silu(it[0](x)) * it[1](x)))
+
+    def gradients(function, parameters, autocast):
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            out = function(x)
+        return [out, *torch.autograd.grad(out.float().square().sum(), [x, *parameters])]
+
+    wide = copy.deepcopy(linears).double()
+    exact = gradients(lambda x: plain(x.double(), wide), wide.parameters(), False)
+    found, baseline = gradients(model, ours.parameters(), True), gradients(plain, linears.parameters(), True)
+    for got, theirs, want in zip(found, baseline, exact, strict=True):
+        assert got.dtype == theirs.dtype and (got - want).norm() <= 2 * (theirs - want).norm()

@@ -1,0 +1,80 @@
+"""From a script to a manifest, and from a build back to the script."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+from build_support import ROOT, project_fixture  # noqa: F401
+from cubinery_aot import manifest
+
+SCRIPT = """
+import sys, torch, cubinery
+def empty(*shape, dtype=torch.bfloat16): return torch.empty(shape, dtype=dtype, device="meta")
+print("the script's own output")
+x, w = empty(int(sys.argv[1]), 64), empty(256, 64)
+cubinery.gemm(x, w)
+cubinery.gemm(x, w, rowvec_bias=empty(256))
+cubinery.gemm(x, w, c=empty(len(x), 256))
+cubinery.gemm(x, w, rowvec_bias=empty(256, dtype=torch.float32))
+cubinery.gemm(x.T, x.T, out=empty(64, 64, dtype=torch.float32), add_to_output=True)
+cubinery.gemm(x[:, :1], w[:, :1])
+cubinery.gemm_gated(x, w, config=cubinery.Config(tile=(64, 64)))
+"""
+
+
+@pytest.fixture
+def traced(project):
+    project.manifest.unlink()
+    Path("model.py").write_text(SCRIPT)
+    project.run("trace", "model.py", "-o", "kernels.yaml", "--", "40")
+    return project
+
+
+def test_calls_that_one_variant_can_serve_share_an_entry(traced):
+    assert traced.manifest.read_text().partition("kernels:\n")[2].splitlines() == [
+        "  gemm_kkn: {op: gemm, dtype: bf16, epilogue: c+rowvec_bias}",
+        "  gemm_kkn_2: {op: gemm, dtype: bf16, epilogue: rowvec_bias, rowvec_bias_dtype: fp32}",
+        "  gemm_mnn: {op: gemm, dtype: bf16, out_dtype: fp32, layout: mnn, epilogue: add_to_output}",
+        "  gemm_gated_swiglu_kkn: {op: gemm_gated, dtype: bf16, tile: 64x64}",
+    ]
+    traced.run("trace", "model.py", "-o", "kernels.yaml", "--", "48")
+    problems = json.loads(Path("tuning/shapes.json").read_text())["problems"]
+    assert len(problems) == 14 and {40, 48, 64} == {it["m"] for it in problems}
+
+
+def test_check_passes_on_the_traced_build_and_names_what_another_lacks(traced):
+    traced.run("build")
+    assert (
+        "serves all 7 distinct calls on sm_90a" in traced.run("trace", "model.py", "--check", "artifacts", "40").stdout
+    )
+    assert list(
+        traced.data("trace", "model.py", "40", "--check", "artifacts", "--arch", "sm_100a", status=1)["missing"]
+    )
+    traced.edit("c+rowvec_bias", "rowvec_bias")
+    traced.run("build")
+    failed = traced.run("trace", "model.py", "--check", "artifacts", "40", status=1)
+    assert "does not serve 1 call on sm_90a. Add:\n  {op: gemm, dtype: bf16, epilogue: c}" in failed.stderr
+
+
+def test_nothing_is_lost_to_a_failed_script_or_over_an_edited_manifest(traced):
+    before = traced.manifest.read_text()
+    assert "ValueError" in traced.run("trace", "model.py", "-o", "kernels.yaml", "many", status=1).stderr
+    Path("idle.py").write_text("")
+    assert "made no call" in traced.run("trace", "idle.py", "-o", "kernels.yaml", status=1).stderr
+    assert traced.manifest.read_text() == before
+    traced.manifest.write_text("# mine\n" + before)
+    assert (
+        "is not as `cubinery trace` left it"
+        in traced.run("trace", "model.py", "-o", "kernels.yaml", "4", status=1).stderr
+    )
+    assert traced.run("trace", "model.py", "4").stdout.startswith("package:")
+
+
+def test_the_llama_example_traces_with_no_gpu(project):
+    pytest.importorskip("transformers")
+    project.run("trace", ROOT / "examples/llama/llama.py", "-o", "llama.yaml", "--", "--meta", "--layers", "1")
+    found = {(variant.op, variant.layout, variant.epilogue) for variant in manifest.read("llama.yaml").variants}
+    assert found == {*(("gemm", layout, ()) for layout in ("kkn", "knn", "mnn")), ("gemm_gated", "kkn", ("preact",))}
