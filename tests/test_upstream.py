@@ -39,7 +39,7 @@ kernels:
         ({"dtype": "e4m3", "b_dtype": "e5m2"}, "does not mix"),
         ({"tile": (256, 128), "cluster": (1, 1)}, "two blocks share"),
         ({"tile": (192, 128)}, "tile M is one of 64, 128, 256"),
-        ({"ragged": "m+gather", "cluster": (1, 2)}, "to gather"),
+        ({"ragged": "m+gather", "tile": (128, 128), "cluster": (1, 2)}, "to gather"),
         ({"ragged": "m", "split_k": 2}, "splits K only"),
         ({"epilogue": ("add_to_output", "stochastic")}, "cannot round the sum"),
         ({"op": "gemm_gated", "gate_layout": "concat", "epilogue": ("c",)}, "takes no C"),
