@@ -12,9 +12,9 @@ WIDTHS = (1, 8, 16, 32, 64)
 def patched(plan, inputs, varying, nonnull=()):
     fixed = {name: value for name, value in inputs.items() if name not in varying}
     prepared = plan.specialise(varying, nonnull)(fixed)
-    buffers = [bytearray(launch.params) for launch in prepared.launches]
+    buffers = [memoryview(bytearray(it.params + bytes(-len(it.params) % 8))).cast("Q") for it in prepared.launches]
     prepared.patch(buffers, *(inputs[name] for name in varying))
-    return [launch._replace(params=bytes(buffer)) for launch, buffer in zip(prepared.launches, buffers, strict=True)]
+    return [it._replace(params=bytes(words)[: len(it.params)]) for it, words in zip(prepared.launches, buffers, strict=True)]
 
 
 def awkward(rng, bits):

@@ -119,9 +119,9 @@ def test_patch_follows_the_launches_that_happen(plan, p, varying):
 
 
 def test_patch_writes_only_what_varies(plan):
-    buffers = [bytearray(b"." * 12), bytearray(b"." * 24)]
-    plan.specialise(["q"])(INPUTS).patch(buffers, 0x4141414141414141)
-    assert buffers == [b"." * 12, b"........AAAAAAAA........"]
+    buffers = [bytearray(b"." * 16), bytearray(b"." * 24)]
+    plan.specialise(["q"])(INPUTS).patch([memoryview(it).cast("Q") for it in buffers], 0x4141414141414141)
+    assert buffers == [b"." * 16, b"........AAAAAAAA........"]
 
 
 @pytest.mark.parametrize("name", ["p", "m", "n"])

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 from cubinery.arrays import Array
 from cubinery.binding import Binding
 from cubinery.launcher import Launcher
-from cubinery.operations import Form
 from cubinery.problem import Problem
 from cubinery.route import Route
 from cubinery.selection import Candidate
 from cubinery.tuning import rounded_rows
 from cubinery.views import MAX_RAGGED_EXTENT
-
-_WITH_ROWS = ("a", "out", "c", "preact_out", "colvec_bias", "colvec_scale")
-
-
-@cache
-def row_positions(form: Form) -> tuple[int, ...]:
-    return tuple(position for position, name in enumerate(form.values) if name in _WITH_ROWS)
 
 
 def admits(problem: Problem, binding: Binding) -> bool:

@@ -6,6 +6,7 @@ import ctypes
 import math
 import struct
 import threading
+from functools import lru_cache
 from typing import Any
 
 from cubinery import driver
@@ -22,32 +23,30 @@ _CLUSTER_ATTRIBUTE = 4
 _pack_address = struct.Struct("<Q").pack_into
 
 
+@lru_cache(maxsize=256)
+def _head(attributes: tuple[tuple[int, bytes], ...], parameters: int) -> tuple[struct.Struct, bytes, int]:
+    """The layout of the configuration, the attributes and the parameters' addresses; the attributes; and the size."""
+    packed = b"".join(_ATTRIBUTE.pack(*attribute) for attribute in attributes)
+    layout = struct.Struct(f"{_CONFIG.format}{len(packed)}s{parameters}Q")
+    return layout, packed, layout.size
+
+
 class Frame:
     """One launch as the driver reads it. Packing these bytes is much quicker than filling the bindings' objects."""
 
     __slots__ = ("_block", "config", "function", "params", "pointers")
 
     def __init__(self, function: Any, launch: Launch) -> None:
-        attributes = b"".join([_ATTRIBUTE.pack(*attribute) for attribute in launch.attributes])
-        pointers_at = _CONFIG.size + len(attributes)
-        params_at = pointers_at + 8 * len(launch.param_offsets)
-        self._block = block = bytearray(params_at) + launch.params
+        head, attributes, params_at = _head(launch.attributes, len(launch.param_offsets))
+        self._block = block = bytearray(params_at) + launch.params + bytes(-len(launch.params) % 8)
         base = ctypes.addressof(ctypes.c_char.from_buffer(block))
-        configuration = (
-            *launch.grid,
-            *launch.block,
-            launch.shared_bytes,
-            0,
-            base + _CONFIG.size,
-            len(launch.attributes),
-        )
-        _CONFIG.pack_into(block, 0, *configuration)
-        addresses = [base + params_at + offset for offset in launch.param_offsets]
-        struct.pack_into(f"<{len(attributes)}s{len(addresses)}Q", block, _CONFIG.size, attributes, *addresses)
+        sizes = (*launch.grid, *launch.block, launch.shared_bytes)
+        addresses = map((base + params_at).__add__, launch.param_offsets)
+        head.pack_into(block, 0, *sizes, 0, base + _CONFIG.size, len(launch.attributes), attributes, *addresses)
         self.function = function
         self.config = driver.api().CUlaunchConfig(base)
-        self.pointers = base + pointers_at
-        self.params = memoryview(block)[params_at:]
+        self.pointers = base + _CONFIG.size + len(attributes)
+        self.params = memoryview(block)[params_at:].cast("Q")
 
     def set_stream(self, stream: int) -> None:
         _pack_address(self._block, _STREAM_OFFSET, stream)

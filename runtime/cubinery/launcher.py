@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from itertools import starmap
 from typing import Any
 
 from cubinery import driver
@@ -31,22 +32,23 @@ class Launcher:
     def __init__(self, route: Route, fixed: Mapping[str, Any], allocations: Mapping[str, Array]) -> None:
         """`fixed` and `allocations` are the route's own, or those of a call that differs only in its sizes."""
         self._route = route
-        self._recipes = [route.allocator.recipe(name, array) for name, array in allocations.items()]
+        self._recipes = list(starmap(route.allocator.recipe, allocations.items()))
         self._completes = bool(allocations or route.derived)
         self._differentiable = route.differentiable
         self._launches, self._patch = route.prepare(fixed)
-        self._frames = [Frame(route.functions[launch.kernel], launch) for launch in self._launches]
-        self._buffers = [frame.params for frame in self._frames]
+        self._frames: list[Frame] = []
+        self._buffers = []
+        for launch in self._launches:
+            frame = Frame(route.functions[launch.kernel], launch)
+            self._buffers.append(frame.params)
+            # The driver refuses an empty grid.
+            if 0 not in launch.grid:
+                self._frames.append(frame)
         self._stream = 0
         self._lock = threading.Lock()
         #: Asking for the thread's context costs a tenth of a launch. So a lone launch is just tried, and repeated
         #: with the context pushed if the driver refuses it.
-        self._lone = self._frames[0] if len(self._frames) == 1 and route.is_hopeful else None
-        if not all(all(launch.grid) for launch in self._launches):
-            self._lone = None
-            self._frames = [
-                frame for frame, launch in zip(self._frames, self._launches, strict=True) if all(launch.grid)
-            ]
+        self._lone = self._frames[0] if len(self._frames) == len(self._launches) == 1 and route.is_hopeful else None
 
     def run(self, values: tuple, given: list[Any], stream: int | None) -> Any:
         """`given` has the address or the number for each of `values` that is not `None`."""

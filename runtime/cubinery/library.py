@@ -132,7 +132,7 @@ class Library(Operations):
         return _operators.call(self._name, form, values, options, stream, realign=False)
 
     def _first_call(self, form: Form, values: tuple, options: tuple, stream: int | None, key: tuple) -> Launcher:
-        kin, m = summaries.without_rows(key, values, families.row_positions(form)) or (None, 0)
+        kin, m = summaries.without_rows(key)
         family = self._families.get(kin) if kin else None
         return (family and family.launcher(m)) or self._prepare(form, values, options, stream, kin)
 

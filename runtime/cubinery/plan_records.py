@@ -83,5 +83,6 @@ class Prepared(NamedTuple):
     """Launches whose parameters lack only the bytes that depend on the varying inputs."""
 
     launches: list[Launch]
-    #: `patch(buffers, *varying_values)` writes those bytes into a writable copy of each launch's `params`.
+    #: `patch(buffers, *varying_values)` writes those bytes into a copy of each launch's `params`, which is a view of
+    #: 64-bit words, padded to a whole one.
     patch: Callable[..., None]

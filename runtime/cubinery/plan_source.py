@@ -141,6 +141,9 @@ class _Writer:
                 end = offset + field_bytes(self.nodes[index])
         for run in runs:
             codes, values = zip(*(self._stored(index) for _, index in run), strict=True)
+            if codes == ("Q",) and run[0][0] % 8 == 0:
+                self.patch.append(f"{only_if}buffers[{place}][{run[0][0] // 8}] = {values[0]}")
+                continue
             pack_into = self.share(struct.Struct("<" + "".join(codes)).pack_into)
             self.patch.append(f"{only_if}{pack_into}(buffers[{place}], {run[0][0]}, {', '.join(values)})")
 
@@ -177,7 +180,7 @@ class _Writer:
         code, half = _CODES[field_bytes(node)], 1 << node[1] - 1
         for form in self.forms[index]:
             if node[1] > 1 and -half <= form.low and form.high < half:
-                return code.lower(), form.text
+                return code if form.low >= 0 else code.lower(), form.text
         return code, self.read(index, "u").text
 
     def _assign(self, index: int, name: str, text: str, low: int, high: int) -> _Value:

@@ -30,10 +30,23 @@ _KINDS = {
     "number": ("", "v{0} == 0", "v{0}"),
     "other number": ("", "number(v{0}) == 0", "number(v{0})"),
 }
+_WITH_ROWS = ("a", "out", "c", "preact_out", "colvec_bias", "colvec_scale")
 
 
 class Traced(Exception):
     """The call has a tensor with no memory, which only torch's dispatcher can take."""
+
+
+class _Pattern:
+    """Stands first in a key, for the types of the call's values."""
+
+    def __init__(self, names: Sequence[str], kinds: Sequence[str | None]) -> None:
+        #: Places in the key; none if an array is not torch's.
+        self.shapes_with_rows: list[int] = []
+        at = 2
+        for name, kind in zip(names, kinds, strict=True) if "array" not in kinds else ():
+            self.shapes_with_rows += [at] * (kind == "torch" and name in _WITH_ROWS)
+            at += _KINDS[kind][1].count(",") + 1 if kind else 0
 
 
 def number(value: Any) -> int | float | None:
@@ -69,7 +82,8 @@ class Summaries:
     def _generate(self, types: tuple[type, ...]) -> Summariser:
         kinds = tuple(map(_kind, types))
         names = {f"t{i}": kind for i, kind in enumerate(types)}
-        scope: dict[str, Any] = {**names, "names": self._names, "pattern": object(), "switch": self._switch}
+        scope: dict[str, Any] = {**names, "names": self._names, "switch": self._switch}
+        scope["pattern"] = _Pattern(self._names, kinds)
         scope.update(describe=arrays.describe, number=number, owner_stream=owner_stream)
         exec(_code(kinds), scope)
         return scope["summarise"]
@@ -101,19 +115,11 @@ def _code(kinds: tuple[str | None, ...]) -> Any:
     return compile("\n    ".join(lines), "<summary>", "exec")
 
 
-def without_rows(key: tuple, values: tuple, positions: Sequence[int]) -> tuple[tuple, int] | None:
-    """The key without the first extent of the torch tensors at these positions, and that extent, if they share it."""
-    rest, rows, at = list(key), set(), 2
-    for position, value in enumerate(values):
-        if value is None:
-            continue
-        if type(key[at]) is bool:
-            at += 1
-        elif type(key[at]) is tuple:
-            return None
-        else:
-            if position in positions:
-                rows.add(key[at][0] if key[at] else 0)
-                rest[at] = tuple(key[at])[1:]
-            at += 6
-    return (tuple(rest), rows.pop()) if len(rows) == 1 else None
+def without_rows(key: tuple) -> tuple[tuple | None, int]:
+    """The key without the first extent of the tensors that have a call's rows, and that extent, if they share it."""
+    rest, rows = list(key), set()
+    for at in key[0].shapes_with_rows:
+        first, *others = key[at] or (0,)
+        rest[at] = tuple(others)
+        rows.add(first)
+    return (tuple(rest), rows.pop()) if len(rows) == 1 else (None, 0)

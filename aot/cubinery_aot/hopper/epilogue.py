@@ -63,8 +63,6 @@ class Epilogue:
             self.staging.send(step)
             for term in self.terms:
                 term.after_step(step)
-        with when(self.ctx.p.swizzle & 0x10000 != 0):  # EXPERIMENT
-            self.staging.send_all_held()
 
     def leave_out(self) -> None:
         """In place of `run`, for rows that another block finishes."""

@@ -41,6 +41,11 @@ class Operand:
     def box_lines(self) -> int:
         return self.panels.outer // self.sharers // (len(self.names) if self.k_major else 1)
 
+    @property
+    def edge_lines(self) -> int:
+        """Of the smaller boxes in which a tile on the matrix's edge is loaded; 0 if it has none."""
+        return gcd(self.box_lines, 16) if self.k_major and self.extent // len(self.names) > 32 else 0
+
 
 @dataclass(frozen=True)
 class Piece:

@@ -103,6 +103,8 @@ class _Host:
                 if not (name == "a" and v.gathers):
                     ragged = v.ragged_axis == "k" or (v.ragged_axis == "m" and name == "a")
                     self.maps[name] = TensorMap.build(self.views[name], operand.panels, operand.box_lines, ragged)
+                    if lines := operand.edge_lines:
+                        self.maps[f"{name}_edge"] = TensorMap.build(self.views[name], operand.panels, lines, ragged)
         if g.scales:
             lines, blocks = 4 * ceil_div(self.k, 4 * int(v.sf_vec_size or 0)), self.batches * ceil_div(self.n, 128)
             view = View(self._address("sfb"), Int32(32), lines, blocks, Int64(128), Int64(lines) * 128)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from cubinery_aot.hopper import ptx
+from cubinery_aot.hopper.boxes import Box, Boxes
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, ceil_div, divide, least, repeat, select, when
-from cubinery_aot.hopper.geometry import Operand, Piece, footprint, piece_offset
+from cubinery_aot.hopper.control import Var, ceil_div, divide, either, least, repeat, select, when
+from cubinery_aot.hopper.geometry import Piece, footprint, piece_offset
 from cubinery_aot.hopper.matrix import TensorMap, in_units, unit_bytes
 from cubinery_aot.hopper.ring import Ring
 from cubinery_aot.hopper.scheduler import Queue, Work
+
+#: For each block. More than this delays the loads that the earlier kernel still waits for.
+_PREFETCH_STAGES, _PREFETCH_BYTES = 4, 64 * 1024
 
 
 def is_given(ctx: Context, piece: Piece) -> Any:
@@ -46,67 +51,68 @@ def piece_boxes(tensor_map: TensorMap, piece: Piece, work: Work, unit: Any, line
 
 def load_tiles(ctx: Context, queue: Queue, ring: Ring) -> None:
     g = ctx.g
-    loaded = [g.col_operand] if g.variant.gathers else [g.row_operand, g.col_operand]
-    stage_bytes = sum(operand.panels.bytes for operand in loaded) + (g.scales.bytes if g.scales else 0)
-    # When K is 0 the descriptors still have one element, which the one stage must miss.
-    first_k = select(ctx.p.k == 0, g.depth, 0)
-    row_mask = Int32(sum(1 << i * g.cluster_rows for i in range(g.cluster_cols))) << ctx.first_sharer + ctx.cluster_row
-    col_mask = Int32((1 << g.cluster_rows) - 1) << ctx.first_sharer + ctx.cluster_col * g.cluster_rows
     waited = Var(0)
     with queue.each_tile() as (work, turn):
         with when(waited.get() == 0):
             _prefetch_weights(ctx, work)
             ptx.wait_for_earlier_kernels()
             waited.set(1)
-
-        def load_stage(k_tile: Int32) -> None:
-            stage, full = ring.acquire(turn.get())
-            k = first_k + work.first_k + k_tile * g.depth
-            with cute.arch.elect_one():
-                ptx.mbarrier_expect(full, stage_bytes)
-                for operand in loaded:
-                    tile, mask = (stage, row_mask) if operand is g.row_operand else (stage + g.col_offset, col_mask)
-                    for descriptor, coords, offset in _boxes(ctx, operand, work, k):
-                        ptx.tma_load(descriptor, coords, tile + offset, full, mask if operand.sharers > 1 else None)
-                if g.scales:
-                    block = work.batch * ceil_div(ctx.p.rows, 128) + (work.row >> 7)
-                    coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
-                    ptx.tma_load(ctx.p.maps["sfb"].descriptor, coords, stage + g.scales_offset, full)
-
-        repeat(0, work.k_tiles, load_stage)
+        _load_operands(ctx, ring, work, turn.get())
         if g.sources:
             with when(takes_sources(ctx)):
                 _load_sources(ctx, ring, work, turn.get())
     ring.close()
 
 
+def _load_operands(ctx: Context, ring: Ring, work: Work, team: Int32) -> None:
+    g = ctx.g
+    tiles = [Boxes(ctx, operand, work) for operand in (g.row_operand, g.col_operand)[g.variant.gathers :]]
+    scale_bytes = g.scales.bytes if g.scales else 0
+    whole_bytes = scale_bytes + sum(tile.operand.panels.bytes for tile in tiles)
+    stage_bytes = Int32(scale_bytes) + sum(tile.bytes for tile in tiles)
+    # When K is 0 the descriptors still have one element, which the one stage must miss.
+    first_k = work.first_k + select(ctx.p.k == 0, g.depth, 0)
+    row_mask = Int32(sum(1 << i * g.cluster_rows for i in range(g.cluster_cols))) << ctx.first_sharer + ctx.cluster_row
+    col_mask = Int32((1 << g.cluster_rows) - 1) << ctx.first_sharer + ctx.cluster_col * g.cluster_rows
+
+    def load(tile: Boxes, stage: Int32, full: Int32, boxes: Iterator[Box]) -> None:
+        start, mask = (stage, row_mask) if tile.operand is g.row_operand else (stage + g.col_offset, col_mask)
+        for box in boxes:
+            ptx.tma_load(box.descriptor, box.coords, start + box.offset, full, mask if tile.operand.sharers > 1 else None)
+
+    def load_elected(*arguments: Any) -> None:
+        with cute.arch.elect_one():
+            load(*arguments)
+
+    def load_stage(is_whole: bool, k_tile: Int32) -> None:
+        (stage, full), k = ring.acquire(team), first_k + k_tile * g.depth
+        with cute.arch.elect_one():
+            ptx.mbarrier_expect(full, whole_bytes if is_whole else stage_bytes)
+            for tile in tiles if is_whole else ():
+                load(tile, stage, full, tile.whole(k))
+            if g.scales:
+                block = work.batch * ceil_div(ctx.p.rows, 128) + (work.row >> 7)
+                coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
+                ptx.tma_load(ctx.p.maps["sfb"].descriptor, coords, stage + g.scales_offset, full)
+        for tile in () if is_whole else tiles:
+            tile.each_inside(k, partial(load_elected, tile, stage, full))
+
+    loops = (partial(repeat, 0, work.k_tiles, partial(load_stage, is_whole)) for is_whole in (True, False))
+    either(stage_bytes == whole_bytes, *loops)
+
+
 def _prefetch_weights(ctx: Context, work: Work) -> None:
     """Keeps memory busy while the kernel before this one ends, which seldom writes B."""
     g = ctx.g
+    tile = Boxes(ctx, g.row_operand if g.swap else g.col_operand, work)
 
     def prefetch(k_tile: Int32) -> None:
         with cute.arch.elect_one():
-            operand = g.row_operand if g.swap else g.col_operand
-            for descriptor, coords, _ in _boxes(ctx, operand, work, work.first_k + k_tile * g.depth):
-                ptx.tma_prefetch(descriptor, coords)
+            for box in tile.whole(work.first_k + k_tile * g.depth):
+                ptx.tma_prefetch(box.descriptor, box.coords)
 
-    repeat(0, least(work.k_tiles, ctx.p.swizzle >> 8 & 255), prefetch)  # EXPERIMENT
-
-
-def _boxes(ctx: Context, operand: Operand, work: Work, k: Int32) -> Iterator[tuple[Int64, tuple, Any]]:
-    """This block's share of the lines of every panel: descriptors, coordinates, and offsets in the operand's tile."""
-    panels, parts = operand.panels, len(operand.names)
-    first, share = (work.row, ctx.cluster_col) if operand is ctx.g.row_operand else (work.col, ctx.cluster_row)
-    inner, line = (k, first) if operand.k_major else (first, k)
-    own = share * operand.box_lines if operand.sharers > 1 else 0
-    count = panels.count // panels.inner_parts
-    for part, name in enumerate(operand.names):
-        tensor_map = ctx.p.maps[name]
-        part_offset = part * (panels.panel_bytes if operand.k_major else panels.bytes) // parts
-        for panel in range(count):
-            unit = in_units(panels, inner) + panel * panels.span // unit_bytes(panels)
-            offset = own * panels.span + (part_offset + panel * panels.panel_bytes)
-            yield tensor_map.descriptor, tensor_map.coords(work, unit, line + own), offset
+    with when(tile.bytes == tile.operand.panels.bytes):
+        repeat(0, least(work.k_tiles, min(_PREFETCH_STAGES, _PREFETCH_BYTES // tile.operand.panels.bytes)), prefetch)
 
 
 def _load_sources(ctx: Context, ring: Ring, work: Work, team: Int32) -> None:

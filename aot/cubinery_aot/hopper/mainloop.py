@@ -9,7 +9,7 @@ from cutlass import Float32, Int32
 
 from cubinery_aot.hopper import ptx, wgmma
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import fold, when
+from cubinery_aot.hopper.control import fold
 from cubinery_aot.hopper.geometry import PROMOTION_DEPTH
 from cubinery_aot.hopper.ring import Ring
 from cubinery_aot.hopper.scheduler import Work
@@ -38,8 +38,8 @@ class MainLoop:
     def _wait(self) -> Int32:
         slot = self.ring.wait()
         if self.ctx.g.variant.gathers:
-            with when(self.ctx.p.swizzle & 0x20000 == 0):  # EXPERIMENT
-                ptx.fence_async()
+            # The gather's copies are ordinary writes, and the MMAs read through the async proxy.
+            ptx.fence_async()
         return slot
 
     def _mma(self, acc: list | None, slot: Int32, block: int, col: int, cols: int, k: int) -> list:

@@ -196,7 +196,7 @@ class _EvenOrder:
 
     def item(self, index: Int32) -> list[Any]:
         position, index = divide(index, self.tiles)
-        tile = _swizzled(index, self.tile_rows, self.tile_cols, self.ctx.p.swizzle & 255)
+        tile = _swizzled(index, self.tile_rows, self.tile_cols, self.ctx.p.swizzle)
         return [*tile, *_group(self.ctx, position, True)]
 
 
@@ -234,4 +234,4 @@ class _RaggedOrder:
         batch, start, end, tiles_end = (ptx.shuffle(cell.get(), owner) for cell in (*self.group, self.lane_end))
         tile_rows = self._tile_rows(start, end)
         index -= tiles_end - tile_rows * self.tile_cols
-        return [*_swizzled(index, tile_rows, self.tile_cols, self.ctx.p.swizzle & 255), batch, start, end]
+        return [*_swizzled(index, tile_rows, self.tile_cols, self.ctx.p.swizzle), batch, start, end]
