@@ -45,6 +45,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases examples benchmarks
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

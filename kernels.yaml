@@ -6,7 +6,11 @@ cuda: 12
 defaults: {dtype: bf16}
 
 kernels:
-  linear: {op: gemm, dtype: [bf16, fp16], epilogue: [none, c+rowvec_bias]}
+  linear:
+    op: gemm
+    configs:
+      - {epilogue: [none, c+rowvec_bias+colvec_scale]}
+      - {dtype: fp16, epilogue: c+rowvec_bias}
   input_grad: {op: gemm, layout: knn}
   weight_grad: {op: gemm, layout: mnn}
   weight_grad_sum: {op: gemm, layout: mnn, out_dtype: fp32, epilogue: add_to_output}
@@ -15,16 +19,18 @@ kernels:
   swiglu: {op: gemm_gated, activation: swiglu, gate_layout: [interleaved, concat]}
   swiglu_training: {extends: swiglu, gate_layout: concat, epilogue: colvec_scale+preact}
 
-  # A fused RMSNorm: the first GEMM sums the squares, and the next one scales its rows.
+  # A fused RMSNorm: the first GEMM sums the squares, and the next one, `linear` or `swiglu_training`, scales its rows.
   residual_norm: {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
-  normed_linear: {op: gemm, epilogue: colvec_scale}
 
   moe_up: {op: gemm_gated, activation: swiglu, gate_layout: concat, ragged: m+gather, epilogue: [none, preact]}
   moe_linear: {op: gemm, ragged: [m, m+gather]}
   moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
   moe_weight_grad: {op: gemm, layout: mnn, ragged: [k, k+gather]}
 
-  fp8: {op: gemm, dtype: e4m3, accumulate: [exact, fast], epilogue: [none, rowvec_scale+colvec_scale]}
+  fp8:
+    op: gemm
+    dtype: e4m3
+    configs: [{epilogue: none}, {accumulate: [exact, fast], epilogue: rowvec_scale+colvec_scale}]
   block_scaled:
     op: gemm_amax
     out_dtype: [fp32, bf16]

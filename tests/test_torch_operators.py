@@ -116,6 +116,13 @@ def test_compile_only_gives_the_results_of_a_real_call_and_launches_nothing(name
     assert (recorded[0].m, recorded[0].entry["op"]) == (launches[0].m, launches[0].op)
 
 
+def test_compile_only_needs_no_artifacts_to_load_preload_or_bind(tmp_path):
+    with cubinery.compile_only() as recorded, FakeTensorMode():
+        lib, x = cubinery.load(tmp_path / "not built yet"), torch.empty(8, 64, dtype=BF16)
+        lib.preload()
+        assert lib.bind("gemm", x, x)().shape == (8, 8) and len(recorded) == 1
+
+
 def test_compile_only_checks_as_a_call_does():
     x = torch.empty(8, 72, dtype=BF16, device="meta")
     with cubinery.compile_only(), pytest.raises(ArgumentError, match="a is misaligned"):

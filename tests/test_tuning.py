@@ -78,6 +78,12 @@ def test_tune_keeps_other_rows_and_what_it_could_measure(measured):
     assert "`cubinery trace` writes it" in measured.run("tune", status=1).stderr
 
 
+def test_a_real_worker_starts_and_says_what_it_lacks(project):
+    if pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    assert "finds no GPU" in project.run("tune", "--shape", "1x1x1", status=1).stderr
+
+
 def test_builds_shards_and_wheels_carry_the_table(measured):
     name = "tuning/some-gpu-9.json"
     assert measured.counts() == (0, 3) and contents(measured.artifacts)[name] == Path(name).read_bytes()

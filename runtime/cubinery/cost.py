@@ -1,7 +1,7 @@
 """Estimated run time of a variant, for ranking the ones that can serve a call.
 
-A block is bound by its tensor cores or by what it can load, and the whole launch by L2 and by memory. The rates are
-estimates from an H100's published ones; only their ratios matter.
+Tiles run in waves. A wave is bound by a block's tensor cores or shared memory, or by what all its blocks share: L2,
+memory and power. The rates are fitted to bf16 GEMMs on an H100, as docs/performance.md describes.
 """
 
 from __future__ import annotations
@@ -9,56 +9,68 @@ from __future__ import annotations
 from cubinery.driver import Device
 from cubinery.variant import BITS, FP8, Variant
 
-#: For each microsecond.
-_BLOCK_PRODUCTS = 3.2e6
-_BLOCK_LOAD_BYTES = 9e4
-_BLOCK_STORE_BYTES = 4e4
-_BLOCK_WIDENED_VALUES = 3e4
-_L2_BYTES = 5.5e6
-_MEMORY_BYTES = 3e6
-#: At the power limit, traffic slows the clock. So a share of every lesser bound adds to the greatest.
-_OVERLAP_LOSS = 0.15
-_STAGE_MICROSECONDS = 0.03
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+#: For each microsecond, in one block.
+_PRODUCTS = 3.4e6
+_SHARED_BYTES = 3.3e5
+_WIDENED_VALUES = 2.6e4
+_GATHERED_BYTES = 3e4
+_EXCHANGED_VALUES = 1.5e4
+_STORED_VALUES = 8e4
+#: For each microsecond, in the whole GPU.
+_L2_BYTES = 1.3e7
+_MEMORY_EFFICIENCY = 0.87
+#: At the power limit, the GPU affords this many products on real data, or on a tile's padding, or bytes from L2.
+_POWER_PRODUCTS, _POWER_PADDED_PRODUCTS, _POWER_L2_BYTES = 1.4e9, 6.9e8, 5e7
+#: Bounds that are close slow each other. They add up as a norm of this order.
+_NORM = 5
+_LAUNCH, _CLUSTER_LAUNCH = 2.4, 0.2
 
 
 def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -> float:
     """Microseconds, roughly. With a ragged variant, `l` is the number of groups and `m` or `k` is their total."""
     assert variant.tile and variant.cluster
-    (tile_m, tile_n, depth), (cluster_m, cluster_n) = variant.tile, variant.cluster
-    tile_rows = _ceil_div(m, tile_m * cluster_m)
+    (tile_m, tile_n), (down, across), splits = variant.block_tile, variant.cluster, variant.split_k or 1
+    size, l, m, n = down * across * splits, max(l, 1), max(m, 1), max(n, 1)
+    tile_rows = l * -(-m // (tile_m * down))
     if variant.ragged_axis == "m":
         # The sizes are on the device. Take the groups as about even, each ending halfway through a tile.
-        l = max(1, min(l, m))
-        m = _ceil_div(m, l)
-        tile_rows = max(l, l * m // (tile_m * cluster_m) + l // 2)
-    else:
-        tile_rows *= l
-    if variant.ragged_axis == "k":
-        k = _ceil_div(k, max(l, 1))
-    clusters = tile_rows * _ceil_div(n, tile_n * cluster_n)
-    waves = _ceil_div(clusters, max(1, device.multiprocessors // (cluster_m * cluster_n)))
+        l = min(l, m)
+        tile_rows, m = max(l, m // (tile_m * down) + l // 2), -(-m // l)
+    elif variant.ragged_axis:
+        k = -(-k // l)
+    tile_cols = -(-n // (tile_n * across))
+    clusters, cluster_m, cluster_n = tile_rows * tile_cols, l * m / tile_rows, n / tile_cols
+    # Larger clusters do not divide the GPU's groups of multiprocessors.
+    resident = max(1, device.multiprocessors * (11 if size <= 2 else 10) // 11 // size)
+    full_waves = (clusters - 1) // resident
 
+    memory_rate = _MEMORY_EFFICIENCY * device.memory_bytes
+    depth = -(-k // (variant.tile[2] * splits)) * variant.tile[2]
+    rows, cols = (tile_n, tile_m) if variant.swap_ab else (max(tile_m, 64), tile_n)
     a_size = b_size = BITS[variant.dtype] / 8
-    multiplying = tile_m * tile_n * k / _BLOCK_PRODUCTS
-    widening = 0.0
+    products, speed, widening, before = depth * rows * cols, 1, 0.0, 0.0
     if variant.op == "gemm_amax" and variant.swap_ab:
-        a_size, multiplying = 2, multiplying + tile_n * k / _BLOCK_WIDENED_VALUES
+        a_size, widening = 2, depth * tile_n / _WIDENED_VALUES
     elif variant.op == "gemm_amax":
-        a_size, b_size, widening = 2, 2, l * n * k * (b_size + 2) / _MEMORY_BYTES
+        a_size, b_size, before = 2, 2, l * n * k * (b_size + 2) / memory_rate
     elif variant.dtype in FP8:
-        multiplying /= 2
+        speed = 2
 
-    cluster_bytes = (min(m, tile_m * cluster_m) * a_size + min(n, tile_n * cluster_n) * b_size) * k
-    bounds = (
-        waves * (multiplying + _ceil_div(k, depth) * _STAGE_MICROSECONDS),
-        waves * (tile_m * a_size + tile_n * b_size) * k / _BLOCK_LOAD_BYTES,
-        clusters * cluster_bytes / _L2_BYTES,
-        l * (m * a_size + n * b_size) * k / _MEMORY_BYTES,
+    own = (products / (speed * _PRODUCTS) + widening) ** _NORM
+    own += (depth * a_size * (rows // 64 * (64 + cols) + tile_m + tile_n) / _SHARED_BYTES) ** _NORM
+    if variant.gathers:
+        own += (depth * a_size * min(tile_m, cluster_m) / _GATHERED_BYTES) ** _NORM
+    loaded = (cluster_m * a_size + cluster_n * b_size) * k
+    moved = l * ((m * a_size + n * b_size) * k + m * n * BITS[variant.out_dtype] / 8) / clusters
+    power = (cluster_m * cluster_n * k / _POWER_PRODUCTS + products * size / _POWER_PADDED_PRODUCTS) / speed
+    shared = (
+        (loaded / _L2_BYTES) ** _NORM + (moved / memory_rate) ** _NORM + (power + loaded / _POWER_L2_BYTES) ** _NORM
     )
-    # With pingpong, only the last epilogue is not hidden.
-    storing = (1 if variant.pingpong else waves) * tile_m * tile_n * BITS[variant.out_dtype] / 8 / _BLOCK_STORE_BYTES
-    return widening + max(bounds) + _OVERLAP_LOSS * (sum(bounds) - max(bounds)) + storing
+
+    def wave(count: int) -> float:
+        return (own + shared * count**_NORM) ** (1 / _NORM) + tile_m * tile_n * (splits - 1) / _EXCHANGED_VALUES
+
+    # With pingpong, an epilogue hides behind the next tile.
+    between = 0 if variant.pingpong else tile_m * tile_n / _STORED_VALUES
+    waves = full_waves * (wave(resident) + between) + wave(clusters - full_waves * resident)
+    return _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + before + waves

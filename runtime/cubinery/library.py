@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cubinery import architectures, calls, discovery, driver, families, kernel, selection, summaries, tracing, tuning
-from cubinery.arrays import is_torch, stream_handle
+from cubinery.arrays import stream_handle
 from cubinery.artifact import Index
 from cubinery.caches import remember
 from cubinery.errors import ArgumentError, NoKernelError
@@ -76,6 +76,8 @@ class Library(Operations):
         """Check and load every artifact for a device, the current one by default. No call then reads a file."""
         if device is not None and not (type(device) is int and 0 <= device < 2**31):
             raise ArgumentError(f"device is {device!r}; it must be a GPU's number, such as 0")
+        if tracing.recordings:
+            return
         target = driver.device(driver.current_ordinal() if device is None else device)
         self._table(target)
         for index in self.indexes:
@@ -87,6 +89,9 @@ class Library(Operations):
         """Check a call once. The function returned launches it on the same tensors, and returns its results."""
 
         def bind(form: Form, values: tuple, options: tuple, stream: int | None) -> Callable[[], Any]:
+            if tracing.diverts(values[0]):
+                results = self._trace(form, values, options, None)
+                return lambda: results
             launcher = self._prepare(form, values, options, stream, None)
             return launcher.bind(values, form.summaries.summarise(values, options, stream)[1], stream)
 
@@ -103,12 +108,9 @@ class Library(Operations):
         return _Redirected(explain).operation(op)(*arguments, **options)
 
     def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
-        if torch := _modules.get("torch"):
-            # Dynamo traces this far.
-            if torch.compiler.is_dynamo_compiling():
-                return self._trace(form, values, options, stream)
-            if torch.autograd.forward_ad._current_level >= 0:
-                _expect_no_tangent(form, values)
+        # Dynamo traces this far.
+        if (compiler := _modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+            return self._trace(form, values, options, stream)
         if stream is not None:
             stream = stream_handle(stream)
         try:
@@ -121,7 +123,7 @@ class Library(Operations):
             calls.check(form, values, options, stream)
             raise
         if launcher is None:
-            if tracing.recordings and is_torch(values[0]) and values[0].is_meta:
+            if tracing.diverts(values[0]):
                 return self._trace(form, values, options, None)
             launcher = remember(self._launchers, key, self._first_call(form, values, options, stream, key))
         return launcher.run(values, given, stream)
@@ -169,12 +171,6 @@ class Library(Operations):
         return self._tables[device.name]
 
 
-def _expect_no_tangent(form: Form, values: tuple) -> None:
-    for name, value in zip(form.values, values, strict=True):
-        if is_torch(value) and _modules["torch"].autograd.forward_ad.unpack_dual(value).tangent is not None:
-            raise ArgumentError(f"{name} has a forward-mode tangent, which this call would drop. Detach it.")
-
-
 class _Redirected(Operations):
     """The operations' signatures, with something else to do with the arguments."""
 
@@ -190,12 +186,12 @@ class _Redirected(Operations):
         return self._action(form, values, options, None if stream is None else stream_handle(stream))
 
 
-def _read(folders: Sequence[str | os.PathLike | None]) -> list[Index]:
+def _paths(folders: Sequence[str | os.PathLike | None]) -> list[Path]:
     given = [folder for folder in folders if folder is not None]
     for folder in given:
         if not isinstance(folder, (str, os.PathLike)):
             raise ArgumentError(f"a folder is {folder!r}; pass each as a path of its own: load('one', 'two')")
-    return [Index.read(Path(folder).absolute()) for folder in given or discovery.folders()]
+    return [Path(folder).absolute() for folder in given or discovery.folders()]
 
 
 def load(*folders: str | os.PathLike | None) -> Library:
@@ -203,8 +199,11 @@ def load(*folders: str | os.PathLike | None) -> Library:
 
     Only the indexes are read. A cubin is read, and its checksum checked, when a call first needs it.
     """
-    indexes = _read(folders)
-    return Library(json.dumps([[str(index.folder) for index in indexes], None]), lambda: indexes)
+    paths = _paths(folders)
+    library = Library(json.dumps([list(map(str, paths)), None]), lambda: list(map(Index.read, paths)))
+    if not tracing.recordings:
+        library.indexes  # noqa: B018
+    return library
 
 
 #: The libraries that `named` had to load, which nothing else keeps alive.
@@ -221,4 +220,4 @@ def named(name: str) -> Library:
 
 
 #: What `cubinery.gemm` and its siblings run from. It looks for kernels on the first call.
-DEFAULT = Library("", lambda: _read(()))
+DEFAULT = Library("", lambda: list(map(Index.read, _paths(()))))

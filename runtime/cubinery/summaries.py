@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from cubinery import arrays
+from cubinery.errors import ArgumentError
 
 #: From values, options and the stream: a key that is equal for calls which need the same checks and kernel, and the
 #: addresses and numbers.
@@ -85,8 +86,16 @@ class Summaries:
         scope: dict[str, Any] = {**names, "names": self._names, "switch": self._switch}
         scope["pattern"] = _Pattern(self._names, kinds)
         scope.update(describe=arrays.describe, number=number, owner_stream=owner_stream)
+        scope.update(forward_ad=sys.modules.get("torch.autograd.forward_ad"), expect_no_tangent=_expect_no_tangent)
         exec(_code(kinds), scope)
         return scope["summarise"]
+
+
+def _expect_no_tangent(names: Sequence[str], values: tuple) -> None:
+    unpack = sys.modules["torch.autograd.forward_ad"].unpack_dual
+    for name, value in zip(names, values, strict=True):
+        if arrays.is_torch(value) and unpack(value).tangent is not None:
+            raise ArgumentError(f"{name} has a forward-mode tangent, which this call would drop. Detach it.")
 
 
 def _kind(kind: type) -> str | None:
@@ -109,6 +118,7 @@ def _code(kinds: tuple[str | None, ...]) -> Any:
         "def summarise(values, options, stream):",
         f"[{', '.join(f'v{i}' for i in range(len(kinds)))}] = values",
         f"if {' or '.join(guards) or 'False'}: return switch(values, options, stream)",
+        *["if forward_ad._current_level >= 0: expect_no_tangent(names, values)"] * ("torch" in kinds),
         *filter(None, reads),
         f"return (pattern, options, {', '.join(keys)}), [{', '.join(passed)}]",
     ]

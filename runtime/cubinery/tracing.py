@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
+from cubinery.arrays import is_torch
 from cubinery.config import Config
 from cubinery.problem import Problem
 from cubinery.variant import Variant
@@ -45,6 +47,11 @@ def compile_only() -> Iterator[list[RecordedCall]]:
         yield calls
     finally:
         del recordings[id(calls)]
+
+
+def diverts(value: Any) -> bool:
+    """Whether a call with this argument is only to be recorded."""
+    return bool(recordings) and is_torch(value) and (value.is_meta or value.untyped_storage().device.type == "meta")
 
 
 def record(problem: Problem) -> None:

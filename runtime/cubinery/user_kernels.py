@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cubinery import architectures, driver, kernel, summaries
+from cubinery import architectures, driver, kernel, summaries, tracing
 from cubinery.arrays import stream_handle
 from cubinery.artifact import Index, IndexEntry
 from cubinery.caches import remember
@@ -69,6 +69,8 @@ class UserKernel:
         return UserKernel(self._name, self._having(params))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        if tracing.recordings and any(map(tracing.diverts, (*arguments, *keywords.values()))):
+            return
         launcher, values, given, stream = self._launcher(arguments, keywords)
         launcher.run(values, given, stream)
 

@@ -29,7 +29,7 @@ def draw(gpu: str, rows: Sequence[Row]) -> str:
         'font-size="12" fill="#24292f">',
         '<rect width="100%" height="100%" fill="#fff"/>',
         f'<text x="12" y="22" font-size="14" font-weight="bold">Speed over the peer\'s, on an {escape(gpu)}</text>',
-        '<text x="12" y="40">Right of 1 is faster. A dot is a shape; the bar and the figure are the geometric mean.</text>',
+        '<text x="12" y="40">Right of 1 is faster. A dot is a shape, and a bar the geometric mean.</text>',
     ]
     for tick in _TICKS:
         colour = "#57606a" if tick == 1 else "#e1e4e8"

@@ -87,7 +87,8 @@ class _Worker:
         # Upstream kernels raise dozens of these, which would bury the cause of a failure.
         warnings.filterwarnings("ignore", message="(?s).*deprecated")
         try:
-            with imports.tracked(self._folder) if isinstance(self.variant, UserVariant) else nullcontext({}) as used:
+            tracking: Any = imports.tracked(self._folder) if isinstance(self.variant, UserVariant) else nullcontext({})
+            with tracking as used:
                 artifact, cubin = compile_kernel(self.variant)
             record = artifact.dump()
             try:

@@ -25,6 +25,7 @@ from cubinery_aot.errors import BuildError
 from cubinery_aot.providers import PROVIDERS
 from cubinery_aot.providers.base import KernelSource
 from cubinery_aot.toolchain import toolchain
+from cubinery_aot.upstream import packages
 
 _ARCH_SWITCH = "CUTE_DSL_ARCH"
 
@@ -66,7 +67,7 @@ def compile_kernel(variant: AnyVariant, trials: int = 0) -> tuple[Artifact, byte
         plan=compiled.plan,
         resources=compiled.resources,
         cubin_sha256=sha256(compiled.cubin.data),
-        toolchain={**toolchain(), "cuda": compiled.cubin.cuda},
+        toolchain={**toolchain(), "cuda": compiled.cubin.cuda, **packages.require(variant.provider)},
     )
     return artifact, compiled.cubin.data
 

@@ -53,7 +53,7 @@ class Arguments:
         self.zeroed: list[tuple[str, str]] = []
         self._read_inputs(signature)
         #: For a GEMM, when there is nothing to compute, and then which sums are zero.
-        self.nothing_to_do, self.zeroed_sums = self._emptiness() if self._gemm else (None, None)
+        self.nothing_to_do, self.zeroed_sums = self._emptiness()
 
     def _field(self, argument: Argument, name: str) -> Field:
         traits = [argument.dtype or ""]
@@ -165,7 +165,9 @@ class Arguments:
                 size = f"scratch.size[{scratch.index(argument)}]" if argument.kind == "scratch" else "4"
                 self.zeroed.append((self.inputs[name], size))
 
-    def _emptiness(self) -> tuple[str, str | None]:
+    def _emptiness(self) -> tuple[str | None, str | None]:
+        if not self._gemm:
+            return None, None
         sums = "4 * (size_t)(x->out.shape[0] * x->out.shape[1])" if "sum_sq" in self.inputs else None
         return f"is_empty(&x->out, 3) || !{self._symbol('l')}", sums
 

@@ -9,13 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, either, repeat, when
-from cubinery_aot.hopper.geometry import Operand
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, least, most, repeat, select, when
+from cubinery_aot.hopper.geometry import EDGE_LINES, Operand
 from cubinery_aot.hopper.matrix import in_units, unit_bytes
 from cubinery_aot.hopper.scheduler import Work
+
+#: So many lines outside the matrix cost less than the small boxes that would leave them out.
+_TOLERATED_LINES = 16
 
 
 class Box(NamedTuple):
@@ -33,19 +36,31 @@ class Boxes:
         self.ctx, self.operand, self.work = ctx, operand, work
         panels, parts, is_rows = operand.panels, len(operand.names), operand is ctx.g.row_operand
         self._first, share = (work.row, ctx.cluster_col) if is_rows else (work.col, ctx.cluster_row)
-        self._own = share * operand.box_lines if operand.sharers > 1 else 0
+        share = share if operand.sharers > 1 else 0
+        self._own = share * operand.box_lines
         self._panels = panels.count // panels.inner_parts
         total = ctx.p.cols if not is_rows else work.end - work.start if ctx.g.variant.ragged_axis == "m" else ctx.p.rows
         inside = clamp(total - self._first, 0, operand.extent // parts)
         #: What reaches a stage from all the blocks that share it.
         self.bytes: Any = panels.bytes
+        self.is_whole: Any = Boolean(True)
         if not operand.k_major:
             self._kept_panels = ceil_div(inside, panels.span // unit_bytes(panels))
             self.bytes = self._kept_panels * (parts * panels.panel_bytes)
-        elif operand.edge_lines:
-            lines = inside + (operand.edge_lines - 1) & -operand.edge_lines
-            self._kept_lines = clamp(lines - self._own, 0, operand.box_lines)
-            self.bytes = lines * (parts * panels.line_bytes)
+            self.is_whole = self._kept_panels == self._panels
+        elif operand.skips_lines:
+            self._divide_lines(inside + 7 & -8, share)
+
+    def _divide_lines(self, lines: Int32, share: Any) -> None:
+        """Into whole slices, one for each block that shares the tile, and a rest that goes in small boxes."""
+        operand = self.operand
+        slices, rest = divide(lines, operand.box_lines)
+        is_worth_whole = rest > (operand.box_lines - _TOLERATED_LINES - 1 if operand.edge_lines else 0)
+        slices, rest = slices + select(is_worth_whole, 1, 0), select(is_worth_whole, 0, rest)
+        self._has_whole_slice, self._rest = slices > share, select(slices == share, rest, 0)
+        self.is_whole = slices == operand.sharers
+        lines = slices * operand.box_lines + (rest + (EDGE_LINES - 1) & -EDGE_LINES)
+        self.bytes = lines * (len(operand.names) * operand.panels.line_bytes)
 
     def whole(self, k: Int32) -> Iterator[Box]:
         return self._boxes(k, self._own, "")
@@ -54,16 +69,19 @@ class Boxes:
         """Calls `load`, under run-time control flow, with the boxes that touch the matrix."""
         operand = self.operand
 
-        def load_small() -> None:
-            lines = (self._own, self._own + self._kept_lines)
-            repeat(*lines, lambda line: load(self._boxes(k, line, "_edge")), step=operand.edge_lines)
+        def load_small(line: Int32) -> None:
+            # The last box moves back to overlap the one before it, rather than the edge.
+            load(self._boxes(k, self._own + most(least(line, self._rest - operand.edge_lines), 0), "_edge"))
 
         if not operand.k_major:
             for panel in range(self._panels):
                 with when(self._kept_panels > panel):
-                    load(box for box in self.whole(k) if box.panel == panel)  # noqa: B023
-        elif operand.edge_lines:
-            either(self._kept_lines == operand.box_lines, lambda: load(self.whole(k)), load_small)
+                    load(box for box in self.whole(k) if box.panel == panel)
+        elif operand.skips_lines:
+            with when(self._has_whole_slice):
+                load(self.whole(k))
+            if operand.edge_lines:
+                repeat(0, self._rest, load_small, step=operand.edge_lines)
         else:
             load(self.whole(k))
 

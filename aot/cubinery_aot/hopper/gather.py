@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from cutlass import Int32, Int64, Uint32
+from cutlass import Boolean, Int32, Int64, Uint32
 
 from cubinery_aot.hopper import loads, ptx
 from cubinery_aot.hopper.context import Context
@@ -63,17 +63,21 @@ class Gatherer:
         first_unit = k if self.by_rows else work.row
         start = view.address + Int64(first_unit) * unit_bytes(panels) + Int64(self.own_byte)
         tile = stage + self.first_line * 128
-        # Rows beyond a group's end are never stored, so whatever row they hold is harmless. Depths are not.
-        lines_left = work.end - work.start - k - self.first_line
+        # Rows beyond a group's end are never stored, so they may hold anything. Depths beyond it must be zero.
+        lines_left = work.end - work.start - (work.row if self.by_rows else k) - self.first_line
 
         def whole() -> None:
+            own_lines_left = lines_left - (lane >> 3)
             for first in range(0, self.lines, 32):
                 lines = range(first, min(first + 32, self.lines), 4)
                 picked = [ptx.shuffle(indices[first // 32], (lane >> 3) + line % 32) for line in lines]
                 for line, index in zip(lines, picked, strict=True):
                     source = ptx.compute("mad.wide.u32 $0, $1, $2, $3;", Int64, index, Int32(view.line_stride), start)
                     for byte in range(0, panels.line_bytes, 128):
-                        ptx.run(f"{_COPY};", tile + panels.moved(self.own_offset, line, byte), source + byte)
+                        target = tile + panels.moved(self.own_offset, line, byte)
+                        ptx.run(
+                            f"@$2 {_COPY};", target, source + byte, Boolean(not self.by_rows or line < own_lines_left)
+                        )
 
         def bounded() -> None:
             bytes_left = clamp(view.inner - first_unit, 0, panels.inner) * unit_bytes(panels) - self.own_byte
@@ -82,7 +86,7 @@ class Gatherer:
                 line += lane >> 3
                 source = start + Int64(Uint32(ptx.shuffle(indices[first // 32], line))) * view.line_stride
                 for byte in range(0, panels.line_bytes, 128):
-                    size = select(self.by_rows or line < lines_left, clamp(bytes_left - byte, 0, 16), 0)
+                    size = select(line < lines_left, clamp(bytes_left - byte, 0, 16), 0)
                     # A copy of no bytes reads nothing, but is still given an address inside the matrix.
                     address = select(size > 0, source + byte, view.address)
                     ptx.run(f"{_COPY}, $2;", tile + panels.offset(line, self.own_byte + byte), address, size)

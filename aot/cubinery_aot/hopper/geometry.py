@@ -22,6 +22,8 @@ SPARE_REGISTERS, _AMPLE_REGISTERS = 32, 40
 CONTROL_BYTES = 640
 #: FP8 MMAs lose low bits as they accumulate, so `exact` moves their sum to fp32 after this many products.
 PROMOTION_DEPTH = 128
+#: Each box costs TMA about as much as eight lines outside the matrix do.
+EDGE_LINES = 32
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,13 @@ class Operand:
 
     @property
     def edge_lines(self) -> int:
-        """Of the smaller boxes in which a tile on the matrix's edge is loaded; 0 if it has none."""
-        return gcd(self.box_lines, 16) if self.k_major and self.extent // len(self.names) > 32 else 0
+        """Of the smaller boxes in which a slice on the matrix's edge is loaded; 0 if it has none."""
+        return EDGE_LINES if self.k_major and self.box_lines > EDGE_LINES + 16 else 0
+
+    @property
+    def skips_lines(self) -> bool:
+        """Whether a tile that is contiguous in k can leave out some of its lines."""
+        return bool(self.edge_lines) or self.sharers > 1
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,9 @@ def _load_operands(ctx: Context, ring: Ring, work: Work, team: Int32) -> None:
     def load(tile: Boxes, stage: Int32, full: Int32, boxes: Iterator[Box]) -> None:
         start, mask = (stage, row_mask) if tile.operand is g.row_operand else (stage + g.col_offset, col_mask)
         for box in boxes:
-            ptx.tma_load(box.descriptor, box.coords, start + box.offset, full, mask if tile.operand.sharers > 1 else None)
+            ptx.tma_load(
+                box.descriptor, box.coords, start + box.offset, full, mask if tile.operand.sharers > 1 else None
+            )
 
     def load_elected(*arguments: Any) -> None:
         with cute.arch.elect_one():
@@ -98,7 +100,7 @@ def _load_operands(ctx: Context, ring: Ring, work: Work, team: Int32) -> None:
             tile.each_inside(k, partial(load_elected, tile, stage, full))
 
     loops = (partial(repeat, 0, work.k_tiles, partial(load_stage, is_whole)) for is_whole in (True, False))
-    either(stage_bytes == whole_bytes, *loops)
+    either(tiles[0].is_whole & tiles[-1].is_whole, *loops)
 
 
 def _prefetch_weights(ctx: Context, work: Work) -> None:
@@ -111,7 +113,7 @@ def _prefetch_weights(ctx: Context, work: Work) -> None:
             for box in tile.whole(work.first_k + k_tile * g.depth):
                 ptx.tma_prefetch(box.descriptor, box.coords)
 
-    with when(tile.bytes == tile.operand.panels.bytes):
+    with when(tile.is_whole):
         repeat(0, least(work.k_tiles, min(_PREFETCH_STAGES, _PREFETCH_BYTES // tile.operand.panels.bytes)), prefetch)
 
 

@@ -9,18 +9,41 @@ from cubinery.variant import FP8, Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
 from cubinery_aot.providers.base import Tiling, settle_auto
 
+_PAIR = (2, 1)
+_LARGE = [Tiling((128, 256), _PAIR), Tiling((128, 128), _PAIR, pingpong=True)]
+_MEDIUM = [Tiling((128, 224), _PAIR), Tiling((128, 96), _PAIR)]
+_DECODE = [Tiling((128, 64), split_k=2), Tiling((64, 64, 128), split_k=2)]
+#: For the plain forward GEMM, whose every shape has to fill the GPU as evenly as cuBLAS's does.
+_FINER = [
+    Tiling((192, 128)),
+    Tiling((128, 160)),
+    Tiling((128, 64), _PAIR),
+    Tiling((128, 96), split_k=2),
+    Tiling((64, 48, 128)),
+    Tiling((16, 64, 128), swap_ab=True),
+]
+
 
 def _auto_set(v: Variant) -> list[Tiling]:
-    """From the largest problems to the smallest."""
-    decode = [Tiling((16, 64), swap_ab=True), Tiling((64, 64))]
     if v.op == "gemm_amax":
-        return [Tiling((128, 256), (2, 1)), Tiling((64, 128), swap_ab=True), Tiling((16, 64), swap_ab=True)]
+        return [_LARGE[0], Tiling((64, 128), swap_ab=True), Tiling((16, 64), swap_ab=True, split_k=2)]
+    if v.ragged_axis == "k":
+        # Its tiles differ in length.
+        return [Tiling((128, 256), scheduler="dynamic")]
     if v.ragged_axis:
-        cluster = (1, 1) if v.gathers else (1, 2)
-        return [Tiling((128, 256)), Tiling((128, 128), cluster, pingpong=True), Tiling((64, 128), pingpong=True)]
-    if v.dtype in FP8 and v.accumulate == "exact":
-        return [Tiling((256, 128), (1, 2)), Tiling((128, 128)), *decode]
-    return [Tiling((128, 256), (2, 1)), Tiling((128, 192), (2, 1), pingpong=True), Tiling((128, 128)), *decode]
+        return [
+            Tiling((128, 256)),
+            *([Tiling((64, 256)), Tiling((16, 128, 128))] if v.gathers else [Tiling((64, 128, 128))]),
+        ]
+    few_rows = Tiling((16, 64, 256 if v.dtype in FP8 else 128), swap_ab=_can_swap(v), split_k=2)
+    if v.dtype in FP8:
+        return [_LARGE[0], Tiling((128, 128)), Tiling((128, 64)), _DECODE[0], Tiling((64, 64, 256)), few_rows]
+    if v.layout[0] == "m":
+        return [*_LARGE, Tiling((128, 64), _PAIR)]
+    if v.layout[1] == "n":
+        return [*_LARGE, *_MEDIUM, Tiling((128, 64), _PAIR), _DECODE[1]]
+    others = _FINER if v.op == "gemm" else [Tiling((128, 192), _PAIR, pingpong=True)]
+    return sorted([*_LARGE, *_MEDIUM, *_DECODE, few_rows, *others], key=lambda it: it.tile, reverse=True)
 
 
 def resolve(variant: Variant) -> list[Variant | str]:

@@ -176,7 +176,9 @@ class _Loader(yaml.composer.Composer, yaml.resolver.Resolver):
             return Node(place, items, size=1 + sum(item.size for item in items))
         if "\ufffd" in source.value:
             raise place.error(f"{source.value!r} has bytes that are not UTF-8. Save the file as UTF-8.")
-        return Node(place, None if source.tag.endswith(":null") else source.value, quoted=bool(source.style))
+        return Node(
+            place, None if source.tag.endswith(":null") else source.value, quoted=bool(getattr(source, "style", None))
+        )
 
     def _mapping(self, source: yaml.MappingNode, place: Place) -> Node:
         merged: dict[str, Node] = {}

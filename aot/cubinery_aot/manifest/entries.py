@@ -127,7 +127,7 @@ def _axes(node: Node, what: str, *other_keys: str) -> Axes:
     for key in given:
         if key in ("entry", "params"):
             raise node.key_place(key).error(
-                f'{key} is for an entry of your own kernel, such as {{entry: "my_kernels:rmsnorm"}}, and not for {what}.'
+                f'{key} is for an entry of your own kernel, such as {{entry: "mine:rmsnorm"}}, and not for {what}.'
             )
         if key in ("cuda", "package", "defaults", "kernels"):
             raise node.key_place(key).error(f"{key} belongs at the top of the manifest, not in {what}.")

@@ -49,7 +49,7 @@ class UserEntry:
             changes["function"] = given["entry"].text("entry", '"my_kernels:rmsnorm"')
             if not re.fullmatch(FUNCTION, changes["function"]):
                 raise given["entry"].place.error(
-                    f'entry cannot be {changes["function"]!r}. Write "module:function", for module.py beside the manifest.'
+                    f'entry cannot be {changes["function"]!r}. Write "module:function", as Python would import it.'
                 )
         if "arch" in given:
             changes["archs"] = tuple(choice.value for choice in axis("arch", given["arch"]))

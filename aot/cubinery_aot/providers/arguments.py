@@ -80,7 +80,7 @@ class GemmArguments:
         halved = v.op == "gemm_gated" or v.out_dtype == "e2m1"
         self._matrix("out", v.out_dtype, (batches, "m", "out_cols" if halved else "n"), v.layout[2] == "n")
         for term in v.epilogue:
-            dtype = getattr(v, f"{term}_dtype", None)
+            dtype = getattr(v, f"{term}_dtype", "")
             if term in ("c", "preact"):
                 self._matrix(term, dtype, (batches, "m", "n"), getattr(v, f"{term}_major") == "n", nullable=True)
             elif term in VECTORS:

@@ -33,6 +33,7 @@ class Tiling(NamedTuple):
     pingpong: bool = False
     swap_ab: bool = False
     split_k: int = 1
+    scheduler: str = "static"
 
 
 def settle_auto(

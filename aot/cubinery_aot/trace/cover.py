@@ -46,7 +46,8 @@ def _join(one: Variant, other: Variant) -> Variant | None:
 
 
 def _for_arch(variant: Variant, arch: str) -> Variant:
-    return Variant.create(**{**variant.keys(), "arch": arch, "provider": None})
+    keys = variant.keys() | {"arch": arch, "provider": None}
+    return Variant.create(**keys)
 
 
 def _builds(variant: Variant, archs: Sequence[str]) -> bool:

@@ -13,16 +13,10 @@ from cubinery import artifact, tuning
 from cubinery.variant import Variant
 from cubinery_aot.cli.printing import as_entry, echo_json, json_option
 from cubinery_aot.files import write_atomically
+from cubinery_aot.tune import start
 from cubinery_aot.verify import pool
 
 SHAPES = Path(artifact.TUNING, "shapes.json")
-
-
-def _start(folder: Path | None) -> pool.Session:
-    """Runs in the worker, so that the parent never imports torch."""
-    from cubinery_aot.tune import session
-
-    return session.start(folder)
 
 
 @click.command()
@@ -63,7 +57,7 @@ def tune(
         raise click.UsageError("there are no shapes to tune.")
     output.mkdir(parents=True, exist_ok=True)
     rows = []
-    with closing(pool.run(partial(_start, folder), distinct, jobs=1, timeout=timeout)) as outcomes:
+    with closing(pool.run(partial(start, folder), distinct, jobs=1, timeout=timeout)) as outcomes:
         for outcome in outcomes:
             shape, result = outcome.task, outcome.crash or outcome.results[0]
             row = {"variant": shape.request.entry(), **dict(zip("lmnk", shape[1:], strict=True))}

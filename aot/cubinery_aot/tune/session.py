@@ -17,7 +17,7 @@ from cubinery_aot.verify.pool import describe
 from cubinery_aot.verify.session import cuda_device
 
 _FINALISTS = 3
-_ROUNDS, _ROUND_SECONDS = 3, 0.02
+_ROUNDS, _ROUND_SECONDS = 3, 0.05
 
 
 @dataclass

@@ -16,7 +16,9 @@ _BORROWED = ("activations", "control", "formats", "partials", "ptx")
 
 
 def require(provider: str) -> dict[str, str]:
-    """The provider's distribution and its release, for an artifact's record."""
+    """The provider's distribution and its release, for an artifact's record; nothing, if it has none."""
+    if provider not in PINS:
+        return {}
     name, pinned = PINS[provider]
     try:
         installed = metadata.version(name)

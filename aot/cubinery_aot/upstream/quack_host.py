@@ -92,7 +92,9 @@ class _Host:
             tile_count_semaphore=arguments["tile_counter"],
         )
         operands = (b, a) if v.swap_ab else (a, b)
-        quack_kernel.create(v)(*operands, mapped.get(main), c, epilogue, schedule, self._groups(), arguments["stream"])
+        quack_kernel.create(v)(
+            *operands, mapped.get(main or ""), c, epilogue, schedule, self._groups(), arguments["stream"]
+        )
         if v.op == "gemm_sq_reduce":
             partials.add_up(v, arguments, self.n, self.batches)
 

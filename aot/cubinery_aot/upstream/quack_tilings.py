@@ -77,7 +77,7 @@ def _faults(v: Variant) -> Iterator[str]:
     """Each check may rely on those before it."""
     assert v.tile and v.cluster
     order = -1 if v.swap_ab else 1
-    (rows, cols), (down, across), (rows_name, cols_name) = v.tile[:2][::order], v.cluster[::order], "MN"[::order]
+    (rows, cols), (down, across), (rows_name, cols_name) = v.tile[:2][::order], v.cluster[::order], ("M", "N")[::order]
     blackwell = v.arch != "sm_90a"
     shapes = _BLACKWELL if blackwell else _PINGPONG if v.pingpong else _COOPERATIVE
     if rows not in shapes:
