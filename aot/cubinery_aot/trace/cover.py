@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cubinery import architectures, selection
 from cubinery.artifact import Index
@@ -46,7 +47,7 @@ def _join(one: Variant, other: Variant) -> Variant | None:
 
 
 def _for_arch(variant: Variant, arch: str) -> Variant:
-    keys = variant.keys() | {"arch": arch, "provider": None}
+    keys: dict[str, Any] = variant.keys() | {"arch": arch, "provider": None}
     return Variant.create(**keys)
 
 

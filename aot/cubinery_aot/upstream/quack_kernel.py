@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from cutlass import Float32, Int32, cute
 from quack.epilogue import ops
@@ -25,7 +25,7 @@ from cubinery_aot.upstream.quack_terms import Scalar, Vector
 _PLAIN = ("k", "has_c", "edges", "split_k_semaphore", "split_k_workspace")
 _STORES = ("preact_gate", "preact_up", "out")
 _FIELDS = (*_PLAIN, *_STORES, *VECTORS, "alpha", "beta", "sr_seed", "partials", "add_to_output")
-EpilogueArguments: Any = namedtuple("EpilogueArguments", _FIELDS, defaults=[None] * len(_FIELDS))
+EpilogueArguments = cast(Any, namedtuple)("EpilogueArguments", _FIELDS, defaults=[None] * len(_FIELDS))
 
 
 def outputs(v: Variant) -> tuple[str | None, tuple[str, ...]]:
