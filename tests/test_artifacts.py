@@ -8,7 +8,7 @@ import time
 import pytest
 
 import cubinery
-from cubinery import ArtifactError, artifact, library
+from cubinery import ArtifactError, artifact
 from cubinery.artifact import INDEX, Index, sha256
 from cubinery.variant import Variant
 from cubinery_aot.verify import record
@@ -128,7 +128,7 @@ def test_a_bad_field_of_an_artifact_is_named(package, refused, path, value, mess
     ("part", "node", "message"),
     [
         ("grid", ["float_input", 32, "alpha"], "'alpha' cannot vary"),
-        ("block", ["input", 32, "a.shape.1"], "depends on the arguments"),
+        ("block", ["input", 32, "a.shape.1"], "varies"),
         ("block", ["const", 32, 0], "no GPU can launch"),
     ],
 )
@@ -216,7 +216,7 @@ def test_any_edit_of_an_artifact_is_refused_or_launches(package, gpu, monkeypatc
         path = rng.choice(rng.choice(groups))
         value = rng.choice([*JUNK, *rng.sample(range(200), 6), "scratch", "pointer", "scalar", "fp64", "alpha"])
         package.edit_artifact(number, path, value)
-        library._kernels.clear()
+        cubinery.kernel._kernels.clear()
         try:
             call(package.folder, number)
             outcomes.add(None)

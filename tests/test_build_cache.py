@@ -29,8 +29,10 @@ def imported_files(module, found):
 def test_the_key_covers_the_files_that_compiling_imports_and_not_the_rest():
     used = imported_files("cubinery_aot.hopper.host", imported_files("cubinery_aot.compiler.__init__", set()))
     keyed = cache.fingerprint("native", TOOLCHAIN)["sources"].keys()
-    # Exception types; checks that accept or refuse and change no byte; and what is in the key by its result.
-    assert {path.name for path in used} - keyed == {"errors.py", "rules.py", "toolchain.py"}
+    # Exception types; checks that accept or refuse and change no byte; what is in the key by its result; and what
+    # only other providers use.
+    spared = {"errors.py", "rules.py", "oracle.py", "toolchain.py", "packages.py", "user_variant.py", "limits.py"}
+    assert {path.name for path in used} - keyed == spared
     assert not keyed & {"tilings.py", "oracle.py", "cost.py", "library.py", "wheel.py", "making.py"}
 
 
