@@ -32,7 +32,7 @@ kernels:
       - {split_k: 2, tile: [192x64, 256x64], out_dtype: fp32}
       - {split_k: 2, ragged: [m, m+gather], epilogue: c}
       - {split_k: 2, ragged: [k, k+gather], layout: mnn}
-      - {split_k: 2, op: gemm_gated, gate_layout: [interleaved, concat], epilogue: preact}
+      - {split_k: 2, op: gemm_gated, gate_layout: [interleaved, concat], epilogue: preact, tile: [128x128, 64x64]}
       - {split_k: 2, op: gemm_sq_reduce, epilogue: c+rowvec_scale, tile: [128x128, 16x64]}
       - {split_k: 2, dtype: e4m3, tile: [128x128, 16x64], scheduler: grid}
       - {split_k: 4, op: gemm_amax, dtype: [e4m3, e2m1], tile: 16x128}

@@ -74,6 +74,8 @@ class Exchange:
                     self._inbox + (share * g.share_bytes + i // 4 * _ROUND_BYTES), 4, Float32
                 )
                 acc[i : i + 4] = [mine + other for mine, other in zip(acc[i : i + 4], theirs, strict=True)]
+        # Without the fence, the arrival overtakes loads that wait behind a queue of global stores.
+        ptx.fence_async()
         ptx.run("bar.warp.sync 0xffffffff;")
         taken = self._in_split(self._taken(ctx.member), divide(ctx.lane, g.splits)[1])
         ptx.mbarrier_arrive(taken, (ctx.lane < g.splits) & (ctx.lane != ctx.split), "cluster")

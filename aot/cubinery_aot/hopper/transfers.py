@@ -84,6 +84,8 @@ class AddSources(Term):
         g = self.ctx.g
         if (step.index + 1) % g.steps_per_slot == 0 or step.index + 1 == len(g.steps):
             with when(loads.takes_sources(self.ctx)):
+                # A held step has no fence of its own, and the arrival could overtake its loads.
+                ptx.fence_async()
                 self.ring.release(self.slot.get())
 
 
