@@ -22,7 +22,7 @@ kernels:
   # A fused RMSNorm: the first GEMM sums the squares, and the next one, `linear` or `swiglu_training`, scales its rows.
   residual_norm: {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
 
-  moe_up: {op: gemm_gated, activation: swiglu, gate_layout: concat, ragged: m+gather, epilogue: [none, preact]}
+  moe_up: {op: gemm_gated, activation: swiglu, gate_layout: concat, ragged: m+gather, epilogue: preact}
   moe_linear: {op: gemm, ragged: [m, m+gather]}
   moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
   moe_weight_grad: {op: gemm, layout: mnn, ragged: [k, k+gather]}

@@ -1,7 +1,7 @@
 """Estimated run time of a variant, for ranking the ones that can serve a call.
 
-Tiles run in waves. A wave is bound by a block's tensor cores or shared memory, or by what all its blocks share: L2,
-memory and power. The rates are fitted to bf16 GEMMs on an H100, as docs/performance.md describes.
+Tiles run in waves. A wave is bound by a block's tensor cores or shared memory, or by what all its blocks share: L2 and
+memory. The whole launch is bound by power. The rates are fitted to bf16 GEMMs on an H100, as docs/performance.md describes.
 """
 
 from __future__ import annotations
@@ -62,10 +62,9 @@ def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -
         own += (depth * a_size * min(tile_m, cluster_m) / _GATHERED_BYTES) ** _NORM
     loaded = (cluster_m * a_size + cluster_n * b_size) * k
     moved = l * ((m * a_size + n * b_size) * k + m * n * BITS[variant.out_dtype] / 8) / clusters
+    shared = (loaded / _L2_BYTES) ** _NORM + (moved / memory_rate) ** _NORM
     power = (cluster_m * cluster_n * k / _POWER_PRODUCTS + products * size / _POWER_PADDED_PRODUCTS) / speed
-    shared = (
-        (loaded / _L2_BYTES) ** _NORM + (moved / memory_rate) ** _NORM + (power + loaded / _POWER_L2_BYTES) ** _NORM
-    )
+    energy = clusters * (power + loaded / _POWER_L2_BYTES)
 
     def wave(count: int) -> float:
         return (own + shared * count**_NORM) ** (1 / _NORM) + tile_m * tile_n * (splits - 1) / _EXCHANGED_VALUES
@@ -73,4 +72,4 @@ def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -
     # With pingpong, an epilogue hides behind the next tile.
     between = 0 if variant.pingpong else tile_m * tile_n / _STORED_VALUES
     waves = full_waves * (wave(resident) + between) + wave(clusters - full_waves * resident)
-    return _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + before + waves
+    return _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + before + (waves**_NORM + energy**_NORM) ** (1 / _NORM)

@@ -16,8 +16,10 @@ from cubinery_aot.tune import operands
 from cubinery_aot.verify.pool import describe
 from cubinery_aot.verify.session import cuda_device
 
-_FINALISTS = 3
-_ROUNDS, _ROUND_SECONDS = 3, 0.05
+_CHALLENGERS, _CLOSE = 2, 1.1
+_ROUNDS, _ROUND_SECONDS = 3, 0.08
+#: A tiling that leads the present choice by less than this, and by less than the noise, is left out.
+_MARGIN = 0.04
 
 
 @dataclass
@@ -42,11 +44,23 @@ class Session:
 
         sets = race.input_sets(make)
         heats = tilings.heats(self.library, shape.request.op, lambda *inputs: (inputs[:-1], inputs[-1]), sets)
-        finalists = {it.label: it.call for it in heats[:_FINALISTS] if it.microseconds < 1.1 * heats[0].microseconds}
-        if len(finalists) == 1:
-            return {it.label: it.microseconds for it in heats[:_FINALISTS]}
+        arguments, options = operands.make(shape, self.device)
+        chosen = self.library.explain(shape.request.op, *arguments, **options).chosen
+        holder = next((it for it in heats if it.artifact == chosen), heats[0])
+        # At the power limit, a short race favours the tiling that draws more. So the present choice is always heard.
+        close = [it for it in heats if it is not holder and it.microseconds < _CLOSE * heats[0].microseconds]
+        if not close:
+            return {it.label: it.microseconds for it in heats[: _CHALLENGERS + 1]}
+        finalists = {it.label: it.call for it in (holder, *close[:_CHALLENGERS])}
         results = race.race(finalists, sets, rounds=_ROUNDS, round_seconds=_ROUND_SECONDS, calls=tilings.CALLS)
-        times = {label: timing.microseconds for label, timing in results.items() if isinstance(timing, race.Timing)}
+        timings = {label: timing for label, timing in results.items() if isinstance(timing, race.Timing)}
+        held = timings[holder.label]
+        doubtful = held.microseconds * (1 - min(held.spread, _MARGIN))
+        times = {
+            label: it.microseconds
+            for label, it in timings.items()
+            if not doubtful < it.microseconds < held.microseconds
+        }
         return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
