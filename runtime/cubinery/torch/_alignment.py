@@ -14,16 +14,16 @@ from cubinery.views import ALIGNMENT
 _OPERANDS = ("a", "b", "b_up", "c")
 
 
-def forgivingly(call: Callable[[tuple], Any], form: Form, values: tuple) -> Any:
-    """`call(values)`; if that is refused, again with copies of the operands that need them."""
+def forgivingly(call: Callable[..., Any], form: Form, values: tuple, *rest: Any) -> Any:
+    """`call(form, values, *rest)`; if that is refused, again with copies of the operands that need them."""
     try:
-        return call(values)
+        return call(form, values, *rest)
     except ArgumentError:
         pairs = zip(form.values, values, strict=True)
         copies = tuple(_aligned(value) if name in _OPERANDS and value is not None else value for name, value in pairs)
         if all(copy is value for copy, value in zip(copies, values, strict=True)):
             raise
-    return call(copies)
+    return call(form, copies, *rest)
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,7 @@ class Forgiving(Operations):
         if torch.compiler.is_dynamo_compiling() or type(values[0]) is not Tensor:
             return _operators.call(self._name, form, values, options, stream, realign=True)
         dispatch = (library.named(self._name) if self._name else library.DEFAULT)._dispatch
-        return forgivingly(lambda values: dispatch(form, values, options, stream), form, values)
+        return forgivingly(dispatch, form, values, options, stream)
 
 
 def rows(x: Tensor) -> Tensor:

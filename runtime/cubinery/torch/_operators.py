@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -111,20 +112,22 @@ def _parameters(form: Form, writes: bool) -> Iterator[tuple[str, str]]:
     yield from (("realign", "bool"), ("library", "str"))
 
 
-def _unpacked(form: Form, named: dict[str, Any]) -> tuple[tuple, tuple]:
-    """The values and the options of the public call."""
-    for key in _NUMBERS:
-        if named.get(f"{key}_tensor") is not None:
-            named[key] = named[f"{key}_tensor"]
-    tiling = {key: named[key] for key in _CONFIG if named[key] is not None}
-    options = (Config(**tiling) if tiling else None, *(named[key] for key in form.options[1:]))
-    return tuple(map(named.get, form.values)), options
+def _unpacker(form: Form, names: list[str]) -> Callable[[tuple], tuple[tuple, tuple]]:
+    """From an operator's arguments, which have these names, to the values and the options of the public call."""
+    pick = itemgetter(*(names.index(key) if key in names else -1 for key in form.values))
+    as_tensors = [(form.values.index(key), names.index(f"{key}_tensor")) for key in _NUMBERS if key in names]
+    start, end, free = names.index(_CONFIG[0]), names.index(_CONFIG[-1]) + 1, (None,) * len(_CONFIG)
 
+    def unpack(arguments: tuple) -> tuple[tuple, tuple]:
+        values, config = pick((*arguments, None)), None
+        for place, source in as_tensors:
+            if arguments[source] is not None:
+                values = (*values[:place], arguments[source], *values[place + 1 :])
+        if (tiling := arguments[start:end]) != free:
+            config = Config(**{key: value for key, value in zip(_CONFIG, tiling, strict=True) if value is not None})
+        return values, (config, *arguments[end:-2])
 
-def _run(form: Form, named: dict[str, Any]) -> Any:
-    values, options = _unpacked(form, named)
-    dispatch = partial(library.named(named["library"])._dispatch, form, options=options, stream=None)
-    return forgivingly(dispatch, form, values) if named["realign"] else dispatch(values)
+    return unpack
 
 
 def _describe(name: str, value: Any) -> arrays.Array:
@@ -139,35 +142,40 @@ def _is_concrete(value: Any) -> bool:
     return not any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes)
 
 
-def _pretend(form: Form, named: dict[str, Any]) -> Any:
+def _pretend(form: Form, values: tuple, options: tuple, realign: bool) -> None:
     """Symbolic sizes are checked when the call runs."""
-    values, options = _unpacked(form, named)
     if all(map(_is_concrete, values)):
-        check = partial(calls.check_with, _describe, form, options=options)
-        tracing.record(forgivingly(check, form, values) if named["realign"] else check(values))
-    if "out" in named:
-        return None
-    results = tuple(_new(named["a"], *result) for result in _results(form, named, named))
-    return results[0] if len(results) == 1 else results
+        check = partial(calls.check_with, _describe)
+        tracing.record(forgivingly(check, form, values, options) if realign else check(form, values, options))
 
 
 def _define(form: Form, writes: bool) -> None:
     name, parameters = form.op + "_out" * writes, dict(_parameters(form, writes))
     returns = "()" if writes else f"({', '.join('Tensor' for _ in form.results)})"
     schema = f"{name}({', '.join(f'{kind} {key}' for key, kind in parameters.items())}) -> {returns}"
+    unpack = _unpacker(form, list(parameters))
 
-    def kernel(action: Callable[[Form, dict[str, Any]], Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
-            results = action(form, dict(zip(parameters, arguments, strict=True)))
-            return None if writes else results
+    def run(*arguments: Any) -> Any:
+        (values, options), dispatch = unpack(arguments), library.named(arguments[-1])._dispatch
+        if arguments[-2]:
+            results = forgivingly(dispatch, form, values, options, None)
+        else:
+            results = dispatch(form, values, options, None)
+        return None if writes else results
 
-        return run
+    def fake(*arguments: Any) -> Any:
+        named = dict(zip(parameters, arguments, strict=True))
+        _pretend(form, *unpack(arguments), named["realign"])
+        if writes:
+            return None
+        results = tuple(_new(named["a"], *result) for result in _results(form, named, named))
+        return results[0] if len(results) == 1 else results
 
     _operators.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    _operators.impl(name, kernel(_run), "CompositeExplicitAutograd")
+    _operators.impl(name, run, "CompositeExplicitAutograd")
     # So a tensor that requires a gradient reaches the call, which refuses it.
     _operators.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"cubinery::{name}", kernel(_pretend), lib=_operators)
+    torch.library.register_fake(f"cubinery::{name}", fake, lib=_operators)
 
 
 for _form in _FORMS:
