@@ -2,6 +2,8 @@
 
 import gc
 import weakref
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -134,3 +136,28 @@ def test_cudnn_is_batch_last_and_only_its_class_keeps_the_maximum(gpu):
         cudnn.gemm_amax_wrapper_sm100(*inputs, c_major="m", sf_vec_size=16, stream=16)
     with pytest.raises(ArgumentError, match="e2m1 output must be contiguous in n"):
         cudnn.gemm_amax_wrapper_sm100(*inputs, c_major="m", c_dtype=torch.uint8, sf_vec_size=16)
+
+
+def test_calls_that_differ_in_their_rows_launch_what_a_first_call_would(folder, lib, gpu, cuda):
+    x, w, out = empty(5000, 64), empty(256, 64), empty(5000, 256)
+    for turn, rows in enumerate((4000, 300, 4000, 5, 4999, 2, 300, 1, 17, 5)):
+        cuda.stream = 16 * (turn % 3)
+        for library in (lib, cubinery.load(folder)):
+            library.gemm(x[:rows], w, out=out[:rows])
+        assert gpu.launches[-2] == gpu.launches[-1]
+    assert len({launch.kernel for launch in gpu.launches}) == 2 and len({launch.grid for launch in gpu.launches}) > 2
+
+
+def test_threads_with_different_rows_keep_their_own_launches(lib, gpu):
+    x, w, out = empty(5000, 64), empty(256, 64), empty(5000, 256)
+
+    def call(rows):
+        lib.gemm(x[:rows], w, out=out[:rows], stream=rows)
+
+    sizes = range(3000, 5000, 250)
+    for rows in sizes:
+        call(rows)
+    expected = set(map(repr, gpu.launches))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(call, [*sizes] * 50))
+    assert Counter(map(repr, gpu.launches)) == dict.fromkeys(expected, 51)

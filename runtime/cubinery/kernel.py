@@ -1,55 +1,19 @@
-"""An artifact that is loaded on a device, and the memory through which it is launched."""
+"""An artifact that is loaded on a device."""
 
 from __future__ import annotations
 
-import ctypes
 import math
 import struct
 import threading
-from functools import lru_cache
 from typing import Any
 
 from cubinery import driver
 from cubinery.artifact import Index, IndexEntry
 from cubinery.errors import DriverError
+from cubinery.frames import Frame
 from cubinery.plan import Launch
 
-#: `CUlaunchConfig`: grid, block, shared bytes, stream, the attributes' address and their count.
-_CONFIG = struct.Struct("<7I4xQQI4x")
-_STREAM_OFFSET = 32
-#: `CUlaunchAttribute`: its number and its value.
-_ATTRIBUTE = struct.Struct("<I4x64s")
 _CLUSTER_ATTRIBUTE = 4
-_pack_address = struct.Struct("<Q").pack_into
-
-
-@lru_cache(maxsize=256)
-def _head(attributes: tuple[tuple[int, bytes], ...], parameters: int) -> tuple[struct.Struct, bytes, int]:
-    """The layout of the configuration, the attributes and the parameters' addresses; the attributes; and the size."""
-    packed = b"".join(_ATTRIBUTE.pack(*attribute) for attribute in attributes)
-    layout = struct.Struct(f"{_CONFIG.format}{len(packed)}s{parameters}Q")
-    return layout, packed, layout.size
-
-
-class Frame:
-    """One launch as the driver reads it. Packing these bytes is much quicker than filling the bindings' objects."""
-
-    __slots__ = ("_block", "config", "function", "params", "pointers")
-
-    def __init__(self, function: Any, launch: Launch) -> None:
-        head, attributes, params_at = _head(launch.attributes, len(launch.param_offsets))
-        self._block = block = bytearray(params_at) + launch.params + bytes(-len(launch.params) % 8)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(block))
-        sizes = (*launch.grid, *launch.block, launch.shared_bytes)
-        addresses = map((base + params_at).__add__, launch.param_offsets)
-        head.pack_into(block, 0, *sizes, 0, base + _CONFIG.size, len(launch.attributes), attributes, *addresses)
-        self.function = function
-        self.config = driver.api().CUlaunchConfig(base)
-        self.pointers = base + _CONFIG.size + len(attributes)
-        self.params = memoryview(block)[params_at:].cast("Q")
-
-    def set_stream(self, stream: int) -> None:
-        _pack_address(self._block, _STREAM_OFFSET, stream)
 
 
 class Kernel:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from itertools import starmap
 from typing import Any
 
 from cubinery import driver
 from cubinery.arrays import Array
+from cubinery.binding import WORKSPACE
 from cubinery.errors import ArgumentError
-from cubinery.kernel import Frame
-from cubinery.route import WORKSPACE, Route
+from cubinery.frames import Frame
+from cubinery.route import Route
 from cubinery.summaries import owner_stream
 
 #: A bound call keeps a frame for each of this many streams.
@@ -22,12 +22,7 @@ _MOST_STREAMS = 64
 class Launcher:
     """All calls with one key."""
 
-    # fmt: off
-    __slots__ = (
-        "_buffers", "_completes", "_differentiable", "_frames", "_launches", "_lock", "_lone", "_patch", "_recipes",
-        "_route", "_stream",
-    )
-    # fmt: on
+    __slots__ = ("_completes", "_differentiable", "_frames", "_launches", "_patch", "_recipes", "_route")
 
     def __init__(self, route: Route, fixed: Mapping[str, Any], allocations: Mapping[str, Array]) -> None:
         """`fixed` and `allocations` are the route's own, or those of a call that differs only in its sizes."""
@@ -36,23 +31,11 @@ class Launcher:
         self._completes = bool(allocations or route.derived)
         self._differentiable = route.differentiable
         self._launches, self._patch = route.prepare(fixed)
-        self._frames: list[Frame] = []
-        self._buffers = []
-        for launch in self._launches:
-            frame = Frame(route.functions[launch.kernel], launch)
-            self._buffers.append(frame.params)
-            # The driver refuses an empty grid.
-            if 0 not in launch.grid:
-                self._frames.append(frame)
-        self._stream = 0
-        self._lock = threading.Lock()
-        #: Asking for the thread's context costs a tenth of a launch. So a lone launch is just tried, and repeated
-        #: with the context pushed if the driver refuses it.
-        self._lone = self._frames[0] if len(self._frames) == len(self._launches) == 1 and route.is_hopeful else None
+        self._frames = route.frames
 
     def run(self, values: tuple, given: list[Any], stream: int | None) -> Any:
         """`given` has the address or the number for each of `values` that is not `None`."""
-        route = self._route
+        route, frames = self._route, self._frames
         if self._differentiable:
             self._expect_no_gradient()
         if self._completes:
@@ -60,16 +43,17 @@ class Launcher:
         if stream is None:
             stream = route.torch_stream(route.ordinal) if route.torch_stream else owner_stream(values)
         # The driver reads the frames with the interpreter's lock released.
-        with self._lock:
-            self._patch(self._buffers, *given)
-            if stream != self._stream:
-                for each in self._frames:
-                    each.set_stream(stream)
-                self._stream = stream
-            frame = self._lone
+        with frames.lock:
+            if frames.launches is not self._launches:
+                frames.hold(self._launches)
+            self._patch(frames.buffers, *given)
+            if stream != frames.stream:
+                frames.set_stream(stream)
+            frame = frames.lone
             if frame is None or route.launch(frame.config, frame.function, frame.pointers, 0)[0]:
-                self._lone = None
-                self._launch_in_context(self._frames, given, stream)
+                if frame:
+                    frames.lone, frames.tries_first = None, False
+                self._launch_in_context(frames.live, given, stream)
         return route.results(values)
 
     def _expect_no_gradient(self) -> None:
@@ -101,13 +85,14 @@ class Launcher:
             driver.check("cuLaunchKernelEx", route.launch(frame.config, frame.function, frame.pointers, 0)[0])
 
     def bind(self, values: tuple, given: list[Any], stream: int | None) -> Callable[[], Any]:
-        """Takes this object over. The function returned keeps the arrays alive."""
+        """Takes this object and its route over. The function returned keeps the arrays alive."""
         route, completed = self._route, list(given)
         if self._differentiable:
             self._expect_no_gradient()
             self._differentiable = None
         made = self._complete(completed, stream)
-        if self._lone is None or WORKSPACE in route.allocations or (stream is None and not route.torch_stream):
+        self._frames.hold(self._launches)
+        if self._frames.lone is None or WORKSPACE in route.allocations or (stream is None and not route.torch_stream):
             # Scratch kept from call to call would be shared by graphs that replay at the same time.
             for i, name in enumerate(route.allocations):
                 if name != WORKSPACE:

@@ -12,11 +12,10 @@ from cubinery import allocators, arrays, driver, views
 from cubinery.arrays import Array
 from cubinery.binding import WORKSPACE, Binding
 from cubinery.errors import ArgumentError
+from cubinery.frames import Frames
 from cubinery.kernel import Kernel
 from cubinery.plan import Prepared
 from cubinery.summaries import is_array
-
-__all__ = ["WORKSPACE", "Route"]
 
 
 def _nothing(*_: Any) -> None:
@@ -53,12 +52,7 @@ class Route:
         # Unlike torch.cuda.current_stream, this makes no Stream object, which would cost as much as the launch.
         self.torch_stream: Any = sys.modules["torch"]._C._cuda_getCurrentRawStream if arrays.is_torch(owner) else None
         self.launch = driver.api().cuLaunchKernelEx
-        self._found_current = self.device.is_current()
-
-    @property
-    def is_hopeful(self) -> bool:
-        """Whether to launch without asking for the context. A memset in the wrong one might not be refused."""
-        return self._found_current and not self.zeroed
+        self.frames = Frames({}, tries_first=False)
 
     def connect(self, kernel: Kernel, binding: Binding, found: Mapping[str, Array], varying: Collection[str]) -> None:
         """`found` describes the arrays, and `varying` names the numbers that are patched in."""
@@ -80,6 +74,8 @@ class Route:
                 inputs[at] = name
         self.zeroed = [(inputs.index(name), size) for name, size in binding.zeroed]
         self.functions = kernel.functions
+        # A memset in the wrong context might not be refused.
+        self.frames = Frames(kernel.functions, tries_first=self.device.is_current() and not self.zeroed)
         self.fixed = {**binding.fixed, **dict.fromkeys(binding.cluster_counts, kernel.resident_clusters)}
         self.prepare = kernel.artifact.plan.specialise(inputs, binding.addresses)
 
