@@ -1,7 +1,8 @@
 """Estimated run time of a variant, for ranking the ones that can serve a call.
 
 Tiles run in waves. A wave is bound by a block's tensor cores or shared memory, or by what all its blocks share: L2 and
-memory. The whole launch is bound by power. The rates are fitted to bf16 GEMMs on an H100, as docs/performance.md describes.
+memory. The whole launch is bound by power. The rates are fitted to bf16 GEMMs on an H100, as docs/performance.md
+describes.
 """
 
 from __future__ import annotations
