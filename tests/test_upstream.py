@@ -96,7 +96,10 @@ def test_each_cubin_states_its_architecture(sample):
 
     (index,) = cubinery.load(sample).indexes
     assert len(index.kernels) == 10
-    assert all(read_cubin(index.cubin(it)).arch == it.variant.arch for it in index.kernels)
+    for it in index.kernels:
+        # A header has no flag for a family. The assembler's note of its options has the whole name.
+        cubin, arch = index.cubin(it), it.variant.arch
+        assert read_cubin(cubin).arch == arch.removesuffix("f") and f"-arch {arch} ".encode() in cubin
 
 
 def public_calls():
