@@ -47,7 +47,7 @@ def test_a_bad_or_absent_manifest_is_status_2(project, command):
     assert "absent.yaml: cannot read" in project.run(command, "absent.yaml", status=2).stderr
 
 
-@pytest.mark.parametrize("command", [["list"], ["show", "linear"], ["wheel"]])
+@pytest.mark.parametrize("command", [["list"], ["show", "linear"], ["wheel"], ["verify"], ["bench"]])
 def test_a_folder_with_no_build_is_one_line_and_status_1(project, command):
     (line,) = project.run(*command, "absent", status=1).stderr.splitlines()
     assert "absent/index.json" in line and "cubinery build" in line

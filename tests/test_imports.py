@@ -18,7 +18,7 @@ ALLOWED = {
     "verify": set(),
     "bench": {"verify"},
 }
-SMALL = {"errors", "files", "package", "toolchain"}
+SMALL = {"errors", "files", "folders", "package", "toolchain"}
 
 
 def imported(path):

@@ -81,6 +81,8 @@ def test_tune_keeps_other_rows_and_what_it_could_measure(measured):
 def test_a_real_worker_starts_and_says_what_it_lacks(project):
     if pytest.importorskip("torch").cuda.is_available():
         pytest.skip("this machine has a GPU")
+    assert "found no kernels" in project.run("tune", "--shape", "1x1x1", status=1).stderr
+    project.run("build")
     assert "finds no GPU" in project.run("tune", "--shape", "1x1x1", status=1).stderr
 
 

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import click
 
+from cubinery_aot import folders
 from cubinery_aot.bench.suites import SUITES
 
 
-@click.command()
-@click.argument(
-    "folder", metavar="[DIR]", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
+@click.command(epilog=folders.DEFAULT_HELP)
+@folders.folder_argument
 @click.option(
     "--suite",
     "suites",
@@ -61,6 +60,7 @@ def bench(
     ]
     if not tasks:
         raise click.UsageError(f"no row of {', '.join(suites)} has {' or '.join(patterns)} in its name")
+    folders.indexes_in(folder)
     start = partial(report.start, folder, quack)
     if not report.run(tasks, start, timeout=timeout, output=output, chart=chart, as_json=as_json):
         raise SystemExit(1)

@@ -29,7 +29,7 @@ class _Findings:
 
 
 @click.command()
-@listing.folder_argument
+@click.argument("folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path))
 @json_option
 def doctor(folder: Path | None, as_json: bool) -> None:
     """Check the driver, the GPUs and the kernels, and say how to mend what is wrong.

@@ -9,29 +9,21 @@ from typing import Any
 
 import click
 
-from cubinery import discovery
-from cubinery.artifact import INDEX, Artifact, Index, IndexEntry
-from cubinery.errors import ArtifactError
+from cubinery.artifact import Artifact, Index, IndexEntry
 from cubinery.signature import Argument
+from cubinery_aot import folders
 from cubinery_aot.cli.printing import as_entry, counted, echo_json, echo_table, json_option
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.verify import record
 
-folder_argument = click.argument(
-    "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
-)
 
-
-@click.command("list")
-@folder_argument
+@click.command("list", epilog=folders.DEFAULT_HELP)
+@folders.folder_argument
 @json_option
 def list_kernels(folder: Path | None, as_json: bool) -> None:
-    """List kernels with their resource use and the GPUs on which they passed.
-
-    Without DIR: ./artifacts if it holds a build, else CUBINERY_PATH, else the installed kernel wheels.
-    """
+    """List kernels with their resource use and the GPUs on which they passed."""
     packages = []
-    for index in indexes_in(folder):
+    for index in folders.indexes_in(folder):
         passed = record.read(index.folder)
         kernels = [_kernel_data(kernel, passed) for kernel in index.kernels]
         packages.append({**package_data(index), "kernels": kernels})
@@ -49,17 +41,17 @@ def list_kernels(folder: Path | None, as_json: bool) -> None:
         echo_table([("name", "arch", "registers", "spills", "shared", "size", "hardware"), *rows])
 
 
-@click.command()
+@click.command(epilog=folders.DEFAULT_HELP)
 @click.argument("name")
-@folder_argument
+@folders.folder_argument
 @json_option
 def show(name: str, folder: Path | None, as_json: bool) -> None:
     """Describe kernels in full, and check their files.
 
-    NAME is a kernel's name, a manifest entry's name, or any part of a kernel's name. DIR is as for `list`.
+    NAME is a kernel's name, a manifest entry's name, or any part of a kernel's name.
     """
     shown = []
-    for index, kernel in matches(name, indexes_in(folder)):
+    for index, kernel in matches(name, folders.indexes_in(folder)):
         artifact = index.artifact(kernel)
         index.cubin(kernel)
         data = {
@@ -74,15 +66,6 @@ def show(name: str, folder: Path | None, as_json: bool) -> None:
             _echo_kernel(data, artifact)
     if as_json:
         echo_json({"kernels": shown})
-
-
-def indexes_in(folder: Path | None) -> list[Index]:
-    if folder is None and Path("artifacts", INDEX).exists():
-        folder = Path("artifacts")
-    folders = discovery.folders() if folder is None else [folder]
-    if not folders:
-        raise ArtifactError("found no kernels. Run `cubinery build`, name a folder, or install a kernel wheel.")
-    return [Index.read(each) for each in folders]
 
 
 def matches(name: str, indexes: list[Index]) -> list[tuple[Index, IndexEntry]]:

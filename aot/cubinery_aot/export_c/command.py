@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from cubinery_aot import folders
 from cubinery_aot.cli import listing
 from cubinery_aot.cli.printing import echo_json, json_option
 from cubinery_aot.errors import BuildError
@@ -15,8 +16,8 @@ from cubinery_aot.files import write_atomically
 _FIRST_WORDS = "/* Written by `cubinery export-c`."
 
 
-@click.command("export-c")
-@listing.folder_argument
+@click.command("export-c", epilog=folders.DEFAULT_HELP)
+@folders.folder_argument
 @click.option("-k", "patterns", metavar="NAME", multiple=True, help="Kernels, as for `show`; else all. Repeatable.")
 @click.option(
     "-o", "--output", type=click.Path(file_okay=False, path_type=Path), default=".", help="The files' folder."
@@ -24,12 +25,12 @@ _FIRST_WORDS = "/* Written by `cubinery export-c`."
 @click.option("--name", "prefix", default="kernels", show_default=True, help="Of the files, and of everything in them.")
 @json_option
 def export_c(folder: Path | None, patterns: tuple[str, ...], output: Path, prefix: str, as_json: bool) -> None:
-    """Write kernels as a C header and source that need only libcuda. DIR is as for `list`."""
+    """Write kernels as a C header and source that need only libcuda."""
     from cubinery_aot.export_c import render
 
     if names.identifier(prefix) != prefix:
         raise click.UsageError(f"--name {prefix!r} cannot begin a name in C. Try {names.identifier(prefix)}.")
-    indexes = listing.indexes_in(folder)
+    indexes = folders.indexes_in(folder)
     matches = [listing.matches(pattern, indexes) for pattern in patterns or ("",)]
     chosen = list({kernel.stem: (index, kernel) for found in matches for index, kernel in found}.values())
     files = {output / name: text for name, text in render.render(prefix, chosen).items()}

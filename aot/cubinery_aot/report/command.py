@@ -6,9 +6,11 @@ from pathlib import Path
 
 import click
 
+from cubinery_aot import folders
 
-@click.command()
-@click.argument("folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path))
+
+@click.command(epilog=folders.DEFAULT_HELP)
+@folders.folder_argument
 @click.option(
     "-o",
     "--output",
@@ -25,15 +27,11 @@ import click
     help="Chart the JSON that `cubinery bench -o` wrote. Repeatable.",
 )
 def report(folder: Path | None, output: Path, results: tuple[Path, ...]) -> None:
-    """Write one self-contained HTML page of the kernels, their resource use and their benchmarks.
-
-    DIR is as for `list`.
-    """
-    from cubinery_aot.cli.listing import indexes_in
+    """Write one self-contained HTML page of the kernels, their resource use and their benchmarks."""
     from cubinery_aot.files import write_atomically
     from cubinery_aot.report import charts, page
 
     if output.suffix in (".json", ".cubin"):
         raise click.BadParameter(f"the page is HTML, so name it such as {output.stem}.html.", param_hint="-o")
-    write_atomically(output, page.render(indexes_in(folder), [charts.read(path) for path in results]))
+    write_atomically(output, page.render(folders.indexes_in(folder), [charts.read(path) for path in results]))
     click.echo(f"Wrote {output}")

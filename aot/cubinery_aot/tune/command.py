@@ -11,6 +11,7 @@ import click
 
 from cubinery import artifact, tuning
 from cubinery.variant import Variant
+from cubinery_aot import folders
 from cubinery_aot.cli.printing import as_entry, echo_json, json_option
 from cubinery_aot.files import write_atomically
 from cubinery_aot.tune import start
@@ -19,10 +20,8 @@ from cubinery_aot.verify import pool
 SHAPES = Path(artifact.TUNING, "shapes.json")
 
 
-@click.command()
-@click.argument(
-    "folder", metavar="[DIR]", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
+@click.command(epilog=folders.DEFAULT_HELP)
+@folders.folder_argument
 @click.option(
     "--shapes",
     "files",
@@ -55,6 +54,7 @@ def tune(
     distinct = list({shape.rounded(): shape for shape in shapes if 0 not in shape[1:4]}.values())
     if not distinct:
         raise click.UsageError("there are no shapes to tune.")
+    folders.indexes_in(folder)
     output.mkdir(parents=True, exist_ok=True)
     rows = []
     with closing(pool.run(partial(start, folder), distinct, jobs=1, timeout=timeout)) as outcomes:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
+from cubinery_aot import folders
 
-@click.command()
-@click.argument(
-    "folder", metavar="[DIR]", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
+
+@click.command(epilog=folders.DEFAULT_HELP)
+@folders.folder_argument
 @click.option("-k", "patterns", metavar="TEXT", multiple=True, help="Only artifacts whose name holds TEXT. Repeatable.")
 @click.option("-j", "--jobs", type=click.IntRange(min=1), default=4, show_default=True, help="Worker processes.")
 @click.option(
@@ -39,9 +39,8 @@ def verify(
     as_json: bool,
 ) -> None:
     """Run every artifact for this GPU against a float64 reference, and record which passed."""
-    import cubinery
     from cubinery_aot.verify import report
 
-    indexes, start = cubinery.load(folder).indexes, partial(report.start, folder, quick, checks)
+    indexes, start = folders.indexes_in(folder), partial(report.start, folder, quick, checks)
     if not report.run(indexes, start, patterns, jobs=jobs, timeout=timeout, record_passes=not quick, as_json=as_json):
         raise SystemExit(1)

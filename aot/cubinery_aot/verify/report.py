@@ -50,7 +50,7 @@ def run(
         if not patterns or any(pattern in kernel.name for pattern in patterns)
     }
     if not kernels:
-        raise click.UsageError(f"no artifact's name holds {' or '.join(patterns)}" if patterns else "no artifacts")
+        raise click.UsageError(f"no artifact's name holds {' or '.join(patterns)}" if patterns else "DIR is empty")
     say = partial(click.echo, err=as_json)
     tasks = [(name, kernel.variant) for name, kernel in kernels.items()]
     rows: list[dict[str, Any]] = []
