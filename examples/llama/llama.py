@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import inspect
 import statistics
 import time
 from collections.abc import Callable
@@ -26,6 +27,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import cubinery.torch
 
 PROMPT = 1024
+#: Its name depends on the release of transformers.
+CACHE = "cache" if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters else "past_key_values"
 
 
 def build(layers: int, device: str) -> LlamaForCausalLM:
@@ -45,7 +48,7 @@ class Context:
         shape = (1, config.num_key_value_heads, PROMPT, config.head_dim)
         self.layers = [[model.lm_head.weight.new_zeros(shape) for _ in "kv"] for _ in range(config.num_hidden_layers)]
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *unused: Any) -> list[torch.Tensor]:
+    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> list[torch.Tensor]:
         for held, new in zip(self.layers[layer], (keys, values), strict=True):
             held[:, :, PROMPT - new.shape[2] :] = new
         return self.layers[layer]
@@ -55,7 +58,7 @@ def stepper(model: LlamaForCausalLM, context: Context | None, tokens: int) -> Ca
     """From the last `tokens` of a prompt to their logits."""
     positions = torch.arange(PROMPT - tokens, PROMPT, device=model.device)[None]
     mask = (torch.arange(PROMPT, device=model.device) <= positions.T)[None, None]
-    options = {"position_ids": positions, "attention_mask": mask, "past_key_values": context, "use_cache": False}
+    options = {"position_ids": positions, "attention_mask": mask, CACHE: context, "use_cache": False}
     return lambda ids: model(ids, **options).logits
 
 
