@@ -238,13 +238,38 @@ def test_the_threads_context_is_left_as_found(lib, gpu):
     assert [launch.context for launch in gpu.launches] == [101, 101] and gpu.contexts == [0, 100]
 
 
-def test_the_cuda_array_interface_gives_strides_and_a_stream(lib, gpu):
-    def array(address):
-        interface = {"shape": (64, 64), "typestr": "<f2", "data": (address, False), "strides": (256, 2), "stream": 42}
-        return SimpleNamespace(__cuda_array_interface__=interface)
+def interfaced(address, read_only=False, **more):
+    interface = {"shape": (64, 64), "typestr": "<f2", "data": (address, read_only), **more}
+    return SimpleNamespace(__cuda_array_interface__=interface)
 
-    lib.gemm(array(0x10000), array(0x20000), out=array(0x30000))
+
+def test_the_cuda_array_interface_gives_strides_and_a_stream(lib, gpu):
+    a, b, out = (interfaced(address, strides=(256, 2), stream=42) for address in (0x10000, 0x20000, 0x30000))
+    lib.gemm(a, b, out=out)
     assert gpu.launches[0].stream == 42 and gpu.launches[0].holds("<q", 256)
+
+
+def test_a_read_only_array_is_read_but_never_written(lib, gpu):
+    a, b = interfaced(0x10000, read_only=True), interfaced(0x20000, read_only=True)
+    lib.gemm(a, b, out=interfaced(0x30000))
+    with pytest.raises(cubinery.ArgumentError, match="out is read-only"):
+        lib.gemm(a, b, out=interfaced(0x30000, read_only=True))
+    assert len(gpu.launches) == 1
+
+
+def test_a_masked_array_is_refused(lib, gpu):
+    b, out = interfaced(0x20000), interfaced(0x30000)
+    lib.gemm(interfaced(0x10000, mask=None), b, out=out)
+    with pytest.raises(cubinery.ArgumentError, match="a has a mask"):
+        lib.gemm(interfaced(0x10000, mask=interfaced(0x40000)), b, out=out)
+    assert len(gpu.launches) == 1
+
+
+def test_managed_memory_is_on_the_device_that_the_driver_names(lib, gpu):
+    a = Array(64, 64, offset=1 << 48)
+    a.__dlpack_device__ = lambda: (13, 0)
+    lib.gemm(a, Array(64, 64, device=1), out=Array(64, 64, device=1))
+    assert [launch.context for launch in gpu.launches] == [101]
 
 
 def test_after_preload_no_file_is_read(folder, gpu, tmp_path):

@@ -27,6 +27,8 @@ _NUMBERS = [
 ]
 _TYPESTRS = {"b1": "bool", **{f"{letter}{size}": f"{kind}{8 * size}" for letter, kind, size in _NUMBERS}}
 _ITEM_BYTES = {"bf16": 2, **{f"{kind}{8 * size}": size for _, kind, size in _NUMBERS}}
+#: The arguments that the operations write.
+WRITTEN = ("out", "preact_out", "sum_sq_out", "amax_out", "workspace")
 
 
 class Array(NamedTuple):
@@ -64,36 +66,58 @@ def is_cupy(value: Any) -> bool:
 
 def describe(name: str, value: Any, stream: int) -> Array:
     if is_torch(value):
-        if not value.is_cuda:
-            traces = ", or trace the call under cubinery.compile_only()" if value.is_meta else ""
-            raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device{traces}")
-        if value.is_nested or value.layout != sys.modules["torch"].strided:
-            raise ArgumentError(f"{name} is a sparse or nested tensor; it must be a dense one")
-        if value.numel() and not value.data_ptr():
-            raise ArgumentError(f"{name} has no memory: its storage was freed, or it only wraps other tensors")
-        return Array(tuple(value.shape), value.stride(), dtype_name(value.dtype), value.get_device(), value.data_ptr())
+        return _from_torch(name, value)
     if hasattr(value, "__dlpack__"):
-        kind, ordinal = value.__dlpack_device__()
-        if kind not in dlpack.CUDA_DEVICES:
-            raise ArgumentError(f"{name} is not in GPU memory; move it to a CUDA device")
-        try:
-            address, shape, strides, dtype = dlpack.read(value, stream)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise ArgumentError(f"{name} cannot be exported through DLPack: {error}") from error
-        return Array(shape, strides or row_major(shape), dtype, ordinal, address)
-    interface = getattr(value, "__cuda_array_interface__", None)
-    if interface is None:
-        raise ArgumentError(
-            f"{name} is of type {type(value).__name__}; it must be a torch tensor, or offer DLPack or the CUDA array "
-            "interface"
-        )
-    typestr, shape, address = interface["typestr"], tuple(interface["shape"]), interface["data"][0]
+        return _from_dlpack(name, value, stream)
+    if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
+        return _from_interface(name, interface)
+    raise ArgumentError(
+        f"{name} is of type {type(value).__name__}; it must be a torch tensor, or offer DLPack or the CUDA array "
+        "interface"
+    )
+
+
+def _from_torch(name: str, value: Any) -> Array:
+    if not value.is_cuda:
+        traces = ", or trace the call under cubinery.compile_only()" if value.is_meta else ""
+        raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device{traces}")
+    if value.is_nested or value.layout != sys.modules["torch"].strided:
+        raise ArgumentError(f"{name} is a sparse or nested tensor; it must be a dense one")
+    if value.numel() and not value.data_ptr():
+        raise ArgumentError(f"{name} has no memory: its storage was freed, or it only wraps other tensors")
+    return Array(tuple(value.shape), value.stride(), dtype_name(value.dtype), value.get_device(), value.data_ptr())
+
+
+def _from_dlpack(name: str, value: Any, stream: int) -> Array:
+    kind, ordinal = value.__dlpack_device__()
+    if kind not in (dlpack.CUDA, dlpack.MANAGED):
+        raise ArgumentError(f"{name} is not in GPU memory; move it to a CUDA device")
+    try:
+        address, shape, strides, dtype = dlpack.read(value, stream)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} cannot be exported through DLPack: {error}") from error
+    if kind == dlpack.MANAGED:
+        # DLPack gives all managed memory the device 0.
+        ordinal = _device_of(address)
+    return Array(shape, strides or row_major(shape), dtype, ordinal, address)
+
+
+def _from_interface(name: str, interface: Mapping[str, Any]) -> Array:
+    typestr, shape, (address, read_only) = interface["typestr"], tuple(interface["shape"]), interface["data"]
+    if interface.get("mask") is not None:
+        raise ArgumentError(f"{name} has a mask, which kernels would ignore; fill in its masked elements")
+    if read_only and name in WRITTEN:
+        raise ArgumentError(f"{name} is read-only, and the call writes it; pass a writable array")
     size = int(typestr[2:])
     if any(stride % size for stride in interface.get("strides") or ()):
         raise ArgumentError(f"{name} has the byte strides {interface['strides']}, which split its elements; copy it")
     strides = tuple(stride // size for stride in interface.get("strides") or ()) or row_major(shape)
     dtype = typestr if typestr[0] == ">" else _TYPESTRS.get(typestr[1:], typestr)
-    return Array(shape, strides, dtype, driver.ordinal_of(address) if address else driver.current_ordinal(), address)
+    return Array(shape, strides, dtype, _device_of(address), address)
+
+
+def _device_of(address: int) -> int:
+    return driver.ordinal_of(address) if address else driver.current_ordinal()
 
 
 def common_device(found: Mapping[str, Array]) -> int:

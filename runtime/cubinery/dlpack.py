@@ -6,7 +6,7 @@ import ctypes
 from typing import Any
 
 #: `kDLCUDA` and `kDLCUDAManaged`.
-CUDA_DEVICES = (2, 13)
+CUDA, MANAGED = 2, 13
 #: By type code, bits and lanes.
 _DTYPES = {
     **{(code, bits, 1): f"{kind}{bits}" for code, kind in enumerate(("int", "uint", "fp")) for bits in (8, 16, 32, 64)},

@@ -21,7 +21,6 @@ from cubinery.operations import Form
 from cubinery.torch._alignment import forgivingly
 
 _FORMS = (operations.GEMM, operations.ACT, operations.GATED, operations.SQ_REDUCE, operations.AMAX)
-_WRITTEN = ("out", "preact_out", "sum_sq_out", "amax_out", "workspace")
 #: Each is passed as a tensor and as a number, of which the tensor wins.
 _NUMBERS = {"alpha": "float", "beta": "float", "sr_seed": "SymInt"}
 _CONFIG = tuple(field.name for field in fields(Config))
@@ -51,7 +50,7 @@ def call(name: str, form: Form, values: tuple, options: tuple, stream: Any, real
     if config is not None and not isinstance(config, Config):
         raise ArgumentError(f"config is {config!r}; it must be a cubinery.Config")
     chosen["out_dtype"] = _DTYPE_NAMES.get(chosen["out_dtype"], chosen["out_dtype"])
-    writes = any(given.get(key) is not None for key in _WRITTEN)
+    writes = any(given.get(key) is not None for key in arrays.WRITTEN)
     if writes:
         for key, shape, dtype in _results(form, given, chosen):
             if given[key] is None:
@@ -62,7 +61,7 @@ def call(name: str, form: Form, values: tuple, options: tuple, stream: Any, real
             is_tensor = isinstance(value, torch.Tensor)
             tensors.append(value if is_tensor else None)
             numbers.append(0 if is_tensor else value)
-        elif writes or key not in _WRITTEN:
+        elif writes or key not in arrays.WRITTEN:
             tensors.append(value)
     tiling = [None if config is None else getattr(config, key) for key in _CONFIG]
     operator = getattr(torch.ops.cubinery, form.op + "_out" * writes)
@@ -103,10 +102,10 @@ def _new(like: torch.Tensor, key: str, shape: tuple, dtype: torch.dtype) -> torc
 def _parameters(form: Form, writes: bool) -> Iterator[tuple[str, str]]:
     """Each name and type, in the order in which `call` passes them."""
     for key in form.values:
-        if key not in _WRITTEN:
+        if key not in arrays.WRITTEN:
             yield f"{key}_tensor" if key in _NUMBERS else key, "Tensor" if key in ("a", "b") else "Tensor?"
         elif writes:
-            yield key, f"Tensor({chr(ord('a') + _WRITTEN.index(key))}!){'?' * (key not in form.results)}"
+            yield key, f"Tensor({chr(ord('a') + arrays.WRITTEN.index(key))}!){'?' * (key not in form.results)}"
     yield from ((key, _NUMBERS[key]) for key in form.values if key in _NUMBERS)
     yield from ((key, _OPTION_TYPES[key]) for key in (*_CONFIG, *form.options[1:]))
     yield from (("realign", "bool"), ("library", "str"))
