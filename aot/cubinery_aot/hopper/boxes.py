@@ -13,12 +13,9 @@ from cutlass import Boolean, Int32, Int64
 
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, clamp, divide, least, most, repeat, select, when
-from cubinery_aot.hopper.geometry import EDGE_LINES, Operand
+from cubinery_aot.hopper.geometry import EDGE_LINES, TOLERATED_LINES, Operand
 from cubinery_aot.hopper.matrix import in_units, unit_bytes
 from cubinery_aot.hopper.scheduler import Work
-
-#: So many lines outside the matrix cost less than the small boxes that would leave them out.
-_TOLERATED_LINES = 16
 
 
 class Box(NamedTuple):
@@ -55,7 +52,7 @@ class Boxes:
         """Into whole slices, one for each block that shares the tile, and a rest that goes in small boxes."""
         operand = self.operand
         slices, rest = divide(lines, operand.box_lines)
-        is_worth_whole = rest > (operand.box_lines - _TOLERATED_LINES - 1 if operand.edge_lines else 0)
+        is_worth_whole = rest > (operand.box_lines - TOLERATED_LINES - 1 if operand.edge_lines else 0)
         slices, rest = slices + select(is_worth_whole, 1, 0), select(is_worth_whole, 0, rest)
         self._has_whole_slice, self._rest = slices > share, select(slices == share, rest, 0)
         self.is_whole = slices == operand.sharers

@@ -24,6 +24,8 @@ CONTROL_BYTES = 640
 PROMOTION_DEPTH = 128
 #: Each box costs TMA about as much as eight lines outside the matrix do.
 EDGE_LINES = 32
+#: So many lines outside the matrix cost less than the small boxes that would leave them out.
+TOLERATED_LINES = 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Operand:
     @property
     def edge_lines(self) -> int:
         """Of the smaller boxes in which a slice on the matrix's edge is loaded; 0 if it has none."""
-        return EDGE_LINES if self.k_major and self.box_lines > EDGE_LINES + 16 else 0
+        return EDGE_LINES if self.k_major and self.box_lines > EDGE_LINES + TOLERATED_LINES else 0
 
     @property
     def skips_lines(self) -> bool:
