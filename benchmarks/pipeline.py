@@ -28,7 +28,7 @@ import cubinery
 from cubinery.artifact import INDEX, Index, sha256
 from cubinery_aot import manifest
 from cubinery_aot.cli import main as cli
-from cubinery_aot.cli.printing import echo_table
+from cubinery_aot.printing import echo_table
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 REPEATS = 5

@@ -15,7 +15,7 @@ from build_support import ROOT, contents, project_fixture, run_without  # noqa: 
 from cubinery.artifact import Index
 from cubinery_aot import building, toolchain
 from cubinery_aot.building import cluster as cluster_module
-from cubinery_aot.cli.printing import as_entry
+from cubinery_aot.printing import as_entry
 
 distributed = pytest.importorskip("distributed")
 psutil = pytest.importorskip("psutil")

@@ -13,7 +13,7 @@ from cubinery import architectures, discovery, driver, tuning
 from cubinery.artifact import Index
 from cubinery.errors import Error
 from cubinery_aot.cli import listing
-from cubinery_aot.cli.printing import counted, echo_json, echo_table, json_option
+from cubinery_aot.printing import counted, echo_json, echo_table, json_option
 
 
 @dataclass

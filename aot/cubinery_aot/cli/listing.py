@@ -12,8 +12,7 @@ import click
 from cubinery.artifact import Artifact, Index, IndexEntry
 from cubinery.signature import Argument
 from cubinery_aot import folders
-from cubinery_aot.cli.printing import as_entry, counted, echo_json, echo_table, json_option
-from cubinery_aot.errors import did_you_mean
+from cubinery_aot.printing import as_entry, counted, echo_json, echo_table, json_option
 from cubinery_aot.verify import record
 
 
@@ -51,7 +50,7 @@ def show(name: str, folder: Path | None, as_json: bool) -> None:
     NAME is a kernel's name, a manifest entry's name, or any part of a kernel's name.
     """
     shown = []
-    for index, kernel in matches(name, folders.indexes_in(folder)):
+    for index, kernel in folders.kernels_named(name, folders.indexes_in(folder)):
         artifact = index.artifact(kernel)
         index.cubin(kernel)
         data = {
@@ -66,15 +65,6 @@ def show(name: str, folder: Path | None, as_json: bool) -> None:
             _echo_kernel(data, artifact)
     if as_json:
         echo_json({"kernels": shown})
-
-
-def matches(name: str, indexes: list[Index]) -> list[tuple[Index, IndexEntry]]:
-    kernels = [(index, kernel) for index in indexes for kernel in index.kernels]
-    named = [(index, kernel) for index, kernel in kernels if name == kernel.name or name in kernel.entries]
-    if found := named or [(index, kernel) for index, kernel in kernels if name in kernel.name]:
-        return found
-    hint = did_you_mean(name, {word for _, kernel in kernels for word in (kernel.name, *kernel.entries)})
-    raise click.ClickException(f"no kernel or entry is named {name!r}.{hint} `cubinery list` prints the names.")
 
 
 def package_data(index: Index) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import click
 
 from cubinery.artifact import Index
 from cubinery_aot.cli import units
-from cubinery_aot.cli.printing import as_entry, counted, echo_json, json_option
+from cubinery_aot.printing import as_entry, counted, echo_json, json_option
 
 if TYPE_CHECKING:
     from cubinery_aot.manifest import Manifest

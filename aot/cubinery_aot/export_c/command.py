@@ -7,11 +7,10 @@ from pathlib import Path
 import click
 
 from cubinery_aot import folders
-from cubinery_aot.cli import listing
-from cubinery_aot.cli.printing import echo_json, json_option
 from cubinery_aot.errors import BuildError
 from cubinery_aot.export_c import names
 from cubinery_aot.files import write_atomically
+from cubinery_aot.printing import echo_json, json_option
 
 _FIRST_WORDS = "/* Written by `cubinery export-c`."
 
@@ -31,7 +30,7 @@ def export_c(folder: Path | None, patterns: tuple[str, ...], output: Path, prefi
     if names.identifier(prefix) != prefix:
         raise click.UsageError(f"--name {prefix!r} cannot begin a name in C. Try {names.identifier(prefix)}.")
     indexes = folders.indexes_in(folder)
-    matches = [listing.matches(pattern, indexes) for pattern in patterns or ("",)]
+    matches = [folders.kernels_named(pattern, indexes) for pattern in patterns or ("",)]
     chosen = list({kernel.stem: (index, kernel) for found in matches for index, kernel in found}.values())
     files = {output / name: text for name, text in render.render(prefix, chosen).items()}
     for path in files:

@@ -13,9 +13,9 @@ import jinja2
 from cubinery import architectures
 from cubinery.artifact import Index, IndexEntry
 from cubinery.plan_records import GUARDS, field_bytes
-from cubinery_aot.cli.printing import as_entry
 from cubinery_aot.export_c import names, plan
 from cubinery_aot.export_c.arguments import Arguments
+from cubinery_aot.printing import as_entry
 
 
 def function_names(kernels: Sequence[IndexEntry]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from cubinery_aot import folders
+from cubinery_aot.files import write_atomically
 
 
 @click.command(epilog=folders.DEFAULT_HELP)
@@ -28,7 +29,6 @@ from cubinery_aot import folders
 )
 def report(folder: Path | None, output: Path, results: tuple[Path, ...]) -> None:
     """Write one self-contained HTML page of the kernels, their resource use and their benchmarks."""
-    from cubinery_aot.files import write_atomically
     from cubinery_aot.report import charts, page
 
     if output.suffix in (".json", ".cubin"):

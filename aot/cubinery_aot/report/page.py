@@ -11,7 +11,7 @@ import jinja2
 
 from cubinery.artifact import Index
 from cubinery.variant import spell
-from cubinery_aot.cli.printing import counted
+from cubinery_aot.printing import counted
 from cubinery_aot.report.charts import Results
 from cubinery_aot.verify import record
 

@@ -15,9 +15,9 @@ from cubinery import selection, tuning
 from cubinery.artifact import TUNING, Index
 from cubinery.problem import Problem
 from cubinery.variant import CHOICES
-from cubinery_aot.cli.printing import as_entry, counted, echo_json, json_option
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
+from cubinery_aot.printing import as_entry, counted, echo_json, json_option
 from cubinery_aot.trace import cover
 from cubinery_aot.tune.command import SHAPES
 

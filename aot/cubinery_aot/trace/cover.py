@@ -12,6 +12,7 @@ from cubinery.artifact import Index
 from cubinery.problem import Problem
 from cubinery.variant import NULLABLE_TERMS, Variant
 from cubinery_aot import providers
+from cubinery_aot.printing import as_entry
 
 
 def smallest(problems: Iterable[Problem], archs: Sequence[str]) -> list[tuple[Variant, list[Problem]]]:
@@ -71,8 +72,7 @@ def manifest(name: str, archs: Sequence[str], variants: Sequence[Variant]) -> st
     for variant in variants:
         stem = re.sub("[^a-z0-9]+", "_", "-".join(filter(None, (variant.op, variant.activation, variant.layout))))
         used[stem] = used.get(stem, 0) + 1
-        keys = ", ".join(f"{key}: {value}" for key, value in variant.entry().items())
-        lines.append(f"  {stem}{f'_{used[stem]}' if used[stem] > 1 else ''}: {{{keys}}}")
+        lines.append(f"  {stem}{f'_{used[stem]}' if used[stem] > 1 else ''}: {as_entry(variant)}")
     return "\n".join(lines) + "\n"
 
 
