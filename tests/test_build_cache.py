@@ -27,12 +27,14 @@ def imported_files(module, found):
 
 
 def test_the_key_covers_the_files_that_compiling_imports_and_not_the_rest():
-    used = imported_files("cubinery_aot.hopper.host", imported_files("cubinery_aot.compiler.__init__", set()))
+    # It leads to every provider, and a variant uses one.
+    registry = {ROOT / "aot/cubinery_aot/providers/registry.py"}
+    used = imported_files("cubinery_aot.hopper.host", imported_files("cubinery_aot.compiler.__init__", {*registry}))
     keyed = cache.fingerprint("native", TOOLCHAIN)["sources"].keys()
     # Exception types; checks that accept or refuse and change no byte; what is in the key by its result; and what
     # only other providers use.
     spared = {"errors.py", "rules.py", "oracle.py", "toolchain.py", "packages.py", "user_variant.py", "limits.py"}
-    assert {path.name for path in used} - keyed == spared
+    assert {path.name for path in used - registry} - keyed == spared
     assert not keyed & {"tilings.py", "oracle.py", "cost.py", "library.py", "wheel.py", "making.py"}
 
 

@@ -9,7 +9,7 @@ from cubinery.artifact import Artifact, sha256
 from cubinery.variant import Variant
 from cubinery_aot.compiler import compile_kernel, compile_source
 from cubinery_aot.compiler.oracle import check_plan, draw_inputs
-from cubinery_aot.providers import PROVIDERS, resolve
+from cubinery_aot.providers.registry import PROVIDERS, resolve
 from cubinery_aot.toolchain import toolchain
 from plan_support import patched
 

@@ -12,7 +12,7 @@ from cubinery.variant import CHOICES, TERMS, Variant
 from cubinery_aot import manifest
 from cubinery_aot.hopper.geometry import SHARED_BYTES, Geometry
 from cubinery_aot.hopper.panels import Panels
-from cubinery_aot.providers import resolve
+from cubinery_aot.providers.registry import resolve
 
 TESTS = Path(__file__).parent
 

@@ -13,7 +13,7 @@ import cubinery
 from cubinery import NoKernelError, architectures
 from cubinery.variant import CHOICES, Variant
 from cubinery_aot import manifest
-from cubinery_aot.providers import resolve
+from cubinery_aot.providers.registry import resolve
 from stand_in import Array
 
 ROOT = Path(__file__).parents[1]

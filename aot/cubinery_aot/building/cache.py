@@ -17,7 +17,8 @@ from cubinery.user_variant import AnyVariant
 from cubinery_aot.building.imports import Imports
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import PARTIAL, write_atomically
-from cubinery_aot.providers import PROVIDERS, base
+from cubinery_aot.providers import base
+from cubinery_aot.providers.registry import PROVIDERS
 
 _SWITCH_PREFIX = "CUTE_DSL_"
 #: These say where the DSL's logs and by-products go, and differ between machines that can share a cache.

@@ -22,8 +22,8 @@ from cubinery_aot.compiler.elf import Cubin, read_fatbin
 from cubinery_aot.compiler.lift import lift
 from cubinery_aot.compiler.mlir import read_module
 from cubinery_aot.errors import BuildError
-from cubinery_aot.providers import PROVIDERS
 from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.providers.registry import PROVIDERS
 from cubinery_aot.toolchain import toolchain
 from cubinery_aot.upstream import packages
 

@@ -8,9 +8,9 @@ from itertools import product
 
 from cubinery import rules
 from cubinery.variant import Variant
-from cubinery_aot import providers
 from cubinery_aot.manifest.entries import Entry
 from cubinery_aot.manifest.values import Choice
+from cubinery_aot.providers import registry
 
 #: What makes a key apply, for the keys that are not named after an epilogue term.
 _APPLIES_TO = {
@@ -57,7 +57,7 @@ def _outcomes(entry: Entry, asked: Variant) -> Iterator[Variant | str]:
     if reason := entry.exclude.reason(asked, asked) or rules.violation(asked):
         yield reason
         return
-    for resolved in providers.resolve(asked):
+    for resolved in registry.resolve(asked):
         yield resolved if isinstance(resolved, str) else entry.exclude.reason(asked, resolved) or resolved
 
 

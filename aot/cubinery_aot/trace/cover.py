@@ -11,8 +11,8 @@ from cubinery import architectures, selection
 from cubinery.artifact import Index
 from cubinery.problem import Problem
 from cubinery.variant import NULLABLE_TERMS, Variant
-from cubinery_aot import providers
 from cubinery_aot.printing import as_entry
+from cubinery_aot.providers import registry
 
 
 def smallest(problems: Iterable[Problem], archs: Sequence[str]) -> list[tuple[Variant, list[Problem]]]:
@@ -59,7 +59,7 @@ def _builds(variant: Variant, archs: Sequence[str]) -> bool:
 def refusal(variant: Variant, archs: Sequence[str]) -> str | None:
     """Why `check` would refuse the entry."""
     for arch in archs:
-        results = providers.resolve(_for_arch(variant, arch))
+        results = registry.resolve(_for_arch(variant, arch))
         if isinstance(results[0], str):
             return f"for {arch}, {results[0]}"
     return None
