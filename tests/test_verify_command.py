@@ -65,7 +65,8 @@ def test_a_filtered_quick_run_records_nothing(tmp_path, capsys):
 
 
 def test_a_folder_that_cannot_be_written_does_not_fail_the_run(tmp_path, capsys):
-    assert run(index(tmp_path / "gone", "good"))
+    (tmp_path / "a file").touch()
+    assert run(index(tmp_path / "a file", "good"))
     assert "not recorded" in capsys.readouterr().err
 
 

@@ -69,7 +69,7 @@ def _required_passes(index: Index, records: Sequence[Path]) -> Passes:
     for path in records:
         for checksums, gpus in record.read_file(path / record.FILE if path.is_dir() else path).items():
             passes.setdefault(checksums, set()).update(gpus)
-    if unproven := [kernel.name for kernel in index.kernels if (kernel.cubin_sha256, kernel.json_sha256) not in passes]:
+    if unproven := [kernel.name for kernel in index.kernels if record.checksums_of(kernel) not in passes]:
         lines = [
             f"{len(unproven)} of {len(index.kernels)} kernels have no pass in {', '.join(map(str, records))}:",
             *(f"  {name}" for name in unproven[:_MOST_NAMED]),
@@ -96,7 +96,7 @@ def _pack(index: Index, name: str, version: str, passes: Passes | None) -> tuple
     contents = {INDEX: index.dump(), **output.kernel_files(index)}
     if passes is not None:
         # Of these kernels alone: what else was verified must not change the wheel.
-        packed = ((kernel.cubin_sha256, kernel.json_sha256) for kernel in index.kernels)
+        packed = map(record.checksums_of, index.kernels)
         contents[record.FILE] = record.dump({checksums: passes[checksums] for checksums in packed})
     files = {f"{module}/{file}": data for file, data in contents.items()}
 

@@ -71,7 +71,7 @@ def package_data(index: Index) -> dict[str, Any]:
     return {"package": index.package, "version": index.version, "folder": str(index.folder)}
 
 
-def _kernel_data(kernel: IndexEntry, passed: Mapping[tuple[str, str], list[str]]) -> dict[str, Any]:
+def _kernel_data(kernel: IndexEntry, passed: Mapping[record.Checksums, list[str]]) -> dict[str, Any]:
     return {
         "name": kernel.name,
         "entries": kernel.entries,
@@ -79,7 +79,7 @@ def _kernel_data(kernel: IndexEntry, passed: Mapping[tuple[str, str], list[str]]
         "resources": asdict(kernel.resources),
         "cubin_bytes": kernel.cubin_bytes,
         "cubin_sha256": kernel.cubin_sha256,
-        "verified_on": passed.get((kernel.cubin_sha256, kernel.json_sha256), []),
+        "verified_on": passed.get(record.checksums_of(kernel), []),
     }
 
 

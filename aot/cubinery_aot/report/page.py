@@ -31,7 +31,7 @@ def render(indexes: Sequence[Index], benchmarks: Sequence[Results]) -> bytes:
     for index in indexes:
         passed = record.read(index.folder)
         for kernel in index.kernels:
-            gpus = passed.get((kernel.cubin_sha256, kernel.json_sha256), [])
+            gpus = passed.get(record.checksums_of(kernel), [])
             facets = {"package": index.package, **{key: getattr(kernel.variant, key, "none") for key in _MENUS}}
             facets["hardware"] = "passed" if gpus else "not run"
             rows.append({"kernel": kernel, "gpus": gpus, "facets": facets})

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from cubinery import artifact
 from cubinery.artifact_fields import OBJECT, TEXT, check, list_of, whole
+from cubinery_aot.files import write_atomically
 
 FILE = "verified.json"
 
@@ -18,6 +19,10 @@ Checksums = tuple[str, str]
 _RECORD = {"format": whole(1), "passed": list_of(OBJECT)}
 _PASS = {"cubin_sha256": TEXT, "json_sha256": TEXT, "gpus": list_of(TEXT)}
 _REMEDY = "Delete it and run `cubinery verify`."
+
+
+def checksums_of(kernel: artifact.IndexEntry) -> Checksums:
+    return kernel.cubin_sha256, kernel.json_sha256
 
 
 def read(folder: Path) -> dict[Checksums, list[str]]:
@@ -45,10 +50,4 @@ def update(folder: Path, gpu: str, outcomes: Mapping[Checksums, bool]) -> None:
     for checksums, passed in outcomes.items():
         others = [name for name in record.get(checksums, []) if name != gpu]
         record[checksums] = [*others, gpu] if passed else others
-    draft = folder / f".{FILE}.{os.getpid()}"
-    try:
-        draft.write_bytes(dump(record))
-        draft.replace(folder / FILE)
-    finally:
-        if draft.exists():
-            draft.unlink()
+    write_atomically(folder / FILE, dump(record))

@@ -64,8 +64,7 @@ def run(
                 if row["status"] != "skipped":
                     say(_text(row))
                 if row["status"] == "failed" or (row["status"] == "passed" and record_passes):
-                    kernel = kernels[row["name"]]
-                    verdicts[kernel.cubin_sha256, kernel.json_sha256] = row["status"] == "passed"
+                    verdicts[record.checksums_of(kernels[row["name"]])] = row["status"] == "passed"
     finally:
         for index in indexes:
             _record(index, gpu, verdicts)
@@ -119,7 +118,7 @@ def _text(row: dict[str, Any]) -> str:
 
 
 def _record(index: Index, gpu: str, verdicts: dict[record.Checksums, bool]) -> None:
-    own = {(kernel.cubin_sha256, kernel.json_sha256) for kernel in index.kernels} & verdicts.keys()
+    own = {record.checksums_of(kernel) for kernel in index.kernels} & verdicts.keys()
     try:
         if own:
             record.update(index.folder, gpu, {checksums: verdicts[checksums] for checksums in own})
