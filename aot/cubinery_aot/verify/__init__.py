@@ -1,1 +1,1 @@
-"""Runs artifacts on a GPU against a float64 reference. Only `command`, `record` and `pool` work without torch."""
+"""Runs artifacts on a GPU against a float64 reference. Only the workers import torch, through `session`."""

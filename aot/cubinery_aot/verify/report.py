@@ -17,11 +17,10 @@ import click
 from cubinery.artifact import Index
 from cubinery.errors import Error
 from cubinery_aot.verify import pool, record
+from cubinery_aot.verify.user_checks import UNCHECKED
 
 #: Failed cases that the text shows in full for one artifact. The JSON has them all.
 SHOWN = 3
-#: What a worker answers for a user's kernel that has no check.
-UNCHECKED = "unchecked"
 _STATUSES = ("passed", "failed", UNCHECKED, "skipped")
 
 

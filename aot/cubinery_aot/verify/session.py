@@ -18,7 +18,6 @@ from cubinery_aot.verify import user_checks
 from cubinery_aot.verify.cases import cases
 from cubinery_aot.verify.check import check
 from cubinery_aot.verify.pool import Step, describe
-from cubinery_aot.verify.report import UNCHECKED
 
 
 @dataclass
@@ -46,7 +45,7 @@ class Session:
             yield Step(function.__name__)
             yield function.__name__, self._guarded(self._run_user_check, function, library[entry], variant.params)
         else:
-            yield UNCHECKED
+            yield user_checks.UNCHECKED
 
     def _run_user_check(self, function: Callable[..., None], kernel: Any, params: dict[str, Any]) -> list[str]:
         function(kernel, **params)

@@ -9,6 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+#: What a worker answers for a user's kernel that has no check.
+UNCHECKED = "unchecked"
+
 
 @cache
 def _functions(path: Path) -> dict[str, Any]:
