@@ -5,6 +5,7 @@ import struct
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +18,9 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor, nullptr
 from cubinery.errors import ArgumentError
 from cubinery.plan_ops import OPS
 from cubinery.signature import Argument, Symbol
-from cubinery_aot.compiler import compile_source
 from cubinery_aot.compiler.graph import Graph
-from cubinery_aot.compiler.oracle import check_plan, draw_inputs
+from cubinery_aot.compiler.lowering import compile_source
+from cubinery_aot.compiler.oracle import comparisons, draw_inputs
 from cubinery_aot.errors import BuildError
 from cubinery_aot.providers.base import KernelSource
 from cubinery_aot.toolchain import toolchain
@@ -57,6 +58,11 @@ def pointer():
 def matrix():
     shape = (cute.sym_int(symbol="m"), cute.sym_int(divisibility=8))
     return make_fake_tensor(cutlass.BFloat16, shape, stride=(cute.sym_int64(divisibility=8), 1), assumed_align=16)
+
+
+def check_plan(compiled, trials=1000):
+    """How many of so many random sets could be compared. Raises `BuildError` if one differs."""
+    return sum(islice(comparisons(compiled), trials))
 
 
 def build(function, notes=None, arch="sm_90a", **arguments):

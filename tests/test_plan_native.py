@@ -1,14 +1,16 @@
 """The plans of our own kernels, against the compiler's host code."""
 
 import random
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 from cubinery.artifact import Artifact, sha256
 from cubinery.variant import Variant
-from cubinery_aot.compiler import compile_kernel, compile_source
-from cubinery_aot.compiler.oracle import check_plan, draw_inputs
+from cubinery_aot.compiler import compile_kernel
+from cubinery_aot.compiler.lowering import compile_source
+from cubinery_aot.compiler.oracle import comparisons, draw_inputs
 from cubinery_aot.providers.registry import PROVIDERS, resolve
 from cubinery_aot.toolchain import toolchain
 from plan_support import patched
@@ -32,7 +34,7 @@ VARIANTS = {
 def test_a_native_plan(name):
     variant = resolve(Variant.create(**VARIANTS[name], tile=(128, 128)))[0]
     compiled = compile_source(PROVIDERS["native"].source(variant), variant.arch)
-    assert check_plan(compiled, trials=500) == 500
+    assert all(islice(comparisons(compiled), 500))
 
     # As the runtime calls it: the scalars and the addresses that are not null vary.
     rng = random.Random(0)

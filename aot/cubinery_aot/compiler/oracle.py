@@ -21,8 +21,8 @@ from cubinery.plan import Launch, Plan
 from cubinery.plan_ops import HELPERS
 from cubinery.plan_records import ATTRIBUTE_BYTES, Field, field_bytes
 from cubinery.signature import Signature
-from cubinery_aot.compiler import Compiled
 from cubinery_aot.compiler.arguments import Input
+from cubinery_aot.compiler.lowering import Compiled
 from cubinery_aot.compiler.mlir import module_text
 from cubinery_aot.errors import BuildError
 
@@ -35,18 +35,10 @@ _SCALES = (1e-7, 1e-4, 1.0, 100.0, 100.0, 1e5)
 _DRAWS_PER_TRIAL, _FEWEST_DRAWS = 20, 2000
 
 
-def check_plan(compiled: Compiled, trials: int = 1000, seed: int = 0) -> int:
-    """Raise `BuildError` unless the plan and the native code agree on random arguments.
-
-    Returns how many sets were compared. One that the plan refuses is not, because the native code may never return.
-    """
-    return sum(islice(_comparisons(compiled, seed), trials))
-
-
 def require_agreement(compiled: Compiled, trials: int) -> None:
-    """As `check_plan`, but draws until `trials` sets have been compared."""
+    """Raise `BuildError` unless the plan and the native code agree on `trials` random argument sets."""
     draws = max(trials * _DRAWS_PER_TRIAL, _FEWEST_DRAWS)
-    compared = sum(islice(filter(None, islice(_comparisons(compiled, 0), draws)), trials))
+    compared = sum(islice(filter(None, islice(comparisons(compiled), draws)), trials))
     if compared < trials:
         raise BuildError(
             f"the launch plan could be checked on only {compared} of {draws:,} random argument sets, since its guards "
@@ -54,9 +46,12 @@ def require_agreement(compiled: Compiled, trials: int) -> None:
         )
 
 
-def _comparisons(compiled: Compiled, seed: int) -> Iterator[bool]:
-    """For one random set after another, whether it could be compared."""
-    host, rng, plan = NativeHost(compiled), random.Random(seed), compiled.plan
+def comparisons(compiled: Compiled) -> Iterator[bool]:
+    """For one random set after another, whether it could be compared. Raises `BuildError` for one that differs.
+
+    A set that the plan refuses is not compared, because the native code may never return.
+    """
+    host, rng, plan = NativeHost(compiled), random.Random(0), compiled.plan
     takes_stream = any(item.name == plan.stream for item in compiled.inputs)
     while True:
         inputs = draw_inputs(compiled.signature, rng)
