@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from cubinery.artifact import TUNING, Artifact, Index, IndexEntry, sha256
 from cubinery.user_variant import AnyVariant, UserVariant
 from cubinery_aot.building import cache, imports, output, shards, tables, workers
-from cubinery_aot.building.cache import Compiled
+from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.building.progress import progress
 from cubinery_aot.building.shards import Shard
 from cubinery_aot.errors import BuildError
@@ -59,24 +57,13 @@ def build(
     fingerprints = {name: cache.fingerprint(name, tools) for name in {v.provider for v in manifest.variants}}
     digests = {name: cache.digest(fingerprint) for name, fingerprint in fingerprints.items()}
     keys = {v: cache.key(v, digests[v.provider]) for v in manifest.variants if shard is None or shard.holds(v)}
-    finder, hits = imports.Finder(home), ((v, cache.get(cache_folder, key)) for v, key in keys.items() if not trials)
+    finder = imports.Finder(home)
+    hits = () if trials else ((variant, cache.get(cache_folder, key)) for variant, key in keys.items())
     cached = {variant: hit for variant, hit in hits if hit and finder.unchanged(hit.imports)}
     outcomes: dict[AnyVariant, Compiled | str] = dict(cached)
     if missing := [variant for variant in keys if variant not in cached]:
-        load = partial(_import_checker, trials) if trials else _import_compiler
-
-        def compile_missing() -> Generator[tuple[AnyVariant, Compiled | str], None, None]:
-            # A cluster's workers do not have the user's files.
-            remote = [variant for variant in missing if dask is not None and not isinstance(variant, UserVariant)]
-            if dask is not None and remote:
-                from cubinery_aot.building import cluster
-
-                yield from cluster.compile_all(dask, load, remote, fingerprints, timeout)
-            if local := [variant for variant in missing if not remote or isinstance(variant, UserVariant)]:
-                _import_upstream(local)
-                yield from workers.compile_all(load(), local, jobs, timeout, home)
-
-        with progress(len(missing)) as advance, closing(compile_missing()) as finished:
+        finished = _compile(missing, fingerprints, home, jobs=jobs, timeout=timeout, dask=dask, trials=trials)
+        with progress(len(missing)) as advance, closing(finished):
             for variant, outcome in finished:
                 outcomes[variant] = outcome
                 # If a source was edited meanwhile, there is no telling which version the fork read.
@@ -100,8 +87,9 @@ def build(
 
     files.update({f"{TUNING}/{name}": data for name, data in tuned.items()})
     tuning = {name: sha256(data) for name, data in tuned.items()}
-    named: dict[str, Any] = {"package": manifest.package, "version": manifest.version}
-    index = Index(folder=folder, kernels=tuple(kernels), tuning=tuning, **named)
+    index = Index(
+        folder=folder, package=manifest.package, version=manifest.version, kernels=tuple(kernels), tuning=tuning
+    )
     # A shard that was dealt no variant is still needed, to show that none is missing.
     if kernels or not failures:
         if shard is not None:
@@ -109,6 +97,29 @@ def build(
         output.publish(index, files)
     compiled = sum(kernel.variant not in cached for kernel in kernels)
     return Report(toolchain=tools, kernels=index.kernels, compiled=compiled, failures=failures)
+
+
+def _compile(
+    variants: list[AnyVariant],
+    fingerprints: dict[str, Fingerprint],
+    home: Path,
+    *,
+    jobs: int,
+    timeout: float,
+    dask: str | None,
+    trials: int,
+) -> workers.Outcomes:
+    load = partial(_import_checker, trials) if trials else _import_compiler
+    local = variants
+    # A cluster's workers do not have the user's files.
+    if dask is not None and (remote := [it for it in variants if not isinstance(it, UserVariant)]):
+        from cubinery_aot.building import cluster
+
+        yield from cluster.compile_all(dask, load, remote, fingerprints, timeout)
+        local = [it for it in variants if isinstance(it, UserVariant)]
+    if local:
+        _import_upstream(local)
+        yield from workers.compile_all(load(), local, jobs, timeout, home)
 
 
 def _import_compiler() -> workers.Compile:

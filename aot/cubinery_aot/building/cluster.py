@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import queue
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from importlib.util import find_spec
 
@@ -14,15 +14,13 @@ from distributed import Client, Future, KilledWorker
 from cubinery.user_variant import AnyVariant
 from cubinery_aot.building import remote
 from cubinery_aot.building.cache import Compiled, Fingerprint
-from cubinery_aot.building.workers import Compile
+from cubinery_aot.building.workers import Compile, Outcomes
 from cubinery_aot.errors import BuildError
 
 _CONNECT_SECONDS = 30
 _POLL_SECONDS = 1
 _FETCH_SECONDS = 30
 _SAME = "Install this machine's cubinery[build,dask] on the scheduler and on every worker, and restart them."
-
-Outcomes = Generator[tuple[AnyVariant, Compiled | str], None, None]
 
 
 def compile_all(

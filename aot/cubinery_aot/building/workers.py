@@ -28,6 +28,8 @@ from cubinery_aot.building.cache import Compiled
 from cubinery_aot.errors import BuildError
 
 Compile = Callable[[AnyVariant], tuple[Artifact, bytes]]
+#: Each variant as it finishes, with its files or with why it failed.
+Outcomes = Generator[tuple[AnyVariant, Compiled | str], None, None]
 
 LOG_TAIL_BYTES = 4000
 _PR_SET_PDEATHSIG = 1
@@ -35,11 +37,8 @@ _PR_SET_PDEATHSIG = 1
 
 def compile_all(
     compile_kernel: Compile, variants: Iterable[AnyVariant], jobs: int, timeout: float, folder: Path = Path()
-) -> Generator[tuple[AnyVariant, Compiled | str], None, None]:
-    """Each variant as it finishes, with its files or with why it failed. Closing the generator ends the workers.
-
-    Users' kernels are found in `folder`.
-    """
+) -> Outcomes:
+    """Users' kernels are found in `folder`. Closing the generator ends the workers."""
     waiting = deque(variants)
     running: dict[Any, _Worker] = {}
     try:
