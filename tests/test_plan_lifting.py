@@ -1,12 +1,12 @@
 """Small kernels for each thing that the lifter handles or refuses, checked against the compiler's own host code."""
 
+import os
 import random
 import struct
 import subprocess
 import sys
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import cutlass
@@ -174,7 +174,7 @@ def test_builds_are_reproducible_and_leave_no_files(tmp_path):
     for seed in "12":
         folder = tmp_path / seed
         folder.mkdir()
-        names = {"PYTHONHASHSEED": seed, "PYTHONPATH": str(Path(__file__).parent), "TMPDIR": str(folder)}
+        names = {"PYTHONHASHSEED": seed, "PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(folder)}
         outputs.add(subprocess.check_output([sys.executable, "-c", script], cwd=folder, env=names))
         assert [path for path in folder.rglob("*") if path.is_file()] == []
     assert len(outputs) == 1
