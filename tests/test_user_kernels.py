@@ -143,6 +143,17 @@ def test_tuples_pointers_defaults_and_scalars_that_decide_the_launch(mine, gpu):
     assert gpu.launches[-1] == gpu.launches[0]
 
 
+def test_compile_only_skips_a_call_and_a_bound_one(mine, gpu):
+    torch = pytest.importorskip("torch")
+    x, fill = torch.empty(4, 8, device="meta"), mine["fill"]
+    with cubinery.compile_only():
+        for arguments in ((x, 4096, (1, 1.0)), (None, 4096, (1, x))):
+            assert fill(*arguments) is None and fill.bind(*arguments)() is None
+        assert not gpu.modules
+        fill.bind(fp32(4, 8), 4096, (1, 1.0))()
+    assert len(gpu.launches) == 1
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

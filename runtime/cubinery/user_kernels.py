@@ -12,7 +12,7 @@ from cubinery.caches import remember
 from cubinery.errors import ArgumentError, NoKernelError
 from cubinery.launcher import Launcher
 from cubinery.route import Route
-from cubinery.user_arguments import Checked, Parameters, Passed, check_number
+from cubinery.user_arguments import Checked, Parameters, Passed, check_number, members
 from cubinery.user_variant import UserVariant, as_param
 
 _MOST_LISTED = 8
@@ -69,13 +69,15 @@ class UserKernel:
         return UserKernel(self._name, self._having(params))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        if tracing.recordings and any(map(tracing.diverts, (*arguments, *keywords.values()))):
+        if tracing.recordings and _diverts((arguments, keywords)):
             return
         launcher, values, given, stream = self._launcher(arguments, keywords)
         launcher.run(values, given, stream)
 
     def bind(self, *arguments: Any, **keywords: Any) -> Callable[[], None]:
         """Check a call once. The function returned launches it on the same tensors."""
+        if tracing.recordings and _diverts((arguments, keywords)):
+            return lambda: None
         launcher, values, given, stream = self._launcher(arguments, keywords, shared=False)
         return launcher.bind(values, given, stream)
 
@@ -163,6 +165,11 @@ class UserKernel:
         loaded = kernel.loaded(built.folder, built.entry, route.device)
         route.connect(loaded, checked.binding, passed.arrays, checked.scalars.keys() - deciding)
         return Launcher(route, route.fixed, {})
+
+
+def _diverts(value: Any) -> bool:
+    inner = members(value)
+    return tracing.diverts(value) if inner is None else any(map(_diverts, inner.values()))
 
 
 def _spell(params: Mapping[str, Any]) -> str:
