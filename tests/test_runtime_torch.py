@@ -95,6 +95,19 @@ def test_a_tensor_without_dense_gpu_memory_is_refused_even_after_a_good_call(lib
     assert len(gpu.launches) == 1
 
 
+def test_a_tensor_whose_address_does_not_hold_its_values_is_refused(lib, gpu):
+    x, whole = empty(8, 64), empty(16, 64)
+    tail = whole[8:]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="b has no memory"):
+        lib.gemm(x, tail)
+    with pytest.raises(ArgumentError, match="a has no memory"):
+        torch.vmap(lambda a: lib.gemm(a, x))(x[None])
+    with pytest.raises(ArgumentError, match="alpha is negated lazily"):
+        lib.gemm(x, x, alpha=torch.ones(1, dtype=torch.complex64).conj().imag)
+    assert not gpu.launches
+
+
 def test_quack_selects_exactly_and_writes_where_it_is_told(gpu):
     from cubinery.compat import quack
 

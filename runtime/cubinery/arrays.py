@@ -83,9 +83,20 @@ def _from_torch(name: str, value: Any) -> Array:
         raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device{traces}")
     if value.is_nested or value.layout != sys.modules["torch"].strided:
         raise ArgumentError(f"{name} is a sparse or nested tensor; it must be a dense one")
-    if value.numel() and not value.data_ptr():
+    if value.is_neg():
+        raise ArgumentError(f"{name} is negated lazily, so its memory has the other sign; pass {name}.resolve_neg()")
+    if not _has_memory(value):
         raise ArgumentError(f"{name} has no memory: its storage was freed, or it only wraps other tensors")
     return Array(tuple(value.shape), value.stride(), dtype_name(value.dtype), value.get_device(), value.data_ptr())
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        # Torch adds a view's offset to a null address too.
+        return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size() or not tensor.numel()
+    except RuntimeError:
+        # The tensors inside torch.func's transforms have no storage to ask.
+        return False
 
 
 def _from_dlpack(name: str, value: Any, stream: int) -> Array:
