@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -47,6 +48,18 @@ def test_memory_is_allocated_for_the_stream_of_the_launch(lib, gpu, cuda):
     assert cuda.stream == 16
     with pytest.raises(ArgumentError, match="must be a stream"):
         lib.gemm(empty(8, 64), empty(8, 64), stream=torch.ones(1))
+
+
+def test_a_stream_of_torch_s_generic_class_is_taken_if_it_is_cuda_s(lib, gpu, monkeypatch):
+    def as_cuda(*, stream_id, device_index, device_type):
+        return SimpleNamespace(cuda_stream=16 * stream_id)
+
+    monkeypatch.setattr(torch.cuda, "Stream", as_cuda)
+    x, kind = empty(8, 64), torch.autograd.DeviceType.CUDA.value
+    lib.gemm(x, x, stream=torch.Stream(stream_id=3, device_index=0, device_type=kind))
+    assert gpu.launches[0].stream == 48
+    with pytest.raises(ArgumentError, match="must be a stream"):
+        lib.gemm(x, x, stream=torch.Stream("cpu"))
 
 
 @pytest.mark.parametrize("stream", [None, 48])

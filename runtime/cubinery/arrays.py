@@ -145,9 +145,14 @@ def stream_handle(stream: Any) -> int:
         return stream.__cuda_stream__()[1]
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     integral = hasattr(handle, "__int__") and not isinstance(handle, (bool, float)) and not hasattr(handle, "__len__")
-    if not integral or not 0 <= int(handle) < 2**64:
-        raise ArgumentError(f"stream is {stream!r}; it must be a stream object or its handle as an integer")
-    return int(handle)
+    if integral and 0 <= int(handle) < 2**64:
+        return int(handle)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(stream, torch.Stream) and stream.device.type == "cuda":
+        # What torch.accelerator gives. Older releases tell its handle only through CUDA's own class.
+        identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+        return torch.cuda.Stream(**identity).cuda_stream
+    raise ArgumentError(f"stream is {stream!r}; it must be a stream object or its handle as an integer")
 
 
 def allocating_on(stream: int, ordinal: int) -> AbstractContextManager:
