@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch._subclasses import FakeTensorMode  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import cubinery  # noqa: E402
 from cubinery import ArgumentError, Config, Library, calls  # noqa: E402
@@ -114,6 +115,39 @@ def test_compile_only_gives_the_results_of_a_real_call_and_launches_nothing(name
     for found in (meta, fake):
         assert [(it.shape, it.stride(), it.dtype) for it in found] == [(it.shape, it.stride(), it.dtype) for it in real]
     assert (recorded[0].m, recorded[0].entry["op"]) == (launches[0].m, launches[0].op)
+
+
+def operator_call(name):
+    """The operator that a call becomes, and its arguments."""
+    found = []
+
+    class Recorder(torch.fx.Interpreter):
+        def call_function(self, target, arguments, keywords):
+            if getattr(target, "namespace", None) == "cubinery":
+                found.append((target, arguments))
+            return super().call_function(target, arguments, keywords)
+
+    inputs = random(5, 32), random(27, 32)
+    Recorder(make_fx(CALLS[name], tracing_mode="fake")(*inputs)).run(*inputs)
+    (call,) = found
+    return call
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_operator_keeps_torchs_contract(name):
+    torch.library.opcheck(*operator_call(name))
+
+
+def test_an_operator_s_write_is_noticed_by_autograd(monkeypatch):
+    operator, (a, b, out, *rest) = operator_call("into out")
+    # The twin writes through torch, which would count the write itself.
+    monkeypatch.setattr(Library, "_dispatch", lambda *arguments: None)
+    loss = (out * torch.ones(1, requires_grad=True)).sum()
+    operator(a, b, out, *rest)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        operator(a, b, out.clone(), *rest)
 
 
 def test_compile_only_needs_no_artifacts_to_load_preload_or_bind(tmp_path):

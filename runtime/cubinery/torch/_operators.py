@@ -153,6 +153,7 @@ def _define(form: Form, writes: bool) -> None:
     returns = "()" if writes else f"({', '.join('Tensor' for _ in form.results)})"
     schema = f"{name}({', '.join(f'{kind} {key}' for key, kind in parameters.items())}) -> {returns}"
     unpack = _unpacker(form, list(parameters))
+    written = [place for place, key in enumerate(parameters) if key in arrays.WRITTEN]
 
     def run(*arguments: Any) -> Any:
         (values, options), dispatch = unpack(arguments), library.named(arguments[-1])._dispatch
@@ -160,7 +161,11 @@ def _define(form: Form, writes: bool) -> None:
             results = forgivingly(dispatch, form, values, options, None)
         else:
             results = dispatch(form, values, options, None)
-        return None if writes else results
+        if not writes:
+            return results
+        # The schema alone does not tell autograd that a tensor which it saved has changed.
+        torch.autograd.graph.increment_version([arguments[at] for at in written if arguments[at] is not None])
+        return None
 
     def fake(*arguments: Any) -> Any:
         named = dict(zip(parameters, arguments, strict=True))
