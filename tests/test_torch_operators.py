@@ -210,9 +210,8 @@ def test_no_call_drops_a_gradient():
         )
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ArgumentError, match="a has a forward-mode tangent"):
         cubinery.gemm(torch.autograd.forward_ad.make_dual(x, x), x)
-    (grad,) = torch.autograd.grad(Linear(32, 8, dtype=BF16)(w).square().sum(), w, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
+    with pytest.raises(ArgumentError, match="no second derivative"):
+        torch.autograd.grad(Linear(32, 8, dtype=BF16)(w).sum(), w, create_graph=True)
 
 
 class Mlp(nn.Module):

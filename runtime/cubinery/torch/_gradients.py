@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from cubinery import library
+from cubinery.errors import ArgumentError
 from cubinery.operations import Form, Operations
 from cubinery.torch import _operators
 from cubinery.torch._alignment import forgivingly
@@ -48,6 +48,14 @@ def dense(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def _expect_first_derivative() -> None:
+    # `once_differentiable` is not enough: it is silent after a constant gradient, and under `torch.autograd.grad`.
+    if torch.is_grad_enabled():
+        raise ArgumentError(
+            "create_graph is True, but cubinery's modules have no second derivative. Use torch's own for these layers."
+        )
+
+
 class LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
@@ -56,8 +64,8 @@ class LinearFunction(torch.autograd.Function):
         return Forgiving(name).gemm(x, weight, rowvec_bias=bias)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _expect_first_derivative()
         (x, weight), gemm, grad = ctx.saved_tensors, Forgiving(ctx.name).gemm, rows(grad)
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         return (
@@ -83,8 +91,8 @@ class GateFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _expect_first_derivative()
         (x, gate, up, preact), gemm, grad = ctx.saved_tensors, Forgiving(ctx.name).gemm, rows(grad)
         wants_x, wants_gate, wants_up, wants_bias, _, _ = ctx.needs_input_grad
         function, backward = GATES[ctx.activation]
