@@ -262,6 +262,9 @@ def test_the_modules_share_weights_and_follow_autocast(monkeypatch, launches):
     out = pickle.loads(pickle.dumps(ours))(random(4, 32, dtype=torch.float32)) + ours(random(4, 32))
     out.sum().backward()
     assert out.dtype == torch.float16 and plain.weight.grad.dtype == torch.float32
+    for dtype, name in ((torch.float64, "fp64"), (torch.int32, "int32")):
+        with pytest.raises(ArgumentError, match=f"a's dtype is '{name}'"):
+            ours(random(4, 32, dtype=dtype))
 
 
 def test_a_module_that_would_change_its_meaning_is_refused():

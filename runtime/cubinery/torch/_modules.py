@@ -22,12 +22,17 @@ _GATE_OF = {
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
+def _autocasts(tensor: Tensor | None) -> bool:
+    """Torch's rule: autocast leaves integers and float64 alone."""
+    return tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
+
+
 def _prepared(x: Tensor, *parameters: Tensor | None) -> tuple[bool, tuple]:
     """Whether autograd must see the call, and its tensors in the type of CUDA's autocast."""
     tensors = (dense(x), *parameters)
     if torch.is_autocast_enabled("cuda"):
         dtype = torch.get_autocast_dtype("cuda")
-        tensors = tuple(it if it is None else it.to(dtype) for it in tensors)
+        tensors = tuple(it.to(dtype) if _autocasts(it) else it for it in tensors)
     return torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in tensors), tensors
 
 
