@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import cubinery  # noqa: E402
 from cubinery import ArgumentError, Config, Library, calls  # noqa: E402
+from cubinery.compat import cudnn  # noqa: E402
 from cubinery.launcher import gradient_refusal  # noqa: E402
 from cubinery.torch import GatedMLP, Linear, _operators, convert  # noqa: E402
 from torch_twin import Twin  # noqa: E402
@@ -155,6 +156,17 @@ def test_compile_only_needs_no_artifacts_to_load_preload_or_bind(tmp_path):
         lib, x = cubinery.load(tmp_path / "not built yet"), torch.empty(8, 64, dtype=BF16)
         lib.preload()
         assert lib.bind("gemm", x, x)().shape == (8, 8) and len(recorded) == 1
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.device("meta"), FakeTensorMode], ids=["meta", "fake"])
+def test_compile_only_ignores_a_stream_and_keeps_cudnn_s_layout(mode):
+    with cubinery.compile_only() as recorded, mode():
+        a = torch.empty(1, 16, 32, dtype=torch.uint8).permute(1, 2, 0)
+        sf = scales(16).permute(3, 4, 1, 5, 2, 0)
+        cudnn.gemm_amax_wrapper_sm100(a, a, sf, sf, c_major="m", stream=16)
+    assert recorded[0].entry["layout"] == "kkm"
+    with FakeTensorMode(), pytest.raises(ArgumentError, match="takes no stream="):
+        cubinery.gemm(random(8, 32), random(8, 32), stream=16)
 
 
 def test_compile_only_checks_as_a_call_does():

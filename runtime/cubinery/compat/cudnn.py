@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cubinery import arrays, operations
+from cubinery import arrays, operations, tracing
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
 from cubinery.operations import Tensor
@@ -42,7 +42,8 @@ def _expect_fp32(acc_dtype: Any) -> None:
 def _m_major(a: Tensor, b: Tensor, dtype: torch.dtype, stream: Any) -> Tensor:
     (l, m, _), unit = a.shape, 16 // dtype.itemsize
     n = b.shape[1] // (2 if arrays.dtype_name(dtype) in ("e2m1", "uint8") else 1)
-    with nullcontext() if stream is None else arrays.allocating_on(arrays.stream_handle(stream), a.get_device()):
+    on_stream = stream is not None and a.is_cuda and not tracing.diverts(a)
+    with arrays.allocating_on(arrays.stream_handle(stream), a.get_device()) if on_stream else nullcontext():
         return a.new_empty((l, n, -(-m // unit) * unit), dtype=dtype)[:, :, :m].mT
 
 
@@ -99,6 +100,6 @@ def gemm_amax_wrapper_sm100(
     a, b, sfa, sfb = _operands(a_tensor, b_tensor, sfa_tensor, sfb_tensor)
     if not isinstance(c_dtype, torch.dtype):
         raise ArgumentError(f"c_dtype is {c_dtype!r}; it must be a torch dtype")
-    out = _m_major(a, b, c_dtype, stream) if c_major == "m" and a.is_cuda else None
+    out = _m_major(a, b, c_dtype, stream) if c_major == "m" else None
     c, amax = DEFAULT.gemm_amax(a, b, sfa, sfb, out=out, out_dtype=c_dtype, sf_vec_size=sf_vec_size, stream=stream)
     return c.view(c_dtype).permute(1, 2, 0), amax.view(1, 1, 1)

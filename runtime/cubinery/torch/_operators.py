@@ -38,7 +38,7 @@ _operators = torch.library.Library("cubinery", "DEF")
 
 def call(name: str, form: Form, values: tuple, options: tuple, stream: Any, realign: bool) -> Any:
     """Dynamo traces this. `name` is the library's; with `realign`, a misaligned operand is copied."""
-    if stream is not None:
+    if stream is not None and (torch.compiler.is_compiling() or not tracing.diverts(values[0])):
         raise ArgumentError("a traced call runs on torch's current stream, so it takes no stream=")
     given, chosen = dict(zip(form.values, values, strict=True)), dict(zip(form.options, options, strict=True))
     if "partials" in given or "keeps_amax" in chosen:
