@@ -7,13 +7,17 @@ from collections.abc import Iterator
 from cubinery.variant import ACTIVATIONS, FP8, GATES, HALF, VECTORS, WIDE, Variant
 
 #: The epilogue terms that each operation takes.
-OPERATION_TERMS = {
+_OPERATION_TERMS = {
     "gemm": ("c", *VECTORS, "add_to_output", "stochastic"),
     "gemm_act": ("c", *VECTORS, "preact"),
     "gemm_gated": ("c", *VECTORS, "preact"),
     "gemm_sq_reduce": ("c", "rowvec_scale"),
     "gemm_amax": (),
 }
+
+
+def default_out_dtype(op: str, dtype: str) -> str:
+    return "fp32" if op == "gemm_amax" else dtype if dtype in HALF else "bf16"
 
 
 def violation(variant: Variant) -> str | None:
@@ -55,7 +59,7 @@ def _block_scaled(v: Variant) -> Iterator[str]:
 
 
 def _epilogue(v: Variant) -> Iterator[str]:
-    allowed = OPERATION_TERMS[v.op]
+    allowed = _OPERATION_TERMS[v.op]
     for term in v.epilogue:
         if term not in allowed:
             yield f"{v.op} has no {term} term; it takes {', '.join(allowed) or 'none'}"

@@ -33,6 +33,12 @@ class View(NamedTuple):
         return 0 in self.shape
 
 
+def padded(extent: int, element_bytes: int) -> int:
+    """The stride of lines of this many elements that keeps each one aligned. `extent` may be one of torch's symbols."""
+    unit = ALIGNMENT // element_bytes
+    return (extent + unit - 1) // unit * unit
+
+
 def expect_shape(name: str, array: Array, *shapes: tuple[int, ...]) -> None:
     if array.shape not in shapes:
         wanted = " or ".join(map(str, dict.fromkeys(shapes)))

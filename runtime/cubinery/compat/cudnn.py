@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cubinery import arrays, operations, tracing
+from cubinery import arrays, operations, tracing, views
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
 from cubinery.operations import Tensor
@@ -40,11 +40,11 @@ def _expect_fp32(acc_dtype: Any) -> None:
 
 
 def _m_major(a: Tensor, b: Tensor, dtype: torch.dtype, stream: Any) -> Tensor:
-    (l, m, _), unit = a.shape, 16 // dtype.itemsize
+    l, m, _ = a.shape
     n = b.shape[1] // (2 if arrays.dtype_name(dtype) in ("e2m1", "uint8") else 1)
     on_stream = stream is not None and a.is_cuda and not tracing.diverts(a)
     with arrays.allocating_on(arrays.stream_handle(stream), a.get_device()) if on_stream else nullcontext():
-        return a.new_empty((l, n, -(-m // unit) * unit), dtype=dtype)[:, :, :m].mT
+        return a.new_empty((l, n, views.padded(m, dtype.itemsize)), dtype=dtype)[:, :, :m].mT
 
 
 class GemmAmaxSm100:

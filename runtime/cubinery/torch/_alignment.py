@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from cubinery.errors import ArgumentError
 from cubinery.operations import Form
-from cubinery.views import ALIGNMENT
+from cubinery.views import ALIGNMENT, padded
 
 _OPERANDS = ("a", "b", "b_up", "c")
 
@@ -36,4 +36,9 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
     fits = x.dim() in (1, 2) and x.stride(-1) == 1 and all(step % unit == 0 for step in x.stride()[:-1])
     if x.dim() == 0 or (fits and x.storage_offset() % unit == 0):
         return x
-    return x.new_empty(*x.shape[:-1], -(-x.shape[-1] // unit) * unit)[..., : x.shape[-1]].copy_(x)
+    return new_aligned(x, x.shape, x.dtype).copy_(x)
+
+
+def new_aligned(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor on the other's device, with padded rows."""
+    return like.new_empty((*shape[:-1], padded(shape[-1], dtype.itemsize)), dtype=dtype)[..., : shape[-1]]

@@ -13,7 +13,7 @@ from cubinery import library
 from cubinery.errors import ArgumentError
 from cubinery.operations import Form, Operations
 from cubinery.torch import _operators
-from cubinery.torch._alignment import forgivingly
+from cubinery.torch._alignment import forgivingly, new_aligned
 
 _aten = torch.ops.aten
 
@@ -83,8 +83,7 @@ class GateFunction(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str
     ) -> Tensor:
-        width = 2 * gate.shape[0]
-        preact = x.new_empty((*x.shape[:-1], (width + 7) // 8 * 8))[..., :width]
+        preact = new_aligned(x, (*x.shape[:-1], 2 * gate.shape[0]), x.dtype)
         out = Forgiving(name).gemm_gated(x, (gate, up), activation=activation, rowvec_bias=bias, preact_out=preact)
         ctx.activation, ctx.name = activation, name
         ctx.save_for_backward(x, gate, up, preact)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from cubinery import arrays, calls, library, operations, tracing
+from cubinery import arrays, calls, library, operations, rules, tracing, views
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
 from cubinery.launcher import gradient_refusal
@@ -83,7 +83,7 @@ def _results(form: Form, given: dict[str, Any], chosen: dict[str, Any]) -> list[
     else:
         lead = (b.shape[0], a.shape[0]) if a.dim() == 2 and b.dim() == 3 else tuple(a.shape[:-1])
     name = arrays.TORCH_DTYPES.get(chosen["out_dtype"], chosen["out_dtype"])
-    default = torch.float32 if form.op == "gemm_amax" else torch.float16 if a.dtype == torch.float16 else torch.bfloat16
+    default = _DTYPES[rules.default_out_dtype(form.op, _DTYPE_NAMES.get(a.dtype, ""))]
     dtype = _DTYPES.get("e2m1" if name == "uint8" else name, default)
     halved = (form.op == "gemm_gated" and given["b_up"] is None) or name in ("e2m1", "uint8")
     shapes = {"out": (*lead, b.shape[-2] // 2 if halved else b.shape[-2]), "sum_sq_out": lead, "amax_out": (1,)}
@@ -91,11 +91,10 @@ def _results(form: Form, given: dict[str, Any], chosen: dict[str, Any]) -> list[
 
 
 def _new(like: torch.Tensor, key: str, shape: tuple, dtype: torch.dtype) -> torch.Tensor:
-    unit = 16 // dtype.itemsize if key == "out" else 1
     strides, step = [], 1
     for extent in reversed(shape):
         strides.append(step)
-        step *= extent if len(strides) > 1 else (extent + unit - 1) // unit * unit
+        step *= views.padded(extent, dtype.itemsize) if key == "out" and len(strides) == 1 else extent
     return like.new_empty_strided(shape, strides[::-1], dtype=dtype)
 
 
