@@ -14,7 +14,7 @@ from cubinery.views import ALIGNMENT, padded
 _OPERANDS = ("a", "b", "b_up", "c")
 
 
-def forgivingly(call: Callable[..., Any], form: Form, values: tuple, *rest: Any) -> Any:
+def realigning(call: Callable[..., Any], form: Form, values: tuple, *rest: Any) -> Any:
     """`call(form, values, *rest)`; if that is refused, again with copies of the operands that need them."""
     try:
         return call(form, values, *rest)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library
-from cubinery.torch._gradients import GATES, Forgiving, GateFunction, LinearFunction, dense
+from cubinery.torch._gradients import GATES, GateFunction, LinearFunction, Realigning, dense
 
 #: The gate for each class of activation, torch's and Hugging Face's, by name.
 _GATE_OF = {
@@ -46,7 +46,7 @@ class Linear(nn.Linear):
 
     def __init__(self, *arguments: Any, library: Library | None = None, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._operations = Forgiving((library or DEFAULT)._name)
+        self._operations = Realigning((library or DEFAULT)._name)
 
     @classmethod
     def from_module(cls, linear: nn.Linear, *, library: Library | None = None) -> Linear:

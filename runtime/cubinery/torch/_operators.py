@@ -18,7 +18,7 @@ from cubinery.config import Config
 from cubinery.errors import ArgumentError
 from cubinery.launcher import gradient_refusal
 from cubinery.operations import Form
-from cubinery.torch._alignment import forgivingly
+from cubinery.torch._alignment import realigning
 
 _FORMS = (operations.GEMM, operations.ACT, operations.GATED, operations.SQ_REDUCE, operations.AMAX)
 #: Each is passed as a tensor and as a number, of which the tensor wins.
@@ -144,7 +144,7 @@ def _pretend(form: Form, values: tuple, options: tuple, realign: bool) -> None:
     """Symbolic sizes are checked when the call runs."""
     if all(map(_is_concrete, values)):
         check = partial(calls.check_with, _describe)
-        tracing.record(forgivingly(check, form, values, options) if realign else check(form, values, options))
+        tracing.record(realigning(check, form, values, options) if realign else check(form, values, options))
 
 
 def _define(form: Form, writes: bool) -> None:
@@ -157,7 +157,7 @@ def _define(form: Form, writes: bool) -> None:
     def run(*arguments: Any) -> Any:
         (values, options), dispatch = unpack(arguments), library.named(arguments[-1])._dispatch
         if arguments[-2]:
-            results = forgivingly(dispatch, form, values, options, None)
+            results = realigning(dispatch, form, values, options, None)
         else:
             results = dispatch(form, values, options, None)
         if not writes:
