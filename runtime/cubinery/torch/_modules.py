@@ -22,9 +22,9 @@ _GATE_OF = {
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
-def _autocasts(tensor: Tensor | None) -> bool:
+def _autocasts(tensor: Tensor) -> bool:
     """Torch's rule: autocast leaves integers and float64 alone."""
-    return tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
 def _prepared(x: Tensor, *parameters: Tensor | None) -> tuple[bool, tuple]:
@@ -32,7 +32,7 @@ def _prepared(x: Tensor, *parameters: Tensor | None) -> tuple[bool, tuple]:
     tensors = (dense(x), *parameters)
     if torch.is_autocast_enabled("cuda"):
         dtype = torch.get_autocast_dtype("cuda")
-        tensors = tuple(it.to(dtype) if _autocasts(it) else it for it in tensors)
+        tensors = tuple(it.to(dtype) if it is not None and _autocasts(it) else it for it in tensors)
     return torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in tensors), tensors
 
 
