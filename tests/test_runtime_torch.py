@@ -45,7 +45,8 @@ def test_memory_is_allocated_for_the_stream_of_the_launch(lib, gpu, cuda):
     for stream in (None, torch.cuda.ExternalStream(32), 48, 0):
         lib.gemm(empty(8, 64), empty(8, 64), stream=stream)
     assert [launch.stream for launch in gpu.launches] == [stream for _, stream in cuda.allocations] == [16, 32, 48, 0]
-    assert cuda.stream == 16
+    lib.gemm(empty(8, 64), empty(8, 64), stream=1)
+    assert (gpu.launches[-1].stream, cuda.allocations[-1][1], cuda.stream) == (1, 0, 16)
     with pytest.raises(ArgumentError, match="must be a stream"):
         lib.gemm(empty(8, 64), empty(8, 64), stream=torch.ones(1))
 

@@ -158,7 +158,8 @@ def stream_handle(stream: Any) -> int:
 def allocating_on(stream: int, ordinal: int) -> AbstractContextManager:
     """Torch reuses freed memory at once on the stream that it was allocated for, so that must be the launch's."""
     cuda = sys.modules["torch"].cuda
-    return cuda.stream(cuda.ExternalStream(stream, ordinal) if stream else cuda.default_stream(ordinal))
+    # 1 is CU_STREAM_LEGACY, another name for torch's default stream. Torch takes no odd handle as an external one.
+    return cuda.stream(cuda.default_stream(ordinal) if stream in (0, 1) else cuda.ExternalStream(stream, ordinal))
 
 
 def owner_stream(value: Any) -> int:
