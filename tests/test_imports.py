@@ -33,8 +33,6 @@ ALLOWED = {
     "cli": {"bench", "building", "export_c", "manifest", "report", "trace", "tune", "verify", "wheel"},
     "__main__": {"cli"},
 }
-#: Imports that point the wrong way, as the importing file and the module that it takes.
-BACKWARDS = {("tune/command.py", "cli.printing")}
 
 
 def imported(path):
@@ -74,6 +72,6 @@ def test_a_part_of_the_build_side_imports_only_what_comes_before_it(part):
     for path in files_by_part()[part]:
         for top, *inner in (name.split(".") for name in imported(path)):
             module = ".".join(inner[:2])
-            if top == "cubinery_aot" and (path.relative_to(AOT).as_posix(), module) not in BACKWARDS:
+            if top == "cubinery_aot":
                 found.add(part_of(module))
     assert found - {"shared", part} == ALLOWED[part]

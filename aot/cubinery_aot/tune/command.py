@@ -12,8 +12,8 @@ import click
 from cubinery import artifact, tuning
 from cubinery.variant import Variant
 from cubinery_aot import folders
-from cubinery_aot.cli.printing import as_entry, echo_json, json_option
 from cubinery_aot.files import write_atomically
+from cubinery_aot.printing import as_entry, echo_json, json_option
 from cubinery_aot.tune import start
 from cubinery_aot.verify import pool
 
