@@ -33,7 +33,7 @@ def substitute(variant, spill_bytes=0):
     a = Argument(name="a", kind="tensor", dtype=variant.dtype, shape=(8, 16), stride=(16, 1), align=16)
     artifact = Artifact(
         variant=variant,
-        signature=Signature((a, Argument(name="stream", kind="stream")), ()),
+        signature=Signature(arguments=(a, Argument(name="stream", kind="stream")), symbols=()),
         plan=Plan(nodes=(), guards=(), steps=(), stream="stream"),
         resources=Resources(registers=168, spill_bytes=spill_bytes, shared_bytes=4096),
         cubin_sha256=sha256(cubin),

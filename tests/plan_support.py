@@ -13,7 +13,7 @@ def patched(plan, inputs, varying, nonnull=()):
     fixed = {name: value for name, value in inputs.items() if name not in varying}
     prepared = plan.specialise(varying, nonnull)(fixed)
     buffers = [memoryview(bytearray(it.params + bytes(-len(it.params) % 8))).cast("Q") for it in prepared.launches]
-    prepared.patch(buffers, *(inputs[name] for name in varying))
+    prepared.patch(buffers, [inputs[name] for name in varying])
     return [
         it._replace(params=bytes(words)[: len(it.params)]) for it, words in zip(prepared.launches, buffers, strict=True)
     ]

@@ -120,7 +120,7 @@ def test_patch_follows_the_launches_that_happen(plan, p, varying):
 
 def test_patch_writes_only_what_varies(plan):
     buffers = [bytearray(b"." * 16), bytearray(b"." * 24)]
-    plan.specialise(["q"])(INPUTS).patch([memoryview(it).cast("Q") for it in buffers], 0x4141414141414141)
+    plan.specialise(["q"])(INPUTS).patch([memoryview(it).cast("Q") for it in buffers], [0x4141414141414141])
     assert buffers == [b"." * 16, b"........AAAAAAAA........"]
 
 

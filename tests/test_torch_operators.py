@@ -42,10 +42,11 @@ def launches(monkeypatch):
             with torch.autocast("cpu", enabled=False):
                 return getattr(Twin(), form.op)(**named, **dict(zip(form.options, options, strict=True)))
 
-        return SimpleNamespace(run=run)
+        return SimpleNamespace(run=run, repeats=0)
 
     monkeypatch.setattr(Library, "_first_call", first_call)
-    monkeypatch.setattr(cubinery.library.DEFAULT, "_launchers", {})
+    for cache in ("_launchers", "_shortcuts"):
+        monkeypatch.setattr(cubinery.library.DEFAULT, cache, {})
     torch._dynamo.reset()
     torch.manual_seed(0)
     return problems

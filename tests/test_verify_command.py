@@ -32,7 +32,7 @@ def index(folder, *names):
             json_sha256="json",
         )
 
-    return Index(folder=folder, package="test", version="1", kernels=tuple(map(entry, names)))
+    return Index(folder=folder, package="test", version="1", kernels=tuple(map(entry, names)), tuning={})
 
 
 def run(built, *patterns, start=torch_twin.start, **options):

@@ -8,7 +8,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,6 +16,7 @@ from cubinery import artifact_contract
 from cubinery import artifact_fields as fields
 from cubinery.errors import ArtifactError
 from cubinery.plan import Plan
+from cubinery.records import Record
 from cubinery.signature import Signature
 from cubinery.user_variant import AnyVariant, UserVariant
 from cubinery.variant import Variant
@@ -32,8 +33,7 @@ _REQUIRED_OF_ENTRY = [key for key in fields.ENTRY if key != "signature"]
 _REMEDY = "Rebuild or reinstall the kernels."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Resources:
+class Resources(Record):
     """The most that any kernel in the cubin uses."""
 
     registers: int
@@ -41,8 +41,7 @@ class Resources:
     shared_bytes: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Artifact:
+class Artifact(Record):
     """The contents of a kernel's JSON file."""
 
     variant: AnyVariant
@@ -83,8 +82,7 @@ class Artifact:
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class IndexEntry:
+class IndexEntry(Record):
     """All that selecting and listing a kernel need."""
 
     #: `<arch>/<readable-name>-<hash>`, to which `.cubin` and `.json` are added.
@@ -104,8 +102,7 @@ class IndexEntry:
         return PurePosixPath(self.stem).name
 
 
-@dataclass(frozen=True, kw_only=True)
-class Index:
+class Index(Record):
     """An artifact folder."""
 
     folder: Path
@@ -113,7 +110,7 @@ class Index:
     version: str
     kernels: tuple[IndexEntry, ...]
     #: The checksum of each tuning table, by its file's name.
-    tuning: dict[str, str] = field(default_factory=dict)
+    tuning: dict[str, str]
 
     def dump(self) -> bytes:
         kernels = [{**asdict(kernel), "variant": kernel.variant.keys()} for kernel in self.kernels]
@@ -136,7 +133,7 @@ class Index:
                     raise ValueError(f"in kernel {number}, {error}") from None
                 if kernels.setdefault(kernel.stem, kernel) is not kernel:
                     raise ValueError(f"{kernel.stem} is listed twice")
-            named = {key: record[key] for key in ("package", "version", "tuning") if key in record}
+            named = {key: record.get(key, {}) for key in ("package", "version", "tuning")}
             return cls(folder=folder, kernels=tuple(kernels.values()), **named)
 
     def artifact(self, kernel: IndexEntry) -> Artifact:

@@ -155,11 +155,8 @@ def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVaria
     text = repr(rest)
     if text not in seen:
         seen[text] = vars(untiled(rest))
-    # A frozen record's __init__ sets each field through a call, which would be a third of an index's reading time.
-    built = object.__new__(Variant)
-    vars(built).update(seen[text], **tiling)
-    vars(built).update(tile=tuple(tiling["tile"]), cluster=tuple(tiling["cluster"]))
-    return built
+    tiling.update(tile=tuple(tiling["tile"]), cluster=tuple(tiling["cluster"]))
+    return Variant(**seen[text] | tiling)
 
 
 def untiled(record: dict[str, Any]) -> Variant:
@@ -180,4 +177,4 @@ def signature(record: Any) -> Signature:
         lists = {key: tuple(item.get(key, ())) for key in ("shape", "stride")}
         arguments.append(Argument(**{**item, **lists, "factors": tuple(map(tuple, item.get("factors", ())))}))
     symbols = (Symbol(**check(item, "a symbol", _SYMBOL, ("name", "bits"))) for item in record["symbols"])
-    return Signature(tuple(arguments), tuple(symbols))
+    return Signature(arguments=tuple(arguments), symbols=tuple(symbols))

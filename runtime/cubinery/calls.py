@@ -17,7 +17,7 @@ _REQUIRED = ("a", "b", "sfa", "sfb", *SCALARS)
 
 
 def check(form: Form, values: tuple, options: tuple, stream: int | None) -> Problem:
-    handle = summaries.owner_stream(values) if stream is None else stream
+    handle = summaries.default_stream(values) if stream is None else stream
     return check_with(lambda name, value: arrays.describe(name, value, handle), form, values, options)
 
 

@@ -19,3 +19,10 @@ class ArtifactError(Error):
 
 class DriverError(Error):
     """The CUDA driver is absent, or refused a call."""
+
+
+def gradient_refusal(name: str) -> ArgumentError:
+    return ArgumentError(
+        f"{name} requires a gradient, which this call would drop. Call it under torch.no_grad(), detach the tensor, "
+        "or use the modules of cubinery.torch, which have gradients."
+    )

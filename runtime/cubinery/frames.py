@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import struct
-import threading
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -61,14 +60,13 @@ class Frame:
 
 
 class Frames:
-    """Those of one route. Its calls of every size share them, so that a new size makes none. Use them under `lock`."""
+    """Those of one route. Its calls of every size share them, one at a time, so that a new size makes none."""
 
-    __slots__ = ("_all", "_functions", "buffers", "launches", "live", "lock", "lone", "stream", "tries_first")
+    __slots__ = ("_all", "_functions", "buffers", "launches", "live", "lone", "stream", "tries_first")
 
     def __init__(self, functions: Mapping[str, Any], tries_first: bool) -> None:
         self._functions = functions
         self._all: list[Frame] = []
-        self.lock = threading.Lock()
         #: What the frames hold, each one's parameters, and the frames to launch.
         self.launches: list[Launch] = []
         self.buffers: list[memoryview] = []
@@ -80,8 +78,7 @@ class Frames:
         self.lone: Frame | None = None
 
     def hold(self, launches: list[Launch]) -> None:
-        # If this is interrupted, the next call starts again.
-        self.launches, frames = [], self._all
+        frames = self._all
         if len(frames) != len(launches) or not all(map(Frame.refill, frames, launches)):
             frames = [Frame(self._functions[launch.kernel], launch) for launch in launches]
             self._all, self.buffers, self.stream = frames, [frame.params for frame in frames], 0

@@ -11,9 +11,7 @@ from cubinery import driver
 from cubinery.artifact import Index, IndexEntry
 from cubinery.errors import DriverError
 from cubinery.frames import Frame
-from cubinery.plan import Launch
-
-_CLUSTER_ATTRIBUTE = 4
+from cubinery.plan_records import CLUSTER_ATTRIBUTE, Launch
 
 
 class Kernel:
@@ -37,7 +35,7 @@ class Kernel:
             query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
             count = driver.call(query, function, math.prod(shape.block), shape.shared_bytes) * device.multiprocessors
         else:
-            attributes = ((_CLUSTER_ATTRIBUTE, struct.pack("<3I", *shape.cluster)),)
+            attributes = ((CLUSTER_ATTRIBUTE, struct.pack("<3I", *shape.cluster)),)
             launch = Launch(shape.kernel, shape.cluster, shape.block, shape.shared_bytes, 0, attributes, b"", (), ())
             frame = Frame(function, launch)
             count = driver.call("cuOccupancyMaxActiveClusters", function, frame.config)

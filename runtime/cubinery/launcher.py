@@ -10,10 +10,10 @@ from typing import Any
 from cubinery import driver
 from cubinery.arrays import Array
 from cubinery.binding import WORKSPACE
-from cubinery.errors import ArgumentError
+from cubinery.errors import gradient_refusal
 from cubinery.frames import Frame
 from cubinery.route import Route
-from cubinery.summaries import owner_stream
+from cubinery.summaries import default_stream
 
 #: A bound call keeps a frame for each of this many streams.
 _MOST_STREAMS = 64
@@ -22,7 +22,7 @@ _MOST_STREAMS = 64
 class Launcher:
     """All calls with one key."""
 
-    __slots__ = ("_completes", "_differentiable", "_frames", "_launches", "_patch", "_recipes", "_route")
+    __slots__ = ("_completes", "_differentiable", "_launches", "_patch", "_recipes", "_route", "repeats")
 
     def __init__(self, route: Route, fixed: Mapping[str, Any], allocations: Mapping[str, Array]) -> None:
         """`fixed` and `allocations` are the route's own, or those of a call that differs only in its sizes."""
@@ -31,29 +31,33 @@ class Launcher:
         self._completes = bool(allocations or route.derived)
         self._differentiable = route.differentiable
         self._launches, self._patch = route.prepare(fixed)
-        self._frames = route.frames
+        #: How often a call has found this object by its key.
+        self.repeats = 0
 
     def run(self, values: tuple, given: list[Any], stream: int | None) -> Any:
         """`given` has the address or the number for each of `values` that is not `None`."""
-        route, frames = self._route, self._frames
+        route = self._route
         if self._differentiable:
             self._expect_no_gradient()
         if self._completes:
             values += self._complete(given, stream)
         if stream is None:
-            stream = route.torch_stream(route.ordinal) if route.torch_stream else owner_stream(values)
-        # The driver reads the frames with the interpreter's lock released.
-        with frames.lock:
-            if frames.launches is not self._launches:
-                frames.hold(self._launches)
-            self._patch(frames.buffers, *given)
-            if stream != frames.stream:
-                frames.set_stream(stream)
-            frame = frames.lone
-            if frame is None or route.launch(frame.config, frame.function, frame.pointers, 0)[0]:
-                if frame:
-                    frames.lone, frames.tries_first = None, False
-                self._launch_in_context(frames.live, given, stream)
+            stream = route.torch_stream(route.ordinal) if route.torch_stream else default_stream(values)
+        try:
+            frames = route.idle.pop()
+        except IndexError:
+            frames = route.new_frames()
+        if frames.launches is not self._launches:
+            frames.hold(self._launches)
+        self._patch(frames.buffers, given)
+        if stream != frames.stream:
+            frames.set_stream(stream)
+        frame = frames.lone
+        if frame is None or route.launch(frame.config, frame.function, frame.pointers, 0)[0]:
+            if frame:
+                frames.lone, frames.tries_first = None, False
+            self._launch_in_context(frames.live, given, stream)
+        route.idle.append(frames)
         return route.results(values)
 
     def _expect_no_gradient(self) -> None:
@@ -91,8 +95,9 @@ class Launcher:
             self._expect_no_gradient()
             self._differentiable = None
         made = self._complete(completed, stream)
-        self._frames.hold(self._launches)
-        if self._frames.lone is None or WORKSPACE in route.allocations or (stream is None and not route.torch_stream):
+        frames = route.new_frames()
+        frames.hold(self._launches)
+        if frames.lone is None or WORKSPACE in route.allocations or (stream is None and not route.torch_stream):
             # Scratch kept from call to call would be shared by graphs that replay at the same time.
             for i, name in enumerate(route.allocations):
                 if name != WORKSPACE:
@@ -108,7 +113,7 @@ class Launcher:
 
         def new_frame(handle: int) -> Frame:
             frame = Frame(route.functions[self._launches[0].kernel], self._launches[0])
-            self._patch([frame.params], *given)
+            self._patch([frame.params], given)
             frame.set_stream(handle)
             if len(frames) >= _MOST_STREAMS:
                 frames.clear()
@@ -125,10 +130,3 @@ class Launcher:
             return results
 
         return call
-
-
-def gradient_refusal(name: str) -> ArgumentError:
-    return ArgumentError(
-        f"{name} requires a gradient, which this call would drop. Call it under torch.no_grad(), detach the tensor, "
-        "or use the modules of cubinery.torch, which have gradients."
-    )

@@ -8,20 +8,31 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from cubinery import architectures, calls, discovery, driver, families, kernel, selection, summaries, tracing, tuning
+from cubinery import (
+    architectures,
+    calls,
+    discovery,
+    driver,
+    families,
+    kernel,
+    selection,
+    shortcuts,
+    summaries,
+    tracing,
+    tuning,
+)
 from cubinery.arrays import stream_handle
 from cubinery.artifact import Index
 from cubinery.caches import remember
 from cubinery.errors import ArgumentError, NoKernelError
 from cubinery.launcher import Launcher
-from cubinery.operations import Form, Operations
+from cubinery.operations import UNPACKED, Form, Operations, unpack
 from cubinery.problem import Problem
 from cubinery.selection import Candidate, Explanation
-from cubinery.variant import CHOICES
 
 if TYPE_CHECKING:
     from cubinery.user_kernels import UserKernel
@@ -29,14 +40,47 @@ if TYPE_CHECKING:
 _modules = sys.modules
 #: A torch operator's arguments are plain values, so it is given its library by name.
 _named: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
+#: Each shortcut that is tried in vain costs time.
+_MOST_ALIKE = 4
+_Operation = TypeVar("_Operation", bound=Callable[..., Any])
+
+
+def _with_shortcuts(operation: _Operation) -> _Operation:
+    @wraps(operation)
+    def call(self: Library, *arguments: Any, **keywords: Any) -> Any:
+        if (compiler := _modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+            return operation(self, *arguments, **keywords)
+        try:
+            sizes = operation, arguments[0].nbytes, getattr(arguments[1], "nbytes", 0)
+            alike = self._shortcuts.get(sizes, ())
+        except (AttributeError, IndexError, TypeError, RuntimeError):
+            sizes = None
+        else:
+            for shortcut in alike:
+                if (results := shortcut(arguments, keywords)) is not None:
+                    return results
+        form, values, options, stream = operation(UNPACKED, *arguments, **keywords)
+        return self._run(form, values, options, stream, sizes and (sizes, arguments, keywords))
+
+    return cast(_Operation, call)
 
 
 class Library(Operations):
     """Get one from `cubinery.load`. It can be shared between threads and devices."""
 
+    gemm = _with_shortcuts(Operations.gemm)
+    gemm_act = _with_shortcuts(Operations.gemm_act)
+    gemm_gated = _with_shortcuts(Operations.gemm_gated)
+    gemm_sq_reduce = _with_shortcuts(Operations.gemm_sq_reduce)
+    gemm_amax = _with_shortcuts(Operations.gemm_amax)
+    #: Python would otherwise iterate by calling `__getitem__` with 0, 1, ...
+    __iter__ = None
+
     def __init__(self, name: str, find: Callable[[], Sequence[Index]]) -> None:
         self._name, self._find = name, find
         self._launchers: dict[tuple, Launcher] = {}
+        #: By the operation and the sizes of A and B in bytes, the newest first.
+        self._shortcuts: dict[tuple, tuple[shortcuts.Shortcut, ...]] = {}
         self._families: dict[tuple, families.Family] = {}
         self._fits: dict[tuple, list[Candidate]] = {}
         self._tables: dict[str, tuning.Times] = {}
@@ -88,29 +132,28 @@ class Library(Operations):
     def bind(self, op: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
         """Check a call once. The function returned launches it on the same tensors, and returns its results."""
 
-        def bind(form: Form, values: tuple, options: tuple, stream: int | None) -> Callable[[], Any]:
-            if tracing.diverts(values[0]):
-                results = self._trace(form, values, options, None)
-                return lambda: results
-            launcher = self._prepare(form, values, options, stream, None)
-            return launcher.bind(values, form.summaries.summarise(values, options, stream)[1], stream)
-
-        return _Redirected(bind).operation(op)(*arguments, **options)
+        form, values, chosen, stream = unpack(op, arguments, options)
+        if tracing.diverts(values[0]):
+            results = self._trace(form, values, chosen, None)
+            return lambda: results
+        launcher = self._prepare(form, values, chosen, stream, None)
+        return launcher.bind(values, form.summaries.summarise(values, chosen, stream)[1], stream)
 
     def explain(self, op: str, *arguments: Any, **options: Any) -> Explanation:
         """Which artifact a call would use, and why each other one would not. Launches nothing."""
 
-        def explain(form: Form, values: tuple, options: tuple, stream: int | None) -> Explanation:
-            problem = calls.check(form, values, options, stream)
-            device = driver.device(problem.device)
-            return selection.explain(self._candidates, problem, device, self._table(device))
-
-        return _Redirected(explain).operation(op)(*arguments, **options)
+        problem = calls.check(*unpack(op, arguments, options))
+        device = driver.device(problem.device)
+        return selection.explain(self._candidates, problem, device, self._table(device))
 
     def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
         # Dynamo traces this far.
         if (compiler := _modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
             return self._trace(form, values, options, stream)
+        return self._run(form, values, options, stream, None)
+
+    def _run(self, form: Form, values: tuple, options: tuple, stream: Any, written: tuple | None) -> Any:
+        """`written` has the call's place among the shortcuts, and its positional and keyword arguments."""
         if stream is not None:
             stream = stream_handle(stream)
         try:
@@ -126,7 +169,15 @@ class Library(Operations):
             if tracing.diverts(values[0]):
                 return self._trace(form, values, options, None)
             launcher = remember(self._launchers, key, self._first_call(form, values, options, stream, key))
+        elif written:
+            self._add_shortcut(launcher, form, values, *written)
         return launcher.run(values, given, stream)
+
+    def _add_shortcut(self, launcher: Launcher, form: Form, values: tuple, sizes: tuple, *written: Any) -> None:
+        # The attempts thin out, since some calls can take no shortcut.
+        launcher.repeats += 1
+        if launcher.repeats.bit_count() == 1 and (made := shortcuts.make(launcher, form.values, values, *written)):
+            remember(self._shortcuts, sizes, (made, *self._shortcuts.get(sizes, ()))[:_MOST_ALIKE])
 
     def _trace(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
         from cubinery.torch import _operators
@@ -169,21 +220,6 @@ class Library(Operations):
         if device.name not in self._tables:
             self._tables[device.name] = tuning.read(self.indexes, device.name)
         return self._tables[device.name]
-
-
-class _Redirected(Operations):
-    """The operations' signatures, with something else to do with the arguments."""
-
-    def __init__(self, action: Callable[[Form, tuple, tuple, int | None], Any]) -> None:
-        self._action = action
-
-    def operation(self, op: str) -> Callable[..., Any]:
-        if op not in CHOICES["op"]:
-            raise ArgumentError(f"the operation is {op!r}; it must be one of {', '.join(CHOICES['op'])}")
-        return getattr(self, op)
-
-    def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
-        return self._action(form, values, options, None if stream is None else stream_handle(stream))
 
 
 def _paths(folders: Sequence[str | os.PathLike | None]) -> list[Path]:

@@ -1,38 +1,33 @@
-"""The operations' signatures. Each only hands its arguments to `_dispatch`, which runs, binds or explains them."""
+"""The operations' signatures. Each only hands its arguments to `_dispatch`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any
 
+from cubinery.arrays import stream_handle
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
 from cubinery.summaries import Summaries
+from cubinery.variant import CHOICES, VECTORS
 
 Tensor = Any
+Names = tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Form:
     """The names of what an operation passes to `_dispatch`."""
 
-    op: str
-    #: Arrays and numbers, which may change from one call to the next without a new selection.
-    values: tuple[str, ...]
-    options: tuple[str, ...]
-    results: tuple[str, ...] = ("out",)
-    summaries: Summaries = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "summaries", Summaries(self.values))
+    def __init__(self, op: str, values: Names, options: Names, results: Names = ("out",)) -> None:
+        """`values` are the arrays and numbers, which may change from one call to the next without a new selection."""
+        self.op, self.values, self.options, self.results = op, values, options, results
+        self.summaries = Summaries(values)
 
 
 _SHARED = ("a", "b", "out", "workspace", "alpha", "beta", "c", "cu_seqlens_m", "a_idx", "batch_idx_permute")
-_VECTORS = ("rowvec_bias", "colvec_bias", "rowvec_scale", "colvec_scale")
 _OPTIONS = ("config", "out_dtype", "accumulate")
 
-GEMM = Form("gemm", (*_SHARED, *_VECTORS, "cu_seqlens_k", "sr_seed"), (*_OPTIONS, "add_to_output", "rounding"))
-ACT = Form("gemm_act", (*_SHARED, *_VECTORS, "preact_out"), (*_OPTIONS, "activation"))
+GEMM = Form("gemm", (*_SHARED, *VECTORS, "cu_seqlens_k", "sr_seed"), (*_OPTIONS, "add_to_output", "rounding"))
+ACT = Form("gemm_act", (*_SHARED, *VECTORS, "preact_out"), (*_OPTIONS, "activation"))
 GATED = Form("gemm_gated", (*ACT.values, "b_up"), (*ACT.options, "gate_layout"))
 SQ_REDUCE = Form("gemm_sq_reduce", (*_SHARED, "rowvec_scale", "sum_sq_out"), _OPTIONS, ("out", "sum_sq_out"))
 AMAX = Form(
@@ -130,3 +125,20 @@ class Operations:
         values = (a, b, out, workspace, sfa, sfb, amax_out)
         return self._dispatch(AMAX, values, (config, out_dtype, sf_vec_size), stream)
     # fmt: on
+
+
+class _Unpacked(Operations):
+    def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
+        return form, values, options, stream
+
+
+#: Its operations return what they would dispatch.
+UNPACKED = _Unpacked()
+
+
+def unpack(op: str, arguments: tuple, keywords: dict[str, Any]) -> tuple[Form, tuple, tuple, int | None]:
+    """A call's form, values, options and stream."""
+    if op not in CHOICES["op"]:
+        raise ArgumentError(f"the operation is {op!r}; it must be one of {', '.join(CHOICES['op'])}")
+    form, values, options, stream = getattr(UNPACKED, op)(*arguments, **keywords)
+    return form, values, options, None if stream is None else stream_handle(stream)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +10,7 @@ from cubinery.errors import ArgumentError, ArtifactError
 from cubinery.plan_ops import FLOAT_BITS, HELPERS, OPS, function
 from cubinery.plan_records import (
     ATTRIBUTE_BYTES,
+    CLUSTER_ATTRIBUTE,
     GUARDS,
     INPUTS,
     Field,
@@ -22,18 +22,17 @@ from cubinery.plan_records import (
     field_bytes,
 )
 from cubinery.plan_source import compile_plan
+from cubinery.records import Record
 
 __all__ = ["Launch", "LaunchShape", "Plan", "Prepared"]
 
-_CLUSTER_ATTRIBUTE = 4
 #: The driver's limit on a kernel's parameters.
 _MAX_PARAMS_BYTES = 32764
 
 Prepare = Callable[[Mapping[str, Any]], Prepared]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Record):
     """A plan is checked when it is made, so nothing that evaluates one needs to distrust it."""
 
     nodes: tuple[Node, ...]
@@ -168,7 +167,7 @@ class Plan:
             nodes = [self.nodes[index] for index in indices]
             return tuple(node[2] for node in nodes) if all(node[0] == "const" for node in nodes) else None
 
-        fields = dict(step.attributes).get(_CLUSTER_ATTRIBUTE)
+        fields = dict(step.attributes).get(CLUSTER_ATTRIBUTE)
         cluster = (1, 1, 1) if fields is None else constants([index for _, index in fields])
         shared = constants([step.shared_bytes])
         return LaunchShape(step.kernel, cluster, constants(step.block), shared[0] if shared else None)
@@ -227,7 +226,7 @@ def _check_step(step: Step, widths: Sequence[int]) -> None:
         _check_fields(fields, [(0, ATTRIBUTE_BYTES)], widths)
         layout = [(offset, widths[index]) for offset, index in fields]
         is_cluster = layout == [(0, 32), (4, 32), (8, 32)]
-        _require(key != _CLUSTER_ATTRIBUTE or is_cluster, "a cluster lacks three extents", fields)
+        _require(key != CLUSTER_ATTRIBUTE or is_cluster, "a cluster lacks three extents", fields)
     spans: list[tuple[int, int]] = []
     for offset, size in zip(step.param_offsets, step.param_sizes, strict=True):
         placed = _within(offset, spans[-1][1] if spans else 0, _MAX_PARAMS_BYTES)

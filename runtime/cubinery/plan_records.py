@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 #: `("const", bits, value)`, `("input", bits, name)`, `("float_input", bits, name)`, or `(op, bits, *operands)`, where
@@ -14,6 +14,8 @@ Field = tuple[int, int]
 
 #: The size of `CUlaunchAttributeValue`.
 ATTRIBUTE_BYTES = 64
+#: The driver's number for the attribute that holds a cluster's three extents.
+CLUSTER_ATTRIBUTE = 4
 
 #: What the caller is told for each kind of guard.
 GUARDS = {
@@ -83,6 +85,6 @@ class Prepared(NamedTuple):
     """Launches whose parameters lack only the bytes that depend on the varying inputs."""
 
     launches: list[Launch]
-    #: `patch(buffers, *varying_values)` writes those bytes into a copy of each launch's `params`, which is a view of
+    #: `patch(buffers, varying_values)` writes those bytes into a copy of each launch's `params`, which is a view of
     #: 64-bit words, padded to a whole one.
-    patch: Callable[..., None]
+    patch: Callable[[Sequence[memoryview], Sequence[Any]], None]

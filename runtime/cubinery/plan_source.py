@@ -58,8 +58,9 @@ def compile_plan(
         writer.launch(number, step, always=all(writer.read(s.condition, "u").low for s in steps[: number + 1]))
     lines = [
         *writer.prepare,
-        f"def patch({', '.join(['buffers', *(f'x{i}' for i in range(len(varying)))])}):",
-        *(f"    {line}" for line in writer.patch or ["pass"]),
+        "def patch(buffers, varying):",
+        f"    [{', '.join(f'x{i}' for i in range(len(varying)))}] = varying",
+        *(f"    {line}" for line in writer.patch),
         "return new(Prepared, (launches, patch))",
     ]
     exec(compile("\n    ".join(["def prepare(inputs):", *lines]), "<launch plan>", "exec"), writer.names)
@@ -139,13 +140,14 @@ class _Writer:
                     runs.append([])
                 runs[-1].append((offset, index))
                 end = offset + field_bytes(self.nodes[index])
+        self.patch += [f"{only_if}words = buffers[{place}]"] * bool(runs)
         for run in runs:
             codes, values = zip(*(self._stored(index) for _, index in run), strict=True)
             if codes == ("Q",) and run[0][0] % 8 == 0:
-                self.patch.append(f"{only_if}buffers[{place}][{run[0][0] // 8}] = {values[0]}")
+                self.patch.append(f"{only_if}words[{run[0][0] // 8}] = {values[0]}")
                 continue
             pack_into = self.share(struct.Struct("<" + "".join(codes)).pack_into)
-            self.patch.append(f"{only_if}{pack_into}(buffers[{place}], {run[0][0]}, {', '.join(values)})")
+            self.patch.append(f"{only_if}{pack_into}(words, {run[0][0]}, {', '.join(values)})")
 
     def _pack(self, fields: Sequence[Field], total: int) -> str:
         """An expression for a block of bytes. Constant fields are packed here, once, into the gaps between the rest."""

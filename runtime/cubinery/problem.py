@@ -11,7 +11,7 @@ from cubinery import rules, views
 from cubinery.arrays import Array, common_device, dtype_name, item_bytes, row_major
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
-from cubinery.variant import CHOICES, VECTORS, WIDE, Variant
+from cubinery.variant import CHOICES, VECTORS, WIDE, Variant, default_out_dtype
 from cubinery.views import View, expect_dtype, expect_shape
 
 SCALARS = ("alpha", "beta", "sr_seed")
@@ -171,7 +171,7 @@ class Problem:
         given = "out" in self.arrays and self._operand("out").dtype
         if given and asked and given != asked:
             raise ArgumentError(f"out is {given}, but out_dtype is {asked}; leave out_dtype out")
-        default = rules.default_out_dtype(self.op, self._keys["dtype"])
+        default = default_out_dtype(self.op, self._keys["dtype"])
         dtype = self._choose("out_dtype", given or asked or default, "the output's dtype")
         if dtype == "e2m1" and self.n % 2:
             raise ArgumentError(f"b has {self.n} rows, but an e2m1 output holds columns in pairs")

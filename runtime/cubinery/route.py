@@ -52,7 +52,10 @@ class Route:
         # Unlike torch.cuda.current_stream, this makes no Stream object, which would cost as much as the launch.
         self.torch_stream: Any = sys.modules["torch"]._C._cuda_getCurrentRawStream if arrays.is_torch(owner) else None
         self.launch = driver.api().cuLaunchKernelEx
-        self.frames = Frames({}, tries_first=False)
+        #: The driver reads frames with the interpreter's lock released. So a call takes a set out, and puts it back.
+        self.idle: list[Frames] = []
+        #: See `Frames`.
+        self.tries_first = False
 
     def connect(self, kernel: Kernel, binding: Binding, found: Mapping[str, Array], varying: Collection[str]) -> None:
         """`found` describes the arrays, and `varying` names the numbers that are patched in."""
@@ -75,9 +78,12 @@ class Route:
         self.zeroed = [(inputs.index(name), size) for name, size in binding.zeroed]
         self.functions = kernel.functions
         # A memset in the wrong context might not be refused.
-        self.frames = Frames(kernel.functions, tries_first=self.device.is_current() and not self.zeroed)
+        self.tries_first = self.device.is_current() and not self.zeroed
         self.fixed = {**binding.fixed, **dict.fromkeys(binding.cluster_counts, kernel.resident_clusters)}
         self.prepare = kernel.artifact.plan.specialise(inputs, binding.addresses)
+
+    def new_frames(self) -> Frames:
+        return Frames(self.functions, self.tries_first)
 
     def _find_workspace(self, given: Array | None, size: int) -> None:
         if given is None:

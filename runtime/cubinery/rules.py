@@ -16,10 +16,6 @@ _OPERATION_TERMS = {
 }
 
 
-def default_out_dtype(op: str, dtype: str) -> str:
-    return "fp32" if op == "gemm_amax" else dtype if dtype in HALF else "bf16"
-
-
 def violation(variant: Variant) -> str | None:
     """The first rule that the variant breaks, or `None`. Tiling is for the provider to judge."""
     operands = _block_scaled if variant.op == "gemm_amax" else _operands

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import NamedTuple
 
 from cubinery import architectures, cost, limits, tuning
@@ -11,6 +11,7 @@ from cubinery.artifact import Index, IndexEntry
 from cubinery.driver import Device
 from cubinery.errors import NoKernelError
 from cubinery.problem import Problem
+from cubinery.records import Record
 from cubinery.tuning import Shape, Times
 from cubinery.variant import CHOICES, NULLABLE_TERMS, TILING, Variant, spell
 
@@ -23,8 +24,7 @@ class Candidate(NamedTuple):
     variant: Variant
 
 
-@dataclass(frozen=True)
-class Explanation:
+class Explanation(Record):
     """What `explain` returns. Print it."""
 
     #: The artifact's name, or `None` if none serves the call.
@@ -116,7 +116,8 @@ def explain(candidates: Sequence[Candidate], problem: Problem, device: Device, t
         found = misfits(it.variant, problem, device.capability) or list(filter(None, [refusal(it.variant, problem)]))
         reasons[it.entry.name] = it.variant.op != problem.op, len(found), "; ".join(found)
     rejected.update({name: why for name, (*_, why) in sorted(reasons.items(), key=lambda it: it[1][:2]) if why})
-    return Explanation(chosen.entry.name if chosen else None, rejected, {it[0].entry.name: it[2] for it in ranking})
+    microseconds = {it.entry.name: time for it, _, time in ranking}
+    return Explanation(chosen=chosen.entry.name if chosen else None, rejected=rejected, microseconds=microseconds)
 
 
 def miss(candidates: Sequence[Candidate], problem: Problem, device: Device) -> NoKernelError:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal
+
+from cubinery.records import Record
 
 Kind = Literal["tensor", "pointer", "scalar", "scratch", "stream", "resident_clusters", "constant"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Argument:
+class Argument(Record):
     """One argument of a kernel's host function.
 
     A tensor gives the plan the inputs `NAME.ptr`, `NAME.shape.I` and `NAME.stride.I` (in elements), the last two only
@@ -38,8 +38,7 @@ class Argument:
     divisibility: int = 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class Symbol:
+class Symbol(Record):
     """A run-time extent or stride: a signed integer of `bits` bits that is a multiple of `divisibility`."""
 
     name: str
@@ -47,7 +46,6 @@ class Symbol:
     divisibility: int = 1
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(Record):
     arguments: tuple[Argument, ...]
     symbols: tuple[Symbol, ...]

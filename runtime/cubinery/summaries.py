@@ -15,18 +15,22 @@ from cubinery.errors import ArgumentError
 #: addresses and numbers.
 Summariser = Callable[[tuple, Any, "int | None"], tuple[tuple, list[Any]]]
 
-#: For each kind of value, what is read first, what the key holds and what is passed on. The key has an address's low
-#: bits, so that a call which finds its key is aligned as the checked one was.
+#: The key has these bits of an address, so that a call which finds its key is aligned as the checked one was.
+ADDRESS_BITS = 127
+#: It has all of a lower address, which may be null or only a view's offset into storage that was freed.
+LOWEST_ADDRESS = 2**32
+_ADDRESS = f"p{{0}} & {ADDRESS_BITS} if p{{0}} >= {LOWEST_ADDRESS} else ~p{{0}}"
+#: For each kind of value, what is read first, what the key holds and what is passed on.
 _KINDS = {
     "torch": (
         "p{0} = v{0}.data_ptr()",
-        "v{0}.shape, v{0}.stride(), v{0}.dtype, v{0}.get_device(), v{0}.requires_grad, p{0} & 127 if p{0} else None",
+        "v{0}.shape, v{0}.stride(), v{0}.dtype, v{0}.get_device(), v{0}.requires_grad, v{0}.is_neg(), " + _ADDRESS,
         "p{0}",
     ),
     "array": (
-        "d{0} = describe(names[{0}], v{0}, owner_stream(values) if stream is None else stream)",
-        "d{0}[:-1], d{0}.address & 127 if d{0}.address else None",
-        "d{0}.address",
+        "d{0} = describe(names[{0}], v{0}, default_stream(values) if stream is None else stream); p{0} = d{0}.address",
+        "d{0}[:-1], " + _ADDRESS,
+        "p{0}",
     ),
     "number": ("", "v{0} == 0", "v{0}"),
     "other number": ("", "number(v{0}) == 0", "number(v{0})"),
@@ -61,7 +65,7 @@ def is_array(value: Any) -> bool:
     return value is not None and not isinstance(value, numbers.Real)
 
 
-def owner_stream(values: tuple) -> int:
+def default_stream(values: tuple) -> int:
     """The current stream of the library that made the first array."""
     return arrays.owner_stream(next(filter(is_array, values), None))
 
@@ -85,7 +89,7 @@ class Summaries:
         names = {f"t{i}": kind for i, kind in enumerate(types)}
         scope: dict[str, Any] = {**names, "names": self._names, "switch": self._switch}
         scope["pattern"] = _Pattern(self._names, kinds)
-        scope.update(describe=arrays.describe, number=number, owner_stream=owner_stream)
+        scope.update(describe=arrays.describe, number=number, default_stream=default_stream)
         scope.update(forward_ad=sys.modules.get("torch.autograd.forward_ad"), expect_no_tangent=_expect_no_tangent)
         exec(_code(kinds), scope)
         return scope["summarise"]

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from cubinery.arrays import is_torch
 from cubinery.config import Config
 from cubinery.problem import Problem
+from cubinery.records import Record
 from cubinery.variant import Variant
 
 
-@dataclass(frozen=True, kw_only=True)
-class RecordedCall:
+class RecordedCall(Record):
     """One call under `compile_only`. With a ragged call, `l` counts the groups and `m` or `k` is their total."""
 
     op: str

@@ -92,7 +92,7 @@ class Passed:
     def __init__(self, names: Sequence[str], values: tuple, stream: int | None) -> None:
         self.values = dict(zip(names, values, strict=True))
         self.given = [name for name, value in self.values.items() if value is not None]
-        handle = summaries.owner_stream(values) if stream is None else stream
+        handle = summaries.default_stream(values) if stream is None else stream
         found = ((name, value) for name, value in self.values.items() if summaries.is_array(value))
         self.arrays = {name: arrays.describe(name, value, handle) for name, value in found}
         self.numbers = {name: summaries.number(self.values[name]) for name in self.given if name not in self.arrays}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from cubinery.records import Record
 from cubinery.variant import Variant
 
 #: `module:function`, in ASCII.
@@ -15,8 +15,7 @@ FUNCTION = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0
 _LONGEST_NAME = 120
 
 
-@dataclass(frozen=True, kw_only=True)
-class UserVariant:
+class UserVariant(Record):
     function: str
     arch: str
     #: As text, in which 1, 1.0 and true differ.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
+
+from cubinery.records import Record
 
 BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "e4m3": 8, "e5m2": 8, "e2m1": 4}
 HALF = ("bf16", "fp16")
@@ -43,8 +45,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 TILING = ("tile", "cluster", "pingpong", "swap_ab", "split_k", "stages", "scheduler")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Variant:
+class Variant(Record):
     """One combination of manifest keys.
 
     Make one with `create`, which fills in the defaults and sets keys that do not apply to `None`, so that equal
@@ -91,7 +92,7 @@ class Variant:
         scaled = op == "gemm_amax"
         always = {
             "b_dtype": dtype,
-            "out_dtype": "fp32" if scaled else half,
+            "out_dtype": default_out_dtype(op, dtype),
             "provider": "native" if given.get("arch", "sm_90a") == "sm_90a" else "cudnn" if scaled else "quack",
         }
         out_major = given.get("layout", "kkn")[2]
@@ -170,6 +171,10 @@ class Variant:
             self.provider != "native" and self.provider,
         ]
         return "-".join(str(part) for part in parts if part)
+
+
+def default_out_dtype(op: str, dtype: str) -> str:
+    return "fp32" if op == "gemm_amax" else dtype if dtype in HALF else "bf16"
 
 
 def spell(key: str, value: Any) -> str:

@@ -37,6 +37,20 @@ def python(*arguments, **options):
     return done.stdout
 
 
+def test_a_repeated_call_takes_its_shortcut_with_this_torch(lib, monkeypatch):
+    for _ in range(2):
+        lib.gemm(ints(72, 64), ints(40, 64))
+    monkeypatch.delattr(type(lib), "_run")
+    a, b = ints(72, 64), ints(40, 64)
+    assert_exact(lib.gemm(a, b), product(a, b))
+
+
+def test_the_legacy_stream_and_torchs_generic_one_are_taken(lib):
+    a, b = ints(72, 64), ints(40, 64)
+    for stream in (1, torch.accelerator.current_stream()):
+        assert_exact(lib.gemm(a, b, stream=stream), product(a, b))
+
+
 def test_import_then_fork_then_launch_in_the_child():
     script = """
 lib = cubinery.load()

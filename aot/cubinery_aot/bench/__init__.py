@@ -1,1 +1,1 @@
-"""Races the library against its peers. Only `command`, `report` and `suites` work without torch."""
+"""Races the library against its peers. Only `chart`, `command`, `report` and `suites` work without torch."""

@@ -213,7 +213,7 @@ class Contests:
             getattr(variant, key)
             for index in self.library.indexes
             for variant in (kernel.variant for kernel in index.kernels)
-            if all(getattr(variant, name) == value for name, value in keys.items())
+            if all(getattr(variant, name, None) == value for name, value in keys.items())
             and not {"add_to_output", "stochastic"} & set(variant.epilogue)
         }
         return next((value for value in values if value in built), values[0])

@@ -91,7 +91,7 @@ def _bound(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
     library, out = contests.library, x.new_empty(len(x), len(w))
     alone = library.only(library.explain("gemm", x, w, out=out).chosen)
     alone.gemm(x, w, out=out)
-    ((frame,),) = (launcher._frames.live for launcher in alone._launchers.values())
+    ((frame,),) = (launcher._route.idle[0].live for launcher in alone._launchers.values())
     launch, config, function, pointers = driver.api().cuLaunchKernelEx, frame.config, frame.function, frame.pointers
 
     def bare(_kept: Any = (frame, out)) -> None:

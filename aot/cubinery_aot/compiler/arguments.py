@@ -73,7 +73,7 @@ def describe(metadata: Any, source: KernelSource) -> tuple[Signature, tuple[Inpu
     for argument in arguments:
         if missing := [symbol for symbol, _ in argument.factors if symbol not in symbols.by_name]:
             raise BuildError(f"the size of {argument.name} uses {missing}, but no tensor has such a symbol")
-    return Signature(tuple(arguments), tuple(symbols.by_name.values())), tuple(inputs)
+    return Signature(arguments=tuple(arguments), symbols=tuple(symbols.by_name.values())), tuple(inputs)
 
 
 class _Symbols:

@@ -10,7 +10,7 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from cubinery import user_variant
+from cubinery import user_arguments, user_variant
 from cubinery.user_arguments import members
 from cubinery.user_variant import UserVariant
 from cubinery_aot.errors import BuildError, did_you_mean
@@ -26,7 +26,7 @@ def resolve(variant: UserVariant) -> list[UserVariant | str]:
 
 def files() -> list[Path]:
     """The user's own are known only once they have been imported: see `building.imports`."""
-    return [Path(user_variant.__file__)]
+    return [Path(user_variant.__file__), Path(user_arguments.__file__)]
 
 
 def source(variant: UserVariant) -> KernelSource:

@@ -44,7 +44,7 @@ class Session:
 
         sets = race.input_sets(make)
         heats = tilings.heats(self.library, shape.request.op, lambda *inputs: (inputs[:-1], inputs[-1]), sets)
-        arguments, options = operands.make(shape, self.device)
+        *arguments, options = sets[0]
         chosen = self.library.explain(shape.request.op, *arguments, **options).chosen
         holder = next((it for it in heats if it.artifact == chosen), heats[0])
         # At the power limit, a short race favours the tiling that draws more. So the present choice is always heard.

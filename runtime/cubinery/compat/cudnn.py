@@ -7,19 +7,18 @@ It is batch-last: A is `(m, k, l)`, B `(n, k, l)`, C `(m, n, l)`, the scales `(3
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cubinery import arrays, operations, tracing, views
+from cubinery import arrays, tracing, views
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
-from cubinery.operations import Tensor
+from cubinery.operations import AMAX, Form, Tensor
 
 __all__ = ["GemmAmaxSm100", "gemm_amax_wrapper_sm100"]
 
-_RUNNING_AMAX = replace(operations.AMAX, options=(*operations.AMAX.options, "keeps_amax"))
+_RUNNING_AMAX = Form(AMAX.op, AMAX.values, (*AMAX.options, "keeps_amax"), AMAX.results)
 
 
 def _batch_first(name: str, tensor: Tensor) -> Tensor:

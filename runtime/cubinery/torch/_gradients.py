@@ -13,7 +13,7 @@ from cubinery import library
 from cubinery.errors import ArgumentError
 from cubinery.operations import Form, Operations
 from cubinery.torch import _operators
-from cubinery.torch._alignment import new_aligned, realigning
+from cubinery.torch._alignment import new_aligned
 
 _aten = torch.ops.aten
 
@@ -26,17 +26,22 @@ GATES = {
 }
 
 
-class Realigning(Operations):
-    """A library's operations, by its name. They copy an operand that is misaligned."""
-
+class _AsOperators(Operations):
     def __init__(self, name: str) -> None:
         self._name = name
 
     def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or type(values[0]) is not Tensor:
-            return _operators.call(self._name, form, values, options, stream, realign=True)
-        dispatch = (library.named(self._name) if self._name else library.DEFAULT)._dispatch
-        return realigning(dispatch, form, values, options, stream)
+        return _operators.call(self._name, form, values, options, stream, realign=True)
+
+
+def multiply(name: str, op: str, a: Tensor, b: Any, **options: Any) -> Any:
+    """An operation of the library with this name. An operand that is misaligned is copied."""
+    if not torch.compiler.is_dynamo_compiling() and type(a) is Tensor:
+        try:
+            return getattr(library.named(name) if name else library.DEFAULT, op)(a, b, **options)
+        except ArgumentError:
+            pass  # The operator makes the copies, or else raises this again.
+    return getattr(_AsOperators(name), op)(a, b, **options)
 
 
 def rows(x: Tensor) -> Tensor:
@@ -61,12 +66,12 @@ class LinearFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
         ctx.name = name
         ctx.save_for_backward(x, weight)
-        return Realigning(name).gemm(x, weight, rowvec_bias=bias)
+        return multiply(name, "gemm", x, weight, rowvec_bias=bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _expect_first_derivative()
-        (x, weight), gemm, grad = ctx.saved_tensors, Realigning(ctx.name).gemm, rows(grad)
+        (x, weight), gemm, grad = ctx.saved_tensors, partial(multiply, ctx.name, "gemm"), rows(grad)
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         return (
             gemm(grad, weight.mT).reshape(x.shape) if wants_x else None,
@@ -84,7 +89,7 @@ class GateFunction(torch.autograd.Function):
         ctx: Any, x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str
     ) -> Tensor:
         preact = new_aligned(x, (*x.shape[:-1], 2 * gate.shape[0]), x.dtype)
-        out = Realigning(name).gemm_gated(x, (gate, up), activation=activation, rowvec_bias=bias, preact_out=preact)
+        out = multiply(name, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias, preact_out=preact)
         ctx.activation, ctx.name = activation, name
         ctx.save_for_backward(x, gate, up, preact)
         return out
@@ -92,7 +97,7 @@ class GateFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _expect_first_derivative()
-        (x, gate, up, preact), gemm, grad = ctx.saved_tensors, Realigning(ctx.name).gemm, rows(grad)
+        (x, gate, up, preact), gemm, grad = ctx.saved_tensors, partial(multiply, ctx.name, "gemm"), rows(grad)
         wants_x, wants_gate, wants_up, wants_bias, _, _ = ctx.needs_input_grad
         function, backward = GATES[ctx.activation]
         g, u = rows(preact).chunk(2, -1)

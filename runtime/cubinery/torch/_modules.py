@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library
-from cubinery.torch._gradients import GATES, GateFunction, LinearFunction, Realigning, dense
+from cubinery.torch._gradients import GATES, GateFunction, LinearFunction, dense, multiply
 
 #: The gate for each class of activation, torch's and Hugging Face's, by name.
 _GATE_OF = {
@@ -46,7 +46,7 @@ class Linear(nn.Linear):
 
     def __init__(self, *arguments: Any, library: Library | None = None, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._operations = Realigning((library or DEFAULT)._name)
+        self._library_name = (library or DEFAULT)._name
 
     @classmethod
     def from_module(cls, linear: nn.Linear, *, library: Library | None = None) -> Linear:
@@ -59,8 +59,8 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         differentiates, (x, weight, bias) = _prepared(input, self.weight, self.bias)
         if differentiates:
-            return LinearFunction.apply(x, weight, bias, self._operations._name)
-        return self._operations.gemm(x, weight, rowvec_bias=bias)
+            return LinearFunction.apply(x, weight, bias, self._library_name)
+        return multiply(self._library_name, "gemm", x, weight, rowvec_bias=bias)
 
 
 class GatedMLP(nn.Module):
@@ -101,13 +101,13 @@ class GatedMLP(nn.Module):
         return made.train(mlp.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate_proj, up_proj = self.gate_proj, self.up_proj
+        gate_proj, up_proj, name = self.gate_proj, self.up_proj, self.gate_proj._library_name
         bias = None if gate_proj.bias is None else torch.cat((gate_proj.bias, up_proj.bias))
         differentiates, (x, gate, up, bias) = _prepared(x, gate_proj.weight, up_proj.weight, bias)
         if differentiates:
-            hidden = GateFunction.apply(x, gate, up, bias, self.activation, gate_proj._operations._name)
+            hidden = GateFunction.apply(x, gate, up, bias, self.activation, name)
         else:
-            hidden = gate_proj._operations.gemm_gated(x, (gate, up), activation=self.activation, rowvec_bias=bias)
+            hidden = multiply(name, "gemm_gated", x, (gate, up), activation=self.activation, rowvec_bias=bias)
         return self.down_proj(hidden)
 
     def extra_repr(self) -> str:

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from cubinery import arrays, calls, library, operations, rules, tracing, views
+from cubinery import arrays, calls, library, operations, tracing, views
 from cubinery.config import Config
-from cubinery.errors import ArgumentError
-from cubinery.launcher import gradient_refusal
+from cubinery.errors import ArgumentError, gradient_refusal
 from cubinery.operations import Form
 from cubinery.torch._alignment import realigning
+from cubinery.variant import default_out_dtype
 
 _FORMS = (operations.GEMM, operations.ACT, operations.GATED, operations.SQ_REDUCE, operations.AMAX)
 #: Each is passed as a tensor and as a number, of which the tensor wins.
@@ -83,7 +83,7 @@ def _results(form: Form, given: dict[str, Any], chosen: dict[str, Any]) -> list[
     else:
         lead = (b.shape[0], a.shape[0]) if a.dim() == 2 and b.dim() == 3 else tuple(a.shape[:-1])
     name = arrays.TORCH_DTYPES.get(chosen["out_dtype"], chosen["out_dtype"])
-    default = _DTYPES[rules.default_out_dtype(form.op, _DTYPE_NAMES.get(a.dtype, ""))]
+    default = _DTYPES[default_out_dtype(form.op, _DTYPE_NAMES.get(a.dtype, ""))]
     dtype = _DTYPES.get("e2m1" if name == "uint8" else name, default)
     halved = (form.op == "gemm_gated" and given["b_up"] is None) or name in ("e2m1", "uint8")
     shapes = {"out": (*lead, b.shape[-2] // 2 if halved else b.shape[-2]), "sum_sq_out": lead, "amax_out": (1,)}
