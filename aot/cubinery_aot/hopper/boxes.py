@@ -15,7 +15,7 @@ from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, clamp, divide, least, most, repeat, select, when
 from cubinery_aot.hopper.geometry import EDGE_LINES, TOLERATED_LINES, Operand
 from cubinery_aot.hopper.matrix import in_units, unit_bytes
-from cubinery_aot.hopper.scheduler import Work
+from cubinery_aot.hopper.scheduler import Work, row_count
 
 
 class Box(NamedTuple):
@@ -36,7 +36,7 @@ class Boxes:
         share = share if operand.sharers > 1 else 0
         self._own = share * operand.box_lines
         self._panels = panels.count // panels.inner_parts
-        total = ctx.p.cols if not is_rows else work.end - work.start if ctx.g.variant.ragged_axis == "m" else ctx.p.rows
+        total = row_count(ctx, work) if is_rows else ctx.p.cols
         inside = clamp(total - self._first, 0, operand.extent // parts)
         #: What reaches a stage from all the blocks that share it.
         self.bytes: Any = panels.bytes

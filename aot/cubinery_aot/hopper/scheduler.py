@@ -34,6 +34,11 @@ class Work(NamedTuple):
     first_k: Any
 
 
+def row_count(ctx: Context, work: Work) -> Int32:
+    """Of the tile's batch or group."""
+    return work.end - work.start if ctx.g.variant.ragged_axis == "m" else ctx.p.rows
+
+
 def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
     return ceil_div(rows, g.rows * g.cluster_rows), ceil_div(cols, g.part_cols * g.cluster_cols)
 

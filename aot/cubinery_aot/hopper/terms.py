@@ -12,7 +12,7 @@ from cubinery_aot.hopper import formats, fragments, ptx, wgmma
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import Var, ceil_div, divide, least, select, when
-from cubinery_aot.hopper.scheduler import Work
+from cubinery_aot.hopper.scheduler import Work, row_count
 
 
 @dataclass
@@ -63,11 +63,6 @@ def rows_end(ctx: Context, work: Work, rows: Int32) -> Int32:
     return least(rows, work.row + ctx.g.rows) if ctx.g.rows < 64 else rows
 
 
-def _row_range(ctx: Context, work: Work) -> tuple[Any, Int32]:
-    """Where the batch's or group's rows start in a column vector, and how many there are."""
-    return (work.start, work.end - work.start) if ctx.g.variant.ragged_axis == "m" else (0, ctx.p.rows)
-
-
 class Alpha(Term):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
@@ -97,8 +92,8 @@ class VectorTerm(Term):
                 part = select(at >= g.part_cols, 1, 0) if g.parts > 1 else 0
                 index, start, count = work.col + at - part * g.part_cols, part * ctx.p.cols, ctx.p.cols
             else:
-                index, (start, count) = work.row + ctx.first_row + at, _row_range(ctx, work)
-                batch = 0 if g.variant.ragged_axis == "m" else batch
+                index, count = work.row + ctx.first_row + at, row_count(ctx, work)
+                batch, start = (0, work.start) if g.variant.ragged_axis == "m" else (batch, 0)
             address = vector.address + Int64(batch) * vector.batch_stride + Int64(start + index) * vector.stride
             exists = (vector.address != 0) & (at < self.length) & (index < count)
             neutral = formats.ONE[self.dtype] if self.scales else 0
@@ -200,7 +195,7 @@ class _RowReduction(Term):
         if step.col + g.step_cols == g.cols:
             for down, total in zip((0, 8), self.totals, strict=True):
                 row = first_row(ctx, step) + fragments.own_row(ctx) + down
-                self.row_done(step.work, row, row < rows_end(ctx, step.work, _row_range(ctx, step.work)[1]), total)
+                self.row_done(step.work, row, row < rows_end(ctx, step.work, row_count(ctx, step.work)), total)
 
 
 class SquareSum(_RowReduction):
