@@ -27,7 +27,12 @@ kernels:
   moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
   moe_weight_grad: {op: gemm, layout: mnn, ragged: [k, k+gather]}
 
-  fp8: {op: gemm, dtype: e4m3, accumulate: [exact, fast], epilogue: rowvec_scale+colvec_scale}
+  fp8:
+    op: gemm
+    dtype: e4m3
+    configs:
+      - {accumulate: [exact, fast], epilogue: rowvec_scale+colvec_scale}
+      - {tile: [128x256, 128x128]}  # Unused scales cost time only in large products.
   block_scaled:
     op: gemm_amax
     out_dtype: [fp32, bf16]

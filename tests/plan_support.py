@@ -9,9 +9,9 @@ from cubinery.plan_records import Step, field_bytes
 WIDTHS = (1, 8, 16, 32, 64)
 
 
-def patched(plan, inputs, varying, nonnull=()):
+def patched(plan, inputs, varying, nonnull=(), aligned=()):
     fixed = {name: value for name, value in inputs.items() if name not in varying}
-    prepared = plan.specialise(varying, nonnull)(fixed)
+    prepared = plan.specialise(varying, nonnull, aligned)(fixed)
     buffers = [memoryview(bytearray(it.params + bytes(-len(it.params) % 8))).cast("Q") for it in prepared.launches]
     prepared.patch(buffers, [inputs[name] for name in varying])
     return [

@@ -42,11 +42,11 @@ def launches(monkeypatch):
             with torch.autocast("cpu", enabled=False):
                 return getattr(Twin(), form.op)(**named, **dict(zip(form.options, options, strict=True)))
 
-        return SimpleNamespace(run=run, repeats=0)
+        return SimpleNamespace(run=run)
 
     monkeypatch.setattr(Library, "_first_call", first_call)
-    for cache in ("_launchers", "_shortcuts"):
-        monkeypatch.setattr(cubinery.library.DEFAULT, cache, {})
+    monkeypatch.setattr(Library, "_add_shortcut", lambda *arguments: None)
+    monkeypatch.setattr(cubinery.library.DEFAULT, "_launchers", {})
     torch._dynamo.reset()
     torch.manual_seed(0)
     return problems

@@ -36,11 +36,14 @@ class Launcher:
 
     def run(self, values: tuple, given: list[Any], stream: int | None) -> Any:
         """`given` has the address or the number for each of `values` that is not `None`."""
+        return self._route.results(values + self.launch(values, given, stream))
+
+    def launch(self, values: tuple, given: list[Any], stream: int | None) -> tuple:
+        """Gives what it allocated. `values` only tell the current stream of a library other than torch."""
         route = self._route
         if self._differentiable:
             self._expect_no_gradient()
-        if self._completes:
-            values += self._complete(given, stream)
+        made = self._complete(given, stream) if self._completes else ()
         if stream is None:
             stream = route.torch_stream(route.ordinal) if route.torch_stream else default_stream(values)
         try:
@@ -58,7 +61,11 @@ class Launcher:
                 frames.lone, frames.tries_first = None, False
             self._launch_in_context(frames.live, given, stream)
         route.idle.append(frames)
-        return route.results(values)
+        return made
+
+    @property
+    def result_places(self) -> tuple[int, ...]:
+        return self._route.result_places
 
     def _expect_no_gradient(self) -> None:
         if sys.modules["torch"].is_grad_enabled():

@@ -143,13 +143,16 @@ class Plan(Record):
             if values[step.condition]
         ]
 
-    def specialise(self, varying: Sequence[str], nonnull: Collection[str] = ()) -> Prepare:
+    def specialise(
+        self, varying: Sequence[str], nonnull: Collection[str] = (), aligned: Collection[str] = ()
+    ) -> Prepare:
         """A fast function from the inputs that are not `varying` to launches that can be patched with the rest.
 
-        `nonnull` names the varying inputs that are addresses and never null. Raises `ValueError` if a guard, or
-        anything of a launch but its parameters, depends on a varying input other than through such a null test.
+        `nonnull` names the varying inputs that are addresses and never null, and `aligned` those that are also
+        multiples of 16. Raises `ValueError` if a guard, or anything of a launch but its parameters, depends on a
+        varying input other than through such a null test.
         """
-        key = (tuple(varying), frozenset(nonnull).intersection(varying))
+        key = (tuple(varying), frozenset(nonnull).intersection(varying), frozenset(aligned))
         if key not in self._specialised:
             self._specialised[key] = compile_plan(self.nodes, self.guards, self.steps, self.stream, *key)
         return self._specialised[key]

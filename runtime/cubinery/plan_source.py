@@ -24,6 +24,8 @@ _CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _HUGE = 1 << 200
 #: Python's fastest integers lie below this.
 _ONE_DIGIT = 1 << 30
+#: The bits that a GPU's address can have set, if it is a multiple of 16.
+_ALIGNED_ADDRESS = (1 << 57) - 16
 
 
 class _Unlaunchable(ArtifactError, ValueError):
@@ -43,8 +45,9 @@ def compile_plan(
     stream: str,
     varying: Sequence[str],
     nonnull: Collection[str],
+    aligned: Collection[str],
 ) -> Callable[[Mapping[str, Any]], Prepared]:
-    writer = _Writer(nodes, varying, nonnull)
+    writer = _Writer(nodes, varying, nonnull, aligned)
     for index in itertools.chain((index for _, index in guards), *(step.configuration for step in steps)):
         if (name := writer.cause[index]) is not None:
             raise _Unlaunchable(
@@ -70,14 +73,16 @@ def compile_plan(
 class _Writer:
     """Collects the statements of `prepare`, and of the function `patch` inside it."""
 
-    def __init__(self, nodes: Sequence[Node], varying: Sequence[str], nonnull: Collection[str]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], varying: Sequence[str], nonnull: Collection[str], aligned: Collection[str]
+    ) -> None:
         self.nodes = nodes
         self.prepare: list[str] = []
         self.patch: list[str] = []
         self.names: dict[str, Any] = {**HELPERS, "ArgumentError": ArgumentError, "new": tuple.__new__}
         self.names.update(Launch=Launch, Prepared=Prepared)
         self.arguments = {name: f"x{i}" for i, name in enumerate(varying)}
-        self.nonnull = nonnull
+        self.nonnull, self.aligned = nonnull, aligned
         #: For each node, a varying input on which it depends.
         self.cause: list[str | None] = []
         #: For each node, the variables that hold it: as computed, then as wrapped.
@@ -202,6 +207,9 @@ class _Writer:
         elif op in INPUTS:
             self.cause.append(None)
             value = self._assign(index, f"v{index}", f"inputs[{self.share(operands[0])}]", -_HUGE, _HUGE)
+        elif op == "and" and self._keeps_address(*operands):
+            self.cause.append(self.cause[operands[0]])
+            value = self.read(operands[0], "w")
         elif op == "select" and (test := self.read(operands[0], "u")).low == test.high:
             side = operands[1 if test.low else 2]
             self.cause.append(self.cause[side])
@@ -214,6 +222,12 @@ class _Writer:
             renames = text == values[0].text
             value = values[0] if renames else self._assign(index, f"v{index}", text, *_bounds(op, bits, values))
         self.forms.append([value])
+
+    def _keeps_address(self, left: int, right: int) -> bool:
+        """Every TMA descriptor masks its address."""
+        address, mask = self.nodes[left], self.nodes[right]
+        is_aligned = address[:2] == ("input", 64) and address[2] in self.aligned
+        return is_aligned and mask[0] == "const" and mask[2] & _ALIGNED_ADDRESS == _ALIGNED_ADDRESS
 
     def _is_null_test(self, left: int, right: int) -> bool:
         zero, address = sorted((self.nodes[left], self.nodes[right]), key=lambda node: node[0] != "const")

@@ -43,7 +43,8 @@ class Route:
         self.prepare: Callable[[Mapping[str, Any]], Prepared] = lambda fixed: Prepared([], _nothing)
 
         places = {name: place for place, name in enumerate((*values, *allocations))}
-        self.results = operator.itemgetter(*(places[name] for name in results)) if results else _nothing
+        self.result_places = tuple(places[name] for name in results)
+        self.results = operator.itemgetter(*self.result_places) if results else _nothing
         wanting = (name for name, value in values.items() if arrays.is_torch(value) and value.requires_grad)
         self.differentiable = next(wanting, None)
         owner = next(filter(is_array, values.values()), None)
@@ -80,7 +81,8 @@ class Route:
         # A memset in the wrong context might not be refused.
         self.tries_first = self.device.is_current() and not self.zeroed
         self.fixed = {**binding.fixed, **dict.fromkeys(binding.cluster_counts, kernel.resident_clusters)}
-        self.prepare = kernel.artifact.plan.specialise(inputs, binding.addresses)
+        aligned = [name for name, (_, _, alignment) in binding.addresses.items() if alignment % 16 == 0]
+        self.prepare = kernel.artifact.plan.specialise(inputs, binding.addresses, aligned)
 
     def new_frames(self) -> Frames:
         return Frames(self.functions, self.tries_first)

@@ -31,6 +31,8 @@ class _Spelling(NamedTuple):
     roles: tuple[str, ...]
     #: For each of the operation's values: the number of its `x`, or else "default" or "absent".
     sources: tuple[int | str, ...]
+    #: Places among those values and then the allocations.
+    results: tuple[int, ...]
 
 
 def make(
@@ -44,8 +46,8 @@ def make(
     sources = tuple(_source(name, value, given) for name, value in zip(names, values, strict=True))
     if None in sources or not (check := _checker(tensors)):
         return None
-    spelling = _Spelling(tuple(map(len, pairs)), tuple(keywords), roles, sources)  # type: ignore[arg-type]
-    scope: dict[str, Any] = {"check": check, "run": launcher.run, "stream_handle": stream_handle}
+    spelling = _Spelling(tuple(map(len, pairs)), tuple(keywords), roles, sources, launcher.result_places)  # type: ignore[arg-type]
+    scope: dict[str, Any] = {"check": check, "launch": launcher.launch, "stream_handle": stream_handle}
     scope["forward_ad"] = sys.modules["torch.autograd.forward_ad"]
     scope.update({f"default{at}": values[at] for at, source in enumerate(sources) if source == "default"})
     for i, (role, (_, item)) in enumerate(zip(roles, given, strict=True)):
@@ -87,17 +89,17 @@ def _code(spelling: _Spelling) -> Any:
 
 
 def _lines(spelling: _Spelling) -> Iterator[str]:
-    positional, keywords, roles, sources = spelling
+    positional, keywords, roles, sources, results = spelling
     x = (f"x{i}" for i in range(len(roles)))
     yield "def shortcut(arguments, keywords):"
-    yield f"if len(arguments) != {len(positional)} or len(keywords) != {len(keywords)}: return None"
-    for at, count in enumerate(positional):
-        if count > 1:
-            yield f"if type(arguments[{at}]) is not tuple or len(arguments[{at}]) != {count}: return None"
-        yield f"{', '.join(next(x) for _ in range(count))} = arguments[{at}]"
-    for keyword in keywords:
-        yield f"if {keyword!r} not in keywords: return None"
-        yield f"{next(x)} = keywords[{keyword!r}]"
+    yield f"if len(keywords) != {len(keywords)}: return None"
+    yield from (
+        f"if type(arguments[{at}]) is not tuple: return None" for at, count in enumerate(positional) if count > 1
+    )
+    yield "try:"
+    yield f"    {', '.join(next(x) if count == 1 else f'({next(x)}, {next(x)})' for count in positional)} = arguments"
+    yield from (f"    {next(x)} = keywords[{keyword!r}]" for keyword in keywords)
+    yield "except (KeyError, ValueError): return None"
     for i, role in enumerate(roles):
         if role == "number":
             yield f"if type(x{i}) is not kind{i} or (x{i} == 0) is not was{i}: return None"
@@ -110,14 +112,14 @@ def _lines(spelling: _Spelling) -> Iterator[str]:
         yield f"p{i} = x{i}.data_ptr()"
         yield f"if p{i} < {LOWEST_ADDRESS} or p{i} & {ADDRESS_BITS}: return None"
 
-    def spell(at: int, source: int | str, prefix: str) -> str:
-        if isinstance(source, int):
-            return f"{prefix if source in tensors else 'x'}{source}"
-        return f"default{at}" if source == "default" else "None"
-
-    values = ", ".join(spell(at, source, "x") for at, source in enumerate(sources))
-    given = ", ".join(spell(at, source, "p") for at, source in enumerate(sources) if source != "absent")
+    given = ", ".join(
+        f"default{at}" if source == "default" else f"{'p' if source in tensors else 'x'}{source}"
+        for at, source in enumerate(sources)
+        if source != "absent"
+    )
     handle = "None"
     if "stream" in roles:
         handle = "None if x{0} is None else stream_handle(x{0})".format(roles.index("stream"))
-    yield f"return run(({values}), [{given}], {handle})"
+    yield f"made = launch((), [{given}], {handle})"
+    picked = (f"x{sources[at]}" if at < len(sources) else f"made[{at - len(sources)}]" for at in results)
+    yield f"return {', '.join(picked)}"
