@@ -121,7 +121,7 @@ def test_patch_follows_the_launches_that_happen(plan, p, varying):
 @pytest.mark.parametrize("mask", [2**57 - 16, 2**64 - 1, 2**57 - 32, 2**48 - 16])
 @pytest.mark.parametrize(("address", "aligned"), [(2**57 - 16, ["p"]), (2**57 - 8, [])])
 def test_an_address_loses_its_mask_only_where_that_changes_nothing(mask, address, aligned):
-    plan, inputs = storing([("input", 64, "p"), ("const", 64, mask), ("and", 64, 0, 1)]), {"p": address}
+    plan, inputs = storing([("input", 64, "p"), ("const", 64, mask), ("and", 64, 0, 1)], [2]), {"p": address}
     assert patched(plan, inputs, ["p"], ["p"], aligned) == plan.evaluate(inputs)
 
 

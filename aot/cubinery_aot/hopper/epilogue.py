@@ -8,7 +8,7 @@ from cutlass import Float32
 
 from cubinery_aot.hopper import loads, terms
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import when
+from cubinery_aot.hopper.control import repeat, when
 from cubinery_aot.hopper.ring import Ring
 from cubinery_aot.hopper.scheduler import Work
 from cubinery_aot.hopper.transfers import AddSources, Staging, Write, sync_warpgroup
@@ -65,10 +65,10 @@ class Epilogue:
                 term.after_step(step)
 
     def leave_out(self) -> None:
-        """In place of `run`, for rows that another block finishes or that lie past the matrix."""
+        """In place of `run`, for rows that another block finishes."""
         if self.ctx.g.sources:
             with when(loads.takes_sources(self.ctx)):
-                self.ring.discard(self.ctx.g.source_slots)
+                repeat(0, self.ctx.g.source_slots, lambda _: self.ring.release(self.ring.wait()))
 
     def finish(self) -> None:
         for term in self.terms:

@@ -26,7 +26,7 @@ from cubinery_aot.hopper.geometry import Geometry
 from cubinery_aot.hopper.mainloop import MainLoop
 from cubinery_aot.hopper.parameters import Parameters
 from cubinery_aot.hopper.ring import Ring
-from cubinery_aot.hopper.scheduler import Queue, row_count, schedule
+from cubinery_aot.hopper.scheduler import Queue, schedule
 from cubinery_aot.hopper.split import Exchange
 
 _TURN_BARRIER = 4
@@ -102,25 +102,13 @@ def _consume(ctx: Context) -> None:
 
             either(exchange.owns, lambda: epilogue.run(work, exchange.add_up(acc)), hand_over)
 
-        def stand_by() -> None:
-            # Rows past the matrix would take power, and the tensor cores from the warpgroups that have real ones.
-            take_turn()
-            ring.discard(work.k_tiles)
-            pass_turn()
-            epilogue.leave_out()
-
-        def take_part() -> None:
-            if g.team_size == g.cluster_rows == 1:
-                return compute()
-            either(work.row + ctx.first_row < row_count(ctx, work), compute, stand_by)
-
         def skip() -> None:
             ring.skip(work.k_tiles + (select(loads.takes_sources(ctx), g.source_slots, 0) if g.sources else 0))
 
         if pingpong:
-            either(turn.get() == ctx.team, take_part, skip)
+            either(turn.get() == ctx.team, compute, skip)
         else:
-            take_part()
+            compute()
     with when(queue.turn.get() == ctx.team):
         # The last tile's owner has passed the turn; no barrier is left half full.
         take_turn()

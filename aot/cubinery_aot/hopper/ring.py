@@ -76,9 +76,5 @@ class Ring:
         size = self.ctx.g.sharing
         ptx.mbarrier_arrive(self._released + 8 * slot, self.ctx.lane < size, "cluster" if size > 1 else "cta")
 
-    def discard(self, slots: Any) -> None:
-        """For a consumer that has no use for them."""
-        repeat(0, slots, lambda _: self.release(self.wait()))
-
     def skip(self, slots: Int32) -> None:
         self._index.set(divide(self._index.get() + slots, self.ctx.g.stages)[1])
