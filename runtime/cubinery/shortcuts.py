@@ -30,7 +30,7 @@ class _Spelling(NamedTuple):
     #: For each `x`: "tensor", "number", "stream", or "fixed" if it must stay as it is.
     roles: tuple[str, ...]
     #: For each of the operation's values: the number of its `x`, or else "default" or "absent".
-    sources: tuple[int | str, ...]
+    sources: tuple[Any, ...]
     #: Places among those values and then the allocations.
     results: tuple[int, ...]
 
@@ -44,9 +44,9 @@ def make(
     tensors = [item for _, item in given if is_torch(item)]
     roles = tuple(_role(keyword, item, names) for keyword, item in given)
     sources = tuple(_source(name, value, given) for name, value in zip(names, values, strict=True))
-    if None in sources or not (check := _checker(tensors)):
+    if None in sources or any(it.data_ptr() & ADDRESS_BITS for it in tensors) or not (check := _checker(tensors)):
         return None
-    spelling = _Spelling(tuple(map(len, pairs)), tuple(keywords), roles, sources, launcher.result_places)  # type: ignore[arg-type]
+    spelling = _Spelling(tuple(map(len, pairs)), tuple(keywords), roles, sources, launcher.result_places)
     scope: dict[str, Any] = {"check": check, "launch": launcher.launch, "stream_handle": stream_handle}
     scope["forward_ad"] = sys.modules["torch.autograd.forward_ad"]
     scope.update({f"default{at}": values[at] for at, source in enumerate(sources) if source == "default"})

@@ -71,6 +71,7 @@ def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
         *sorted(path for path in compiler.rglob("*.py") if path.stem != "oracle"),
         *sorted(runtime.glob("plan*.py")),
         runtime / "signature.py",
+        runtime / "records.py",
         *sorted(runtime.glob("artifact*.py")),
     ]
     switches = {
