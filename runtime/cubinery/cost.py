@@ -11,20 +11,21 @@ from cubinery.driver import Device
 from cubinery.variant import BITS, FP8, Variant
 
 #: For each microsecond, in one block.
-_PRODUCTS = 3.4e6
-_SHARED_BYTES = 3.3e5
+_PRODUCTS = 3e6
+_SHARED_BYTES = 3.5e5
 _WIDENED_VALUES = 2.6e4
 _GATHERED_BYTES = 3e4
-_EXCHANGED_VALUES = 1.5e4
-_STORED_VALUES = 8e4
+_EXCHANGED_VALUES = 1e4
+_STORED_VALUES = 3.3e4
+_ACTIVATED_VALUES = 2e4
 #: For each microsecond, in the whole GPU.
-_L2_BYTES = 1.3e7
+_L2_BYTES = 9.8e6
 _MEMORY_EFFICIENCY = 0.87
 #: At the power limit, the GPU affords this many products on real data, or on a tile's padding, or bytes from L2.
 _POWER_PRODUCTS, _POWER_PADDED_PRODUCTS, _POWER_L2_BYTES = 1.4e9, 6.9e8, 5e7
 #: Bounds that are close slow each other. They add up as a norm of this order.
-_NORM = 5
-_LAUNCH, _CLUSTER_LAUNCH = 2.4, 0.2
+_NORM = 6
+_LAUNCH, _CLUSTER_LAUNCH = 2.3, 0.3
 
 
 def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -> float:
@@ -71,6 +72,8 @@ def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -
         return (own + shared * count**_NORM) ** (1 / _NORM) + tile_m * tile_n * (splits - 1) / _EXCHANGED_VALUES
 
     # With pingpong, an epilogue hides behind the next tile.
-    between = 0 if variant.pingpong else tile_m * tile_n / _STORED_VALUES
-    waves = full_waves * (wave(resident) + between) + wave(clusters - full_waves * resident)
-    return _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + before + (waves**_NORM + energy**_NORM) ** (1 / _NORM)
+    exposed = 0 if variant.pingpong else full_waves * tile_m * tile_n
+    waves = full_waves * wave(resident) + wave(clusters - full_waves * resident) + exposed / _STORED_VALUES
+    activating = exposed / _ACTIVATED_VALUES if variant.activation not in (None, "none") else 0
+    fixed = _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + before
+    return fixed + activating + (waves**_NORM + energy**_NORM) ** (1 / _NORM)
