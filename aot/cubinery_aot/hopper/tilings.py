@@ -19,12 +19,12 @@ _FINER = [
     Tiling((192, 96)),
     Tiling((160, 192), swap_ab=True),
     Tiling((128, 192), _PAIR),
-    Tiling((128, 128)),
     Tiling((128, 112)),
     Tiling((128, 64), _PAIR),
     Tiling((128, 96), split_k=2),
     Tiling((64, 64, 128)),
     Tiling((64, 48, 128)),
+    Tiling((16, 64, 128), swap_ab=True),
 ]
 
 
