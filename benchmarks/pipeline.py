@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import operator
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,7 +32,7 @@ from cubinery_aot.cli import main as cli
 from cubinery_aot.printing import echo_table
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
-REPEATS = 5
+REPEATS, ROUNDS = 5, 15
 
 BUILT = """\
 kernels:
@@ -150,8 +151,9 @@ def fresh(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def scaling(action: Callable[[Path], int], make: Callable[[int], Path], count: int) -> list[Figure]:
     cases = [(action, make(size), size) for size in (count, count // 10)]
-    rounds = [[fresh(seconds, *case) for case in cases] for _ in range(REPEATS)]
-    slow, fast = map(min, zip(*rounds, strict=True))
+    rounds = [[fresh(seconds, *case) for case in cases] for _ in range(ROUNDS)]
+    # On a shared machine, a short run fits into a quiet moment and a long one does not, so the best times are unlike.
+    slow, fast = map(statistics.median, zip(*rounds, strict=True))
     large, small = (fresh(peak_bytes, *case) for case in cases)
     name = f"{action.__name__}, {count:,} / {count // 10:,} variants"
     return [
@@ -186,7 +188,7 @@ def report(figures: list[Figure]) -> int:
 
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}. This takes about two minutes.")
+    print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}. This takes about three minutes.")
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         figures = builds(root)
