@@ -188,7 +188,7 @@ def report(figures: list[Figure]) -> int:
 
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}. This takes about three minutes.")
+    print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}. Allow three minutes.")
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         figures = builds(root)
