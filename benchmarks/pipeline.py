@@ -26,7 +26,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cubinery
-from cubinery.artifact import INDEX, Index, sha256
+from cubinery._store.artifact import INDEX, Index, sha256
 from cubinery_aot import manifest
 from cubinery_aot.cli import main as cli
 from cubinery_aot.printing import echo_table

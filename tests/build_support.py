@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from cubinery.artifact import Artifact, Resources, sha256
-from cubinery.plan import Plan
-from cubinery.signature import Argument, Signature
+from cubinery._plan.plan import Plan
+from cubinery._spec.signature import Argument, Signature
+from cubinery._store.artifact import Artifact, Resources, sha256
 from cubinery_aot import building
 from cubinery_aot.cli import main
 

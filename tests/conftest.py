@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import cubinery
-from cubinery import driver, kernel
+from cubinery._device import driver
+from cubinery._launch import kernel
 from stand_in import Driver
 
 MANIFEST = """

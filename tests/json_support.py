@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from cubinery.artifact import INDEX, sha256
+from cubinery._store.artifact import INDEX, sha256
 
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
 #: As a value, removes the key or the item.

@@ -2,9 +2,9 @@
 
 import math
 
-from cubinery.plan import Plan
-from cubinery.plan_ops import OPS
-from cubinery.plan_records import Step, field_bytes
+from cubinery._plan.ops import OPS
+from cubinery._plan.plan import Plan
+from cubinery._plan.records import Step, field_bytes
 
 WIDTHS = (1, 8, 16, 32, 64)
 

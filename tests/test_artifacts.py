@@ -8,9 +8,10 @@ import time
 import pytest
 
 import cubinery
-from cubinery import ArtifactError, artifact
-from cubinery.artifact import INDEX, Index, sha256
-from cubinery.variant import Variant
+from cubinery import ArtifactError
+from cubinery._spec.variant import Variant
+from cubinery._store import artifact
+from cubinery._store.artifact import INDEX, Index, sha256
 from cubinery_aot.verify import record
 from json_support import ABSENT, Package, paths
 from stand_in import Array
@@ -216,7 +217,7 @@ def test_any_edit_of_an_artifact_is_refused_or_launches(package, gpu, monkeypatc
         path = rng.choice(rng.choice(groups))
         value = rng.choice([*JUNK, *rng.sample(range(200), 6), "scratch", "pointer", "scalar", "fp64", "alpha"])
         package.edit_artifact(number, path, value)
-        cubinery.kernel._kernels.clear()
+        cubinery._launch.kernel._kernels.clear()
         try:
             call(package.folder, number)
             outcomes.add(None)

@@ -13,7 +13,7 @@ pytest.importorskip("torch")
 
 import torch
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 from cubinery_aot.bench import contests, host, peers, race, report
 from cubinery_aot.bench.session import Session
 from cubinery_aot.bench.suites import SUITES, Problem

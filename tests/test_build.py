@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from build_support import contents, project_fixture, substitute  # noqa: F401
-from cubinery.artifact import Index
+from cubinery._store.artifact import Index
 from cubinery_aot import building
 from cubinery_aot.building.progress import progress
 from cubinery_aot.providers import native

@@ -12,7 +12,7 @@ import pytest
 import build_process
 from build_process import PATH, environment, has_ended, running, until
 from build_support import ROOT, contents, project_fixture, run_without  # noqa: F401
-from cubinery.artifact import Index
+from cubinery._store.artifact import Index
 from cubinery_aot import building, toolchain
 from cubinery_aot.building import cluster as cluster_module
 from cubinery_aot.printing import as_entry

@@ -18,7 +18,7 @@ import pytest
 import build_process
 from build_process import environment, has_ended, running, until
 from build_support import contents, project_fixture  # noqa: F401
-from cubinery.artifact import INDEX, Index
+from cubinery._store.artifact import INDEX, Index
 from cubinery_aot.building import output
 
 FORKS = multiprocessing.get_context("fork")

@@ -10,7 +10,7 @@ import yaml
 
 import build_process
 from build_support import ROOT, contents, project_fixture, substitute  # noqa: F401
-from cubinery.artifact import Index
+from cubinery._store.artifact import Index
 from cubinery_aot.providers import native
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from build_support import contents, project_fixture, run_without  # noqa: F401
-from cubinery import discovery
-from cubinery.artifact import Index
+from cubinery._store import discovery
+from cubinery._store.artifact import Index
 from cubinery_aot.verify import record
 
 COMPILER = ["cutlass", "elftools"]

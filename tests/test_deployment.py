@@ -12,7 +12,10 @@ import pytest
 from click.testing import CliRunner
 
 import cubinery
-from cubinery import DriverError, caches, calls, driver
+from cubinery import DriverError
+from cubinery._device import driver
+from cubinery._gemm import calls
+from cubinery._launch import caches
 from cubinery_aot.cli import main
 from stand_in import Array, disguise_torch
 

@@ -12,9 +12,9 @@ import jinja2
 import pytest
 from click.testing import CliRunner
 
-from cubinery.artifact import Index
-from cubinery.plan_ops import OPS
-from cubinery.plan_records import INPUTS
+from cubinery._plan.ops import OPS
+from cubinery._plan.records import INPUTS
+from cubinery._store.artifact import Index
 from cubinery_aot.cli import main
 from cubinery_aot.export_c import names, plan
 from plan_support import random_inputs, random_nodes, storing

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import cubinery
-from cubinery.artifact import INDEX, Index, sha256
+from cubinery._store.artifact import INDEX, Index, sha256
 from cubinery_aot import manifest
 from cubinery_aot.verify import record
 from json_support import FIXTURE

@@ -5,7 +5,7 @@ import time
 import pytest
 import yaml
 
-from cubinery.variant import CHOICES
+from cubinery._spec.variant import CHOICES
 from cubinery_aot import manifest
 from cubinery_aot.errors import ManifestError
 from cubinery_aot.manifest import document

@@ -8,8 +8,8 @@ from fractions import Fraction
 
 import pytest
 
+from cubinery._plan.plan import LaunchShape, Plan
 from cubinery.errors import ArgumentError
-from cubinery.plan import LaunchShape, Plan
 from json_support import paths, replaced
 from plan_support import awkward, patched, random_inputs, random_nodes, storing
 

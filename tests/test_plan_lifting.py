@@ -15,9 +15,9 @@ from cutlass import BFloat16, Boolean, Float16, Float32, Float64, Int32, Int64, 
 from cutlass.cute.nvgpu import cpasync
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor, nullptr
 
+from cubinery._plan.ops import OPS
+from cubinery._spec.signature import Argument, Symbol
 from cubinery.errors import ArgumentError
-from cubinery.plan_ops import OPS
-from cubinery.signature import Argument, Symbol
 from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.lowering import compile_source
 from cubinery_aot.compiler.oracle import comparisons, draw_inputs

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from cubinery.artifact import Artifact, sha256
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
+from cubinery._store.artifact import Artifact, sha256
 from cubinery_aot.compiler import compile_kernel
 from cubinery_aot.compiler.lowering import compile_source
 from cubinery_aot.compiler.oracle import comparisons, draw_inputs

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from build_support import project_fixture, run_without  # noqa: F401
-from cubinery.artifact import Index
+from cubinery._store.artifact import Index
 from cubinery.errors import ArtifactError
 from cubinery_aot.bench import report as bench
 from cubinery_aot.bench.suites import SUITES

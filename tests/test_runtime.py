@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 import cubinery
-from cubinery import ArgumentError, Config, NoKernelError, caches
+from cubinery import ArgumentError, Config, NoKernelError
+from cubinery._launch import caches
 from cubinery_aot import manifest
 from stand_in import MULTIPROCESSORS, Array, bindings
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from cubinery.artifact import Index
-from cubinery.variant import CHOICES, TERMS, Variant
+from cubinery._spec.variant import CHOICES, TERMS, Variant
+from cubinery._store.artifact import Index
 from cubinery_aot import manifest
 from cubinery_aot.hopper.geometry import SHARED_BYTES, Geometry
 from cubinery_aot.hopper.panels import Panels

@@ -13,7 +13,8 @@ from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import cubinery  # noqa: E402
-from cubinery import ArgumentError, Config, Library, calls  # noqa: E402
+from cubinery import ArgumentError, Config, Library  # noqa: E402
+from cubinery._gemm import calls  # noqa: E402
 from cubinery.compat import cudnn  # noqa: E402
 from cubinery.errors import gradient_refusal  # noqa: E402
 from cubinery.torch import GatedMLP, Linear, _operators, convert  # noqa: E402

@@ -10,9 +10,9 @@ import pytest
 
 import cubinery
 from build_support import contents, project_fixture  # noqa: F401
-from cubinery import tuning
-from cubinery.artifact import Index, sha256
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
+from cubinery._store import tuning
+from cubinery._store.artifact import Index, sha256
 from cubinery_aot import manifest
 from cubinery_aot.verify import pool
 from stand_in import Array
@@ -113,4 +113,4 @@ def test_tune_can_make_a_call_of_every_kind():
         arguments, options = operands.make(shape, torch.device("meta"))
         with cubinery.compile_only() as recorded:
             getattr(cubinery, request.op)(*arguments, **options)
-        assert cubinery.selection.shape_of(recorded[0]._problem) == shape
+        assert cubinery._gemm.selection.shape_of(recorded[0]._problem) == shape

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import cubinery
-from cubinery import NoKernelError, architectures
-from cubinery.variant import CHOICES, Variant
+from cubinery import NoKernelError
+from cubinery._spec import architectures
+from cubinery._spec.variant import CHOICES, Variant
 from cubinery_aot import manifest
 from cubinery_aot.providers.registry import resolve
 from stand_in import Array

@@ -6,8 +6,8 @@ pytest.importorskip("torch")
 
 import torch
 
-from cubinery import rules
-from cubinery.variant import ACTIVATIONS, CHOICES, GATES, VECTORS, Variant
+from cubinery._spec import rules
+from cubinery._spec.variant import ACTIVATIONS, CHOICES, GATES, VECTORS, Variant
 from cubinery_aot.verify import formats, reference
 from cubinery_aot.verify.call import Call
 from cubinery_aot.verify.cases import Case, cases

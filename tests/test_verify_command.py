@@ -11,9 +11,9 @@ import pytest
 pytest.importorskip("torch")
 
 import torch_twin
-from cubinery.artifact import Index, IndexEntry, Resources
+from cubinery._spec.variant import Variant
+from cubinery._store.artifact import Index, IndexEntry, Resources
 from cubinery.errors import ArtifactError, Error
-from cubinery.variant import Variant
 from cubinery_aot.verify import record, report
 
 

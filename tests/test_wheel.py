@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from build_support import ROOT, contents, project_fixture  # noqa: F401
-from cubinery import discovery
-from cubinery.artifact import Index
+from cubinery._store import discovery
+from cubinery._store.artifact import Index
 from cubinery_aot import building, manifest
 from cubinery_aot.verify import record
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from cubinery import load
-from cubinery.artifact import INDEX, Index, IndexEntry
+from cubinery._store.artifact import INDEX, Index, IndexEntry
 from cubinery.errors import ArtifactError
 from cubinery_aot.errors import did_you_mean
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from cubinery.user_variant import AnyVariant
+from cubinery._spec.user_variant import AnyVariant
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import jinja2
 
-from cubinery.artifact import ENTRY_POINT_GROUP, INDEX, Index
+from cubinery._store.artifact import ENTRY_POINT_GROUP, INDEX, Index
 from cubinery.errors import ArtifactError
 from cubinery_aot import package
 from cubinery_aot.building import output, shards

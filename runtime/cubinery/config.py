@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from cubinery._spec.variant import CHOICES, TILING
 from cubinery.errors import ArgumentError
-from cubinery.variant import CHOICES, TILING
 
 
 def _is_count(value: Any) -> bool:

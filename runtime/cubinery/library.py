@@ -12,30 +12,23 @@ from functools import cached_property, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from cubinery import (
-    architectures,
-    calls,
-    discovery,
-    driver,
-    families,
-    kernel,
-    selection,
-    shortcuts,
-    summaries,
-    tracing,
-    tuning,
-)
-from cubinery.arrays import stream_handle
-from cubinery.artifact import Index
-from cubinery.caches import remember
+from cubinery import tracing
+from cubinery._device import driver
+from cubinery._device.arrays import stream_handle
+from cubinery._gemm import calls, families, selection
+from cubinery._gemm.api import UNPACKED, Form, Operations, unpack
+from cubinery._gemm.problem import Problem
+from cubinery._gemm.selection import Candidate, Explanation
+from cubinery._launch import kernel, shortcuts, summaries
+from cubinery._launch.caches import remember
+from cubinery._launch.launcher import Launcher
+from cubinery._spec import architectures
+from cubinery._store import discovery, tuning
+from cubinery._store.artifact import Index
 from cubinery.errors import ArgumentError, NoKernelError
-from cubinery.launcher import Launcher
-from cubinery.operations import UNPACKED, Form, Operations, unpack
-from cubinery.problem import Problem
-from cubinery.selection import Candidate, Explanation
 
 if TYPE_CHECKING:
-    from cubinery.user_kernels import UserKernel
+    from cubinery._user.kernels import UserKernel
 
 _modules = sys.modules
 #: A torch operator's arguments are plain values, so it is given its library by name.
@@ -102,7 +95,7 @@ class Library(Operations):
     def __getitem__(self, name: str) -> UserKernel:
         """A user's kernel, by its entry's name, or by `package:name` where packages share that."""
         if name not in self._user_kernels:
-            from cubinery import user_kernels
+            from cubinery._user import kernels as user_kernels
 
             self._user_kernels[name] = user_kernels.find(self.indexes, name)
         return self._user_kernels[name]

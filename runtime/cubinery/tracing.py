@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import field
 from typing import Any
 
-from cubinery.arrays import is_torch
+from cubinery._device.arrays import is_torch
+from cubinery._gemm.problem import Problem
+from cubinery._spec.variant import Variant
 from cubinery.config import Config
-from cubinery.problem import Problem
 from cubinery.records import Record
-from cubinery.variant import Variant
 
 
 class RecordedCall(Record):

@@ -5,8 +5,8 @@ import math
 
 import torch
 
+from cubinery._spec.variant import Variant
 from cubinery.torch import pack_scales
-from cubinery.variant import Variant
 from cubinery_aot.verify.cases import Case
 from cubinery_aot.verify.check import check
 

@@ -14,7 +14,7 @@ pytest.importorskip("torch")
 
 import torch
 
-from cubinery import driver
+from cubinery._device import driver
 
 from .conftest import PACKAGE
 from .support import assert_exact, ints, nans, product

@@ -2,8 +2,8 @@
 
 import pytest
 
-from cubinery import driver
-from cubinery.kernel import Kernel
+from cubinery._device import driver
+from cubinery._launch.kernel import Kernel
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ pytest.importorskip("torch")
 import torch
 
 import cubinery
-from cubinery.variant import VECTORS
+from cubinery._spec.variant import VECTORS
 
 from .support import DEVICE, TILE, assert_exact, assert_verifies, full, int32, ints, nans, offsets, product
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from cubinery import driver
+from cubinery._device import driver
 from cubinery.errors import Error
 from cubinery_aot.bench.contests import Contest, Contests, mismatch
 from cubinery_aot.bench.race import HOST_CALLS, HOST_ROUNDS, Timing, race_host

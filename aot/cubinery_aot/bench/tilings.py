@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cubinery import tuning
+from cubinery._store import tuning
 from cubinery.errors import Error
 from cubinery_aot.bench import race
 

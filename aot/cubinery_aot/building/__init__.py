@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from cubinery.artifact import TUNING, Artifact, Index, IndexEntry, sha256
-from cubinery.user_variant import AnyVariant, UserVariant
+from cubinery._spec.user_variant import AnyVariant, UserVariant
+from cubinery._store.artifact import TUNING, Artifact, Index, IndexEntry, sha256
 from cubinery_aot.building import cache, imports, output, shards, tables, workers
 from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.building.progress import progress

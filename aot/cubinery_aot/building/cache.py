@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cubinery import artifact
-from cubinery.artifact import sha256
-from cubinery.user_variant import AnyVariant
+from cubinery._spec.user_variant import AnyVariant
+from cubinery._store import artifact
+from cubinery._store.artifact import sha256
 from cubinery_aot.building.imports import Imports
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import PARTIAL, write_atomically
@@ -61,7 +61,7 @@ def default_folder() -> Path:
 
 def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
     """Everything but the variant that decides what a provider's kernels compile to, as it is on disk now."""
-    runtime = Path(artifact.__file__).parent
+    runtime = Path(artifact.__file__).parents[1]
     compiler = Path(__file__).parents[1] / "compiler"
     sources = [
         *PROVIDERS[provider].files(),
@@ -69,10 +69,9 @@ def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
         Path(base.__file__),
         # The oracle only checks what the rest made.
         *sorted(path for path in compiler.rglob("*.py") if path.stem != "oracle"),
-        *sorted(runtime.glob("plan*.py")),
-        runtime / "signature.py",
-        runtime / "records.py",
-        *sorted(runtime.glob("artifact*.py")),
+        *sorted(runtime.glob("_plan/*.py")),
+        runtime / "_spec/signature.py",
+        *(runtime / f"_store/{name}.py" for name in ("artifact", "contract", "fields")),
     ]
     switches = {
         name: value

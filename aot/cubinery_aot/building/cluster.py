@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 from distributed import Client, Future, KilledWorker
 
-from cubinery.user_variant import AnyVariant
+from cubinery._spec.user_variant import AnyVariant
 from cubinery_aot.building import remote
 from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.building.workers import Compile, Outcomes

@@ -11,8 +11,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cubinery.artifact import sha256
-from cubinery.user_variant import UserVariant
+from cubinery._spec.user_variant import UserVariant
+from cubinery._store.artifact import sha256
 
 if TYPE_CHECKING:
     from cubinery_aot.manifest import Manifest

@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from cubinery.artifact import INDEX, TUNING, Index, sha256
+from cubinery._store.artifact import INDEX, TUNING, Index, sha256
 from cubinery.errors import ArtifactError
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping
 
+from cubinery._spec.user_variant import AnyVariant
 from cubinery.errors import Error
-from cubinery.user_variant import AnyVariant
 from cubinery_aot.building import cache, workers
 from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.errors import BuildError

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from cubinery.artifact import INDEX, Index, IndexEntry
+from cubinery._spec.user_variant import AnyVariant
+from cubinery._store.artifact import INDEX, Index, IndexEntry
 from cubinery.errors import ArtifactError
-from cubinery.user_variant import AnyVariant
 from cubinery_aot.building import imports, output
 from cubinery_aot.building.cache import Fingerprint, digest
 from cubinery_aot.errors import BuildError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cubinery import artifact, tuning
+from cubinery._store import artifact, tuning
 from cubinery.errors import ArtifactError
 
 

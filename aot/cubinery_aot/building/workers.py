@@ -20,9 +20,9 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from cubinery.artifact import Artifact
+from cubinery._spec.user_variant import AnyVariant, UserVariant
+from cubinery._store.artifact import Artifact
 from cubinery.errors import ArtifactError, Error
-from cubinery.user_variant import AnyVariant, UserVariant
 from cubinery_aot.building import imports
 from cubinery_aot.building.cache import Compiled
 from cubinery_aot.errors import BuildError

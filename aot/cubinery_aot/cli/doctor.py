@@ -9,8 +9,10 @@ from typing import Any
 
 import click
 
-from cubinery import architectures, discovery, driver, tuning
-from cubinery.artifact import Index
+from cubinery._device import driver
+from cubinery._spec import architectures
+from cubinery._store import discovery, tuning
+from cubinery._store.artifact import Index
 from cubinery.errors import Error
 from cubinery_aot.cli import listing
 from cubinery_aot.printing import counted, echo_json, echo_table, json_option

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from cubinery.artifact import Artifact, Index, IndexEntry
-from cubinery.signature import Argument
+from cubinery._spec.signature import Argument
+from cubinery._store.artifact import Artifact, Index, IndexEntry
 from cubinery_aot import folders
 from cubinery_aot.printing import as_entry, counted, echo_json, echo_table, json_option
 from cubinery_aot.verify import record

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cubinery.artifact import Index
+from cubinery._store.artifact import Index
 from cubinery_aot.cli import units
 from cubinery_aot.printing import as_entry, counted, echo_json, json_option
 

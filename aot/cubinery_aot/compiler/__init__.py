@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from cutlass.cutlass_dsl import CuTeDSL
 
-from cubinery.artifact import Artifact, sha256
-from cubinery.user_variant import AnyVariant
+from cubinery._spec.user_variant import AnyVariant
+from cubinery._store.artifact import Artifact, sha256
 from cubinery_aot.compiler.lowering import compile_source
 from cubinery_aot.providers.registry import PROVIDERS
 from cubinery_aot.toolchain import toolchain

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cutlass import compiler
 
-from cubinery.signature import Argument, Signature, Symbol
+from cubinery._spec.signature import Argument, Signature, Symbol
 from cubinery_aot.errors import BuildError
 from cubinery_aot.providers.base import KernelSource
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from cubinery.plan_ops import HELPERS
+from cubinery._plan.ops import HELPERS
 from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.mlir import Instruction
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from cubinery.plan_ops import OPS, function
-from cubinery.plan_records import Node
+from cubinery._plan.ops import OPS, function
+from cubinery._plan.records import Node
 
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor", "eq", "umin", "umax", "smin", "smax")
 _CHOICES = ("select", "umin", "umax", "smin", "smax")

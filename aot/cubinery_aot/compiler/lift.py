@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from cubinery.plan import Plan
-from cubinery.plan_records import ATTRIBUTE_BYTES, GUARDS, Field, Step
+from cubinery._plan.plan import Plan
+from cubinery._plan.records import ATTRIBUTE_BYTES, GUARDS, Field, Step
 from cubinery_aot.compiler.arguments import Input
 from cubinery_aot.compiler.arithmetic import ARITHMETIC, DIVISIONS, division_faults
 from cubinery_aot.compiler.elf import Kernel

@@ -9,9 +9,9 @@ from typing import Any
 from cutlass import cute
 from cutlass.compiler import ArtifactType
 
-from cubinery.artifact import Resources
-from cubinery.plan import Plan
-from cubinery.signature import Signature
+from cubinery._plan.plan import Plan
+from cubinery._spec.signature import Signature
+from cubinery._store.artifact import Resources
 from cubinery_aot.compiler.arguments import Input, describe
 from cubinery_aot.compiler.elf import Cubin, read_fatbin
 from cubinery_aot.compiler.lift import lift

@@ -16,11 +16,11 @@ from typing import Any
 
 from cutlass.compiler import Abi, ArtifactType, CompiledMlirArtifact, CuteCompiler
 
+from cubinery._plan.ops import HELPERS
+from cubinery._plan.plan import Launch, Plan
+from cubinery._plan.records import ATTRIBUTE_BYTES, Field, field_bytes
+from cubinery._spec.signature import Signature
 from cubinery.errors import ArgumentError
-from cubinery.plan import Launch, Plan
-from cubinery.plan_ops import HELPERS
-from cubinery.plan_records import ATTRIBUTE_BYTES, Field, field_bytes
-from cubinery.signature import Signature
 from cubinery_aot.compiler.arguments import Input
 from cubinery_aot.compiler.lowering import Compiled
 from cubinery_aot.compiler.mlir import module_text

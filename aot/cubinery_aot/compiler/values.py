@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cubinery.plan_records import field_bytes
+from cubinery._plan.records import field_bytes
 from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.mlir import Type, UnliftableError
 

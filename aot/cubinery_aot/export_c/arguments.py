@@ -1,6 +1,6 @@
 """A signature as a C struct, with the statements that check it and the expression of each plan input.
 
-The rules are those of `cubinery.binding`, so that both give a kernel the same bytes.
+The rules are those of `cubinery._launch.binding`, so that both give a kernel the same bytes.
 """
 
 from __future__ import annotations
@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cubinery import limits, views
-from cubinery.arrays import item_bytes
-from cubinery.binding import SCRATCH_ALIGNMENT
+from cubinery._device import views
+from cubinery._device.arrays import item_bytes
+from cubinery._launch.binding import SCRATCH_ALIGNMENT
+from cubinery._spec import limits
+from cubinery._spec.signature import Argument, Signature
+from cubinery._spec.user_variant import AnyVariant
+from cubinery._spec.variant import Variant
 from cubinery.config import Config
-from cubinery.signature import Argument, Signature
-from cubinery.user_variant import AnyVariant
-from cubinery.variant import Variant
 from cubinery_aot.export_c.names import distinct, literal
 
 _OWN_FIELDS = ("workspace", "workspace_bytes")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from cubinery.plan import Plan
-from cubinery.plan_ops import OPS
+from cubinery._plan.ops import OPS
+from cubinery._plan.plan import Plan
 
 
 def statements(plan: Plan, inputs: Mapping[str, str]) -> Iterator[str]:

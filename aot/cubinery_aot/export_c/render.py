@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2
 
-from cubinery import architectures
-from cubinery.artifact import Index, IndexEntry
-from cubinery.plan_records import GUARDS, field_bytes
+from cubinery._plan.records import GUARDS, field_bytes
+from cubinery._spec import architectures
+from cubinery._store.artifact import Index, IndexEntry
 from cubinery_aot.export_c import names, plan
 from cubinery_aot.export_c.arguments import Arguments
 from cubinery_aot.printing import as_entry

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import gcd
 
-from cubinery.variant import BITS, FP8, VECTORS, Variant
+from cubinery._spec.variant import BITS, FP8, VECTORS, Variant
 from cubinery_aot.hopper.panels import Panels
 
 SHARED_BYTES = 227 * 1024

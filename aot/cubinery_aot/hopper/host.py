@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
-from cubinery.variant import BITS, Variant
+from cubinery._spec.variant import BITS, Variant
 from cubinery_aot.hopper import kernel, partials, ptx, widen
 from cubinery_aot.hopper.control import ceil_div, least, select, when
 from cubinery_aot.hopper.geometry import Geometry, Piece

@@ -7,7 +7,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.control import ceil_div, fold, when
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from cubinery.variant import BITS
+from cubinery._spec.variant import BITS
 from cubinery_aot.hopper import formats, fragments, ptx, wgmma
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.context import Context

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubinery.variant import FP8, Variant, spell
+from cubinery._spec.variant import FP8, Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
 from cubinery_aot.providers.base import Tiling, settle_auto
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from cubinery.variant import BITS, Variant
+from cubinery._spec.variant import BITS, Variant
 from cubinery_aot.hopper import formats, ptx
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, clamp, divide, most, when

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cubinery.user_variant import AnyVariant
+from cubinery._spec.user_variant import AnyVariant
 from cubinery_aot import package
 from cubinery_aot.manifest import document
 from cubinery_aot.manifest.document import Node

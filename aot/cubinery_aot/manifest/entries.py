@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 from cubinery_aot.manifest.exclusions import Exclusions

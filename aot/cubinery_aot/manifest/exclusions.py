@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 from cubinery_aot.manifest.document import Place
 from cubinery_aot.manifest.values import Choice, descriptions
 

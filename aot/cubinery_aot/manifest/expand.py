@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import product
 
-from cubinery import rules
-from cubinery.variant import Variant
+from cubinery._spec import rules
+from cubinery._spec.variant import Variant
 from cubinery_aot.manifest.entries import Entry
 from cubinery_aot.manifest.values import Choice
 from cubinery_aot.providers import registry

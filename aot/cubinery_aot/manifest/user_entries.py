@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from cubinery.user_variant import FUNCTION, UserVariant
+from cubinery._spec.user_variant import FUNCTION, UserVariant
 from cubinery_aot.manifest.document import Node, Place
 from cubinery_aot.manifest.values import KEYS, axis
 

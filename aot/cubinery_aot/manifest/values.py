@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import dataclass, fields
 from typing import Any
 
-from cubinery.variant import CHOICES, TERMS, TILING, Variant, spell
+from cubinery._spec.variant import CHOICES, TERMS, TILING, Variant, spell
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 

@@ -10,8 +10,8 @@ import cutlass
 from cutlass import cute
 from cutlass.cute import runtime
 
-from cubinery import limits
-from cubinery.variant import BITS, VECTORS, Variant
+from cubinery._spec import limits
+from cubinery._spec.variant import BITS, VECTORS, Variant
 from cubinery_aot.providers.base import KernelSource
 
 #: The type of one stored unit: e2m1 comes two to a byte.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class KernelSource:
     function: Callable[..., None]
     #: Fake arguments by parameter name. `None` marks a parameter that this variant does not have.
     arguments: Mapping[str, Any]
-    #: Fields of `cubinery.signature.Argument` that the compiler cannot know, by argument name.
+    #: Fields of `cubinery._spec.signature.Argument` that the compiler cannot know, by argument name.
     notes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The parameters that a caller passes itself. Where one is or holds `None` or a constant, the signature says so.
     passed: Collection[str] = ()
@@ -52,7 +52,7 @@ class Provider(Protocol):
     """Its variants are `Variant`s, or for users' kernels `UserVariant`s."""
 
     def resolve(self, variant: Any) -> list[Any]:
-        """Settle the `auto` keys of a variant that `cubinery.rules` accepts, or say why the hardware cannot run it."""
+        """Settle the `auto` keys of a variant that the rules accept, or say why the hardware cannot run it."""
 
     def source(self, variant: Any) -> KernelSource:
         """The kernel of a resolved variant. Imports the DSL."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cubinery import variant as variant_module
-from cubinery.variant import Variant
+from cubinery._spec import variant as variant_module
+from cubinery._spec.variant import Variant
 from cubinery_aot import hopper
 from cubinery_aot.hopper import tilings
 from cubinery_aot.providers.base import KernelSource

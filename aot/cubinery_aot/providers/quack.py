@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import partial
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 from cubinery_aot.providers.base import KernelSource
 from cubinery_aot.upstream import packages, quack_tilings
 

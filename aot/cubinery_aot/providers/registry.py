@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 from cubinery_aot.providers import cudnn, native, quack, user
 from cubinery_aot.providers.base import Provider
 

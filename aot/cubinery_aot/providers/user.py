@@ -10,9 +10,10 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from cubinery import user_arguments, user_variant
-from cubinery.user_arguments import members
-from cubinery.user_variant import UserVariant
+from cubinery._spec import user_variant
+from cubinery._spec.user_variant import UserVariant
+from cubinery._user import arguments as user_arguments
+from cubinery._user.arguments import members
 from cubinery_aot.errors import BuildError, did_you_mean
 from cubinery_aot.providers.base import KernelSource
 

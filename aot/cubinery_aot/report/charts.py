@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cubinery import artifact
-from cubinery.artifact_fields import OBJECT, TEXT, Rule, check, list_of, whole
+from cubinery._store import artifact
+from cubinery._store.fields import OBJECT, TEXT, Rule, check, list_of, whole
 
 _OURS = "cubinery"
 _REMEDY = "--bench takes the file that `cubinery bench -o` writes."

@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
-from cubinery.artifact import Index
-from cubinery.variant import spell
+from cubinery._spec.variant import spell
+from cubinery._store.artifact import Index
 from cubinery_aot.printing import counted
 from cubinery_aot.report.charts import Results
 from cubinery_aot.verify import record

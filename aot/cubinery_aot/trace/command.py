@@ -11,10 +11,11 @@ from pathlib import Path
 import click
 
 import cubinery
-from cubinery import selection, tuning
-from cubinery.artifact import TUNING, Index
-from cubinery.problem import Problem
-from cubinery.variant import CHOICES
+from cubinery._gemm import selection
+from cubinery._gemm.problem import Problem
+from cubinery._spec.variant import CHOICES
+from cubinery._store import tuning
+from cubinery._store.artifact import TUNING, Index
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
 from cubinery_aot.printing import as_entry, counted, echo_json, json_option

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from cubinery import architectures, selection
-from cubinery.artifact import Index
-from cubinery.problem import Problem
-from cubinery.variant import NULLABLE_TERMS, Variant
+from cubinery._gemm import selection
+from cubinery._gemm.problem import Problem
+from cubinery._spec import architectures
+from cubinery._spec.variant import NULLABLE_TERMS, Variant
+from cubinery._store.artifact import Index
 from cubinery_aot.printing import as_entry
 from cubinery_aot.providers import registry
 

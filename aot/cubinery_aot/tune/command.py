@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from cubinery import artifact, tuning
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
+from cubinery._store import artifact, tuning
 from cubinery_aot import folders
 from cubinery_aot.files import write_atomically
 from cubinery_aot.printing import as_entry, echo_json, json_option

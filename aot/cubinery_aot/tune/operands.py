@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from cubinery.tuning import Shape
-from cubinery.variant import VECTORS
+from cubinery._spec.variant import VECTORS
+from cubinery._store.tuning import Shape
 from cubinery_aot.verify.formats import FORMATS
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import cubinery
-from cubinery import tuning
+from cubinery._store import tuning
 from cubinery_aot.bench import race, tilings
 from cubinery_aot.tune import operands
 from cubinery_aot.verify.pool import describe

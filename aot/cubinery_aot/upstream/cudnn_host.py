@@ -8,7 +8,7 @@ from cudnn.gemm.cutedsl.dense.amax.dense_blockscaled_gemm_persistent_amax import
 )
 from cutlass import cute
 
-from cubinery.variant import Variant
+from cubinery._spec.variant import Variant
 from cubinery_aot.providers.arguments import GemmArguments
 from cubinery_aot.providers.base import KernelSource
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubinery.variant import WIDE, Variant, spell
+from cubinery._spec.variant import WIDE, Variant, spell
 from cubinery_aot.providers.base import Tiling, settle_auto
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import metadata
 from pathlib import Path
 
-from cubinery import limits, variant
+from cubinery._spec import limits, variant
 from cubinery_aot import hopper
 from cubinery_aot.errors import BuildError
 

@@ -9,7 +9,7 @@ from cutlass import AddressSpace, Float32, Int32, Int64, cute
 from quack.tile_scheduler import TileSchedulerOptions
 from quack.varlen_utils import VarlenArguments
 
-from cubinery.variant import VECTORS, Variant
+from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper import partials, ptx
 from cubinery_aot.hopper.control import ceil_div, select
 from cubinery_aot.providers.arguments import GemmArguments

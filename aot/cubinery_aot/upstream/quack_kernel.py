@@ -13,7 +13,7 @@ from quack.gemm_sm90 import GemmSm90
 from quack.gemm_sm100 import GemmSm100
 from quack.rounding import RoundingMode
 
-from cubinery.variant import VECTORS, Variant
+from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.control import select, when

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubinery.variant import FP8, HALF, Variant, spell
+from cubinery._spec.variant import FP8, HALF, Variant, spell
 from cubinery_aot.providers.base import Tiling, settle_auto
 
 #: The widest tile N for each tile M, and what it must be a multiple of.

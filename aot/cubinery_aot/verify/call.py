@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 import cubinery
-from cubinery import limits
+from cubinery._spec import limits
+from cubinery._spec.variant import Variant
 from cubinery.torch import pack_scales
-from cubinery.variant import Variant
 from cubinery_aot.verify import formats
 from cubinery_aot.verify.buffers import GUARD, POISON, Buffer
 from cubinery_aot.verify.cases import Case

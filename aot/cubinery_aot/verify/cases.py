@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cubinery import limits
-from cubinery.variant import BITS, NULLABLE_TERMS, Variant
+from cubinery._spec import limits
+from cubinery._spec.variant import BITS, NULLABLE_TERMS, Variant
 
 
 @dataclass(frozen=True, kw_only=True)

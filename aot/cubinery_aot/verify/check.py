@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from cubinery.variant import BITS, Variant
+from cubinery._spec.variant import BITS, Variant
 from cubinery_aot.verify import formats, reference
 from cubinery_aot.verify.buffers import box
 from cubinery_aot.verify.call import Call

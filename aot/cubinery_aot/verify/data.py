@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cubinery.variant import FP8, VECTORS, Variant
+from cubinery._spec.variant import FP8, VECTORS, Variant
 from cubinery_aot.verify import formats
 from cubinery_aot.verify.cases import Case
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from cubinery import artifact
-from cubinery.artifact_fields import OBJECT, TEXT, check, list_of, whole
+from cubinery._store import artifact
+from cubinery._store.fields import OBJECT, TEXT, check, list_of, whole
 from cubinery_aot.files import write_atomically
 
 FILE = "verified.json"

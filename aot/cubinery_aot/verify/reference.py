@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from cubinery.variant import FP8, Variant
+from cubinery._spec.variant import FP8, Variant
 from cubinery_aot.verify.data import Data
 from cubinery_aot.verify.formats import FORMATS
 

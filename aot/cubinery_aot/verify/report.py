@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from cubinery.artifact import Index
+from cubinery._store.artifact import Index
 from cubinery.errors import Error
 from cubinery_aot.verify import pool, record
 from cubinery_aot.verify.user_checks import UNCHECKED

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 import cubinery
-from cubinery import architectures
+from cubinery._spec import architectures
+from cubinery._spec.user_variant import AnyVariant
+from cubinery._spec.variant import Variant
 from cubinery.errors import DriverError
-from cubinery.user_variant import AnyVariant
-from cubinery.variant import Variant
 from cubinery_aot.verify import user_checks
 from cubinery_aot.verify.cases import cases
 from cubinery_aot.verify.check import check

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from cubinery import arrays, tracing, views
+from cubinery import tracing
+from cubinery._device import arrays, views
+from cubinery._gemm.api import AMAX, Form, Tensor
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
-from cubinery.operations import AMAX, Form, Tensor
 
 __all__ = ["GemmAmaxSm100", "gemm_amax_wrapper_sm100"]
 

@@ -10,12 +10,12 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
-from cubinery import operations
+from cubinery._gemm import api as operations
+from cubinery._gemm.api import Form, Tensor
+from cubinery._spec.variant import GATES
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
-from cubinery.operations import Form, Tensor
-from cubinery.variant import GATES
 
 __all__ = ["RoundingMode", "gemm", "gemm_act", "gemm_gated", "gemm_sq_reduce"]
 

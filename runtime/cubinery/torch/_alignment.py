@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from cubinery._device.views import ALIGNMENT, padded
+from cubinery._gemm.api import Form
 from cubinery.errors import ArgumentError
-from cubinery.operations import Form
-from cubinery.views import ALIGNMENT, padded
 
 _OPERANDS = ("a", "b", "b_up", "c")
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cubinery import library
+from cubinery._gemm.api import Form, Operations
 from cubinery.errors import ArgumentError
-from cubinery.operations import Form, Operations
 from cubinery.torch import _operators
 from cubinery.torch._alignment import new_aligned
 

@@ -13,12 +13,15 @@ from typing import Any
 
 import torch
 
-from cubinery import arrays, calls, library, operations, tracing, views
+from cubinery import library, tracing
+from cubinery._device import arrays, views
+from cubinery._gemm import api as operations
+from cubinery._gemm import calls
+from cubinery._gemm.api import Form
+from cubinery._spec.variant import default_out_dtype
 from cubinery.config import Config
 from cubinery.errors import ArgumentError, gradient_refusal
-from cubinery.operations import Form
 from cubinery.torch._alignment import realigning
-from cubinery.variant import default_out_dtype
 
 _FORMS = (operations.GEMM, operations.ACT, operations.GATED, operations.SQ_REDUCE, operations.AMAX)
 #: Each is passed as a tensor and as a number, of which the tensor wins.

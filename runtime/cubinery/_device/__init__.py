@@ -1,0 +1,1 @@
+"""The CUDA driver, and other libraries' arrays and streams."""

@@ -1,0 +1,141 @@
+"""Choosing an artifact: enumerate, filter, rank. Every one that is passed over has its reason."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import NamedTuple
+
+from cubinery._device.driver import Device
+from cubinery._gemm import cost
+from cubinery._gemm.problem import Problem
+from cubinery._spec import architectures, limits
+from cubinery._spec.variant import CHOICES, NULLABLE_TERMS, TILING, Variant, spell
+from cubinery._store import tuning
+from cubinery._store.artifact import Index, IndexEntry
+from cubinery._store.tuning import Shape, Times
+from cubinery.errors import NoKernelError
+from cubinery.records import Record
+
+_COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILING, "provider", "epilogue", "arch")]
+
+
+class Candidate(NamedTuple):
+    folder: Index
+    entry: IndexEntry
+    variant: Variant
+
+
+class Explanation(Record):
+    """What `explain` returns. Print it."""
+
+    #: The artifact's name, or `None` if none serves the call.
+    chosen: str | None
+    #: Why each other artifact was not chosen, nearest first.
+    rejected: dict[str, str]
+    #: What is expected of each artifact that serves the call, in the order of choice.
+    microseconds: dict[str, float]
+
+    def __str__(self) -> str:
+        lines = [f"  {name}: {reason}" for name, reason in self.rejected.items()]
+        return "\n".join([f"chosen: {self.chosen or 'nothing fits'}", *(["not chosen:"] * bool(lines)), *lines])
+
+
+def candidates_of(indexes: Sequence[Index]) -> list[Candidate]:
+    entries = ((index, entry) for index in indexes for entry in index.kernels)
+    return [Candidate(index, entry, entry.variant) for index, entry in entries if isinstance(entry.variant, Variant)]
+
+
+def shape_of(problem: Problem) -> Shape:
+    return Shape(problem.requests[0], problem.l, problem.m, problem.n, problem.k)
+
+
+def misfits(variant: Variant, problem: Problem, capability: tuple[int, int]) -> list[str]:
+    """Every way in which a variant differs from the nearest of a problem's requests, whatever the sizes."""
+    found = min((differences(variant, request) for request in problem.requests), key=len)
+    if not architectures.runs_on(variant.arch, capability):
+        found.insert(0, f"it is for {variant.arch}, and the GPU is {architectures.name(capability)}")
+    for key, wanted in problem.config.tiling().items():
+        value = getattr(variant, key)
+        if (value[: len(wanted)] if key == "tile" else value) != wanted:
+            found.append(f"{key} is {spell(key, value)}, and the config asks for {spell(key, wanted)}")
+    return found
+
+
+def differences(variant: Variant, request: Variant) -> list[str]:
+    found = [f"it lacks {term}" for term in request.epilogue if term not in variant.epilogue]
+    found += [f"it always has {term}" for term in variant.epilogue if term not in (*request.epilogue, *NULLABLE_TERMS)]
+    for key in _COMPARED:
+        value, wanted = getattr(variant, key), getattr(request, key)
+        if value != wanted and None not in (value, wanted):
+            found.append(f"{key} is {value}, and the call needs {wanted}")
+    return found
+
+
+def refusal(variant: Variant, problem: Problem) -> str | None:
+    """Why an upstream kernel that fits cannot take this very call."""
+    return limits.refusal(variant, problem.m, problem.n, problem.k, "b_up" in problem.arrays)
+
+
+def fitting(candidates: Sequence[Candidate], problem: Problem, capability: tuple[int, int]) -> list[Candidate]:
+    """In the order that breaks ties: fewest unused terms, the static scheduler, our own kernels, the GPU's own
+    architecture, then the folders' order."""
+
+    def precedence(it: Candidate) -> tuple:
+        v = it.variant
+        return len(v.epilogue), CHOICES["scheduler"].index(v.scheduler), v.provider != "native", v.arch[-1]
+
+    alike = (it for it in candidates if (it.variant.op, it.variant.dtype) == (problem.op, problem.requests[0].dtype))
+    return sorted((it for it in alike if not misfits(it.variant, problem, capability)), key=precedence)
+
+
+def ranked(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> list[tuple[Candidate, str, float]]:
+    """The fastest first, each with how its microseconds are known. What was measured comes before the rest."""
+    shape = shape.rounded()
+    measured = table.get(shape, {})
+
+    def rated(candidate: Candidate) -> tuple[Candidate, str, float]:
+        if measured and (time := measured.get(tuning.label(candidate.variant))):
+            return candidate, "measured", time
+        return candidate, "estimated", cost.estimate(candidate.variant, *shape[1:], device)
+
+    return sorted(map(rated, fits), key=lambda it: (it[1] != "measured", it[2]))
+
+
+def explain(candidates: Sequence[Candidate], problem: Problem, device: Device, table: Times) -> Explanation:
+    fits = [it for it in fitting(candidates, problem, device.capability) if not refusal(it.variant, problem)]
+    chosen, rejected, ranking = None, {}, ranked(fits, shape_of(problem), device, table)
+    if ranking:
+        (chosen, known, best), *others = ranking
+        for other, how, time in others:
+            rejected[other.entry.name] = (
+                "it fits as well, but is no simpler and comes later"
+                if (how, time) == (known, best)
+                else f"it fits, but is {how} at {time:.1f} µs against {best:.1f} {known}"
+            )
+    reasons = {}
+    for it in candidates:
+        found = misfits(it.variant, problem, device.capability) or list(filter(None, [refusal(it.variant, problem)]))
+        reasons[it.entry.name] = it.variant.op != problem.op, len(found), "; ".join(found)
+    rejected.update({name: why for name, (*_, why) in sorted(reasons.items(), key=lambda it: it[1][:2]) if why})
+    microseconds = {it.entry.name: time for it, _, time in ranking}
+    return Explanation(chosen=chosen.entry.name if chosen else None, rejected=rejected, microseconds=microseconds)
+
+
+def miss(candidates: Sequence[Candidate], problem: Problem, device: Device) -> NoKernelError:
+    nearest = list(explain(candidates, problem, device, {}).rejected.items())[:3]
+    lines = [f"no kernel serves this call of {problem.op} on {architectures.name(device.capability)}."]
+    if nearest:
+        built = ", ".join(sorted({it.variant.arch for it in candidates}))
+        lines += [f"There are kernels for {built}. The nearest are:", *(f"  {name}: {why}" for name, why in nearest)]
+    else:
+        lines.append("No kernels were found: install a kernel wheel, or set CUBINERY_PATH to an artifact folder.")
+    archs = [arch for arch in CHOICES["arch"] if architectures.runs_on(arch, device.capability)]
+    if not archs:
+        lines.append(f"cubinery has no kernels for this GPU; it builds for {', '.join(CHOICES['arch'])}.")
+    elif not fitting(candidates, problem, device.capability):
+        arch = min(archs, key=lambda arch: arch[-1])
+        keys = {**problem.requests[0].keys(), **problem.config.tiling(), "arch": arch, "provider": None}
+        listed = ", ".join(f"{key}: {value}" for key, value in Variant.create(**keys).entry().items())
+        lines += ["Add this under `kernels:` in the manifest, and build again:", f"  my_{problem.op}: {{{listed}}}"]
+    return NoKernelError("\n".join(lines))

@@ -1,0 +1,1 @@
+"""From a checked call to the driver, for any kernel."""

@@ -1,0 +1,1 @@
+"""Launch plans: a kernel's host function, as data."""

@@ -1,0 +1,1 @@
+"""What kernels compute: operations, formats, architectures and variants. The build side reads these too."""

@@ -1,0 +1,56 @@
+"""The record of a user's own kernel: a function, and one combination of its params."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from cubinery._spec.variant import Variant
+from cubinery.records import Record
+
+#: `module:function`, in ASCII.
+FUNCTION = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*"
+_LONGEST_NAME = 120
+
+
+class UserVariant(Record):
+    function: str
+    arch: str
+    #: As text, in which 1, 1.0 and true differ.
+    params_json: str
+    op: ClassVar[str] = "user"
+    provider: ClassVar[str] = "user"
+
+    @classmethod
+    def create(cls, *, entry: str, params: Mapping[str, Any], arch: str = "sm_90a") -> UserVariant:
+        return cls(function=entry, arch=arch, params_json=json.dumps(params, sort_keys=True, allow_nan=False))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """A list in the manifest is a tuple here."""
+        return {name: as_param(value) for name, value in json.loads(self.params_json).items()}
+
+    def keys(self) -> dict[str, Any]:
+        return {"entry": self.function, "params": json.loads(self.params_json), "arch": self.arch}
+
+    def entry(self) -> dict[str, str]:
+        """The manifest entry for this variant alone."""
+        params = {name: [value] if isinstance(value, tuple) else value for name, value in self.params.items()}
+        return {"entry": json.dumps(self.function), "params": json.dumps(params), "arch": self.arch}
+
+    @property
+    def name(self) -> str:
+        """A readable name that is safe in a path."""
+        parts = (self.function, *(f"{name}_{value}" for name, value in self.params.items()))
+        words = ("_".join(re.findall("[A-Za-z0-9]+", part)) for part in parts)
+        return "-".join(filter(None, words))[:_LONGEST_NAME] or "kernel"
+
+
+#: Whatever a manifest can ask for.
+AnyVariant = Variant | UserVariant
+
+
+def as_param(value: Any) -> Any:
+    return tuple(map(as_param, value)) if isinstance(value, (list, tuple)) else value

@@ -1,0 +1,1 @@
+"""Artifact folders and tuning tables, as they are stored."""

@@ -1,0 +1,212 @@
+"""The stored form of built kernels: `index.json`, and a cubin and a JSON file for each."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from cubinery._plan.plan import Plan
+from cubinery._spec.signature import Signature
+from cubinery._spec.user_variant import AnyVariant, UserVariant
+from cubinery._spec.variant import Variant
+from cubinery._store import contract as artifact_contract
+from cubinery._store import fields
+from cubinery.errors import ArtifactError
+from cubinery.records import Record
+
+FORMAT = 1
+INDEX = "index.json"
+#: The folder of the tuning tables.
+TUNING = "tuning"
+#: A kernel wheel names, in this entry-point group, the import package whose folder holds its `index.json`.
+ENTRY_POINT_GROUP = "cubinery.kernels"
+#: Of any one file. A larger one is refused unread.
+MAX_BYTES = 1 << 29
+_REQUIRED_OF_ENTRY = [key for key in fields.ENTRY if key != "signature"]
+_REMEDY = "Rebuild or reinstall the kernels."
+
+
+class Resources(Record):
+    """The most that any kernel in the cubin uses."""
+
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+class Artifact(Record):
+    """The contents of a kernel's JSON file."""
+
+    variant: AnyVariant
+    signature: Signature
+    plan: Plan
+    resources: Resources
+    cubin_sha256: str
+    #: `dsl`: the DSL's version. `cuda`: the version that the ELF file states, such as "12.9".
+    toolchain: dict[str, str]
+
+    def dump(self) -> bytes:
+        record = {
+            "format": FORMAT,
+            "variant": self.variant.keys(),
+            "signature": asdict(self.signature),
+            "plan": self.plan.to_json(),
+            "resources": asdict(self.resources),
+            "cubin_sha256": self.cubin_sha256,
+            "toolchain": self.toolchain,
+        }
+        return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+    @classmethod
+    def parse(cls, data: bytes, path: Path) -> Artifact:
+        with reading(data, path) as record:
+            fields.check(record, "the artifact", fields.ARTIFACT)
+            signature, plan = fields.signature(record["signature"]), Plan.from_json(record["plan"])
+            variant = fields.variant(record["variant"], {})
+            if fault := artifact_contract.fault(signature, plan, is_gemm=isinstance(variant, Variant)):
+                raise ValueError(fault)
+            return cls(
+                variant=variant,
+                signature=signature,
+                plan=plan,
+                resources=_resources(record["resources"]),
+                cubin_sha256=record["cubin_sha256"],
+                toolchain=record["toolchain"],
+            )
+
+
+class IndexEntry(Record):
+    """All that selecting and listing a kernel need."""
+
+    #: `<arch>/<readable-name>-<hash>`, to which `.cubin` and `.json` are added.
+    stem: str
+    #: The manifest entries that asked for this variant.
+    entries: tuple[str, ...]
+    variant: AnyVariant
+    resources: Resources
+    cubin_bytes: int
+    cubin_sha256: str
+    json_sha256: str
+    #: Of a user's kernel, whose variants are told apart by it.
+    signature: Signature | None = None
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.stem).name
+
+
+class Index(Record):
+    """An artifact folder."""
+
+    folder: Path
+    package: str
+    version: str
+    kernels: tuple[IndexEntry, ...]
+    #: The checksum of each tuning table, by its file's name.
+    tuning: dict[str, str]
+
+    def dump(self) -> bytes:
+        kernels = [{**asdict(kernel), "variant": kernel.variant.keys()} for kernel in self.kernels]
+        kernels = [{key: value for key, value in kernel.items() if value is not None} for kernel in kernels]
+        record = {"format": FORMAT, "package": self.package, "version": self.version, "kernels": kernels}
+        record.update({"tuning": dict(sorted(self.tuning.items()))} if self.tuning else {})
+        return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> Index:
+        path = folder / INDEX
+        with reading(read_file(path), path) as record:
+            fields.check(record, "the index", fields.INDEX, fields.INDEX.keys() - {"tuning"})
+            seen: dict[str, dict[str, Any]] = {}
+            kernels: dict[str, IndexEntry] = {}
+            for number, item in enumerate(record["kernels"], 1):
+                try:
+                    kernel = _index_entry(item, seen)
+                except ValueError as error:
+                    raise ValueError(f"in kernel {number}, {error}") from None
+                if kernels.setdefault(kernel.stem, kernel) is not kernel:
+                    raise ValueError(f"{kernel.stem} is listed twice")
+            named = {key: record.get(key, {}) for key in ("package", "version", "tuning")}
+            return cls(folder=folder, kernels=tuple(kernels.values()), **named)
+
+    def artifact(self, kernel: IndexEntry) -> Artifact:
+        path = self.folder / f"{kernel.stem}.json"
+        artifact = Artifact.parse(self._checked(path, kernel.json_sha256), path)
+        for key in ("variant", "resources", "cubin_sha256", *(["signature"] if kernel.signature else [])):
+            if getattr(artifact, key) != getattr(kernel, key):
+                raise ArtifactError(f"{path} and {INDEX} disagree about its {key}. {_REMEDY}")
+        return artifact
+
+    def cubin(self, kernel: IndexEntry) -> bytes:
+        path = self.folder / f"{kernel.stem}.cubin"
+        data = self._checked(path, kernel.cubin_sha256)
+        # The driver would take anything else for PTX, and compile it.
+        if not data.startswith(b"\x7fELF") or len(data) != kernel.cubin_bytes:
+            raise ArtifactError(f"{path} is not an ELF file of {kernel.cubin_bytes} bytes. {_REMEDY}")
+        return data
+
+    def table(self, name: str) -> bytes:
+        return self._checked(self.folder / TUNING / name, self.tuning[name])
+
+    def _checked(self, path: Path, checksum: str) -> bytes:
+        # Some installers link every file to a store of their own. The package is where its index really is.
+        home = os.path.dirname(os.path.realpath(self.folder / INDEX))
+        if not Path(os.path.realpath(path)).is_relative_to(home):
+            raise ArtifactError(f"{path} is reached by a link that leaves the folder. Put the file itself there.")
+        data = read_file(path)
+        if sha256(data) != checksum:
+            raise ArtifactError(f"{path} does not match its checksum in {INDEX}. {_REMEDY}")
+        return data
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _index_entry(item: dict[str, Any], seen: dict[str, dict[str, Any]]) -> IndexEntry:
+    fields.check(item, "the entry", fields.ENTRY, _REQUIRED_OF_ENTRY)
+    variant = fields.variant(item["variant"], seen)
+    if isinstance(variant, UserVariant) != ("signature" in item):
+        raise ValueError("a user's kernel has its signature in the index, and no other kernel does")
+    if "signature" in item:
+        item["signature"] = fields.signature(item["signature"])
+        if fault := artifact_contract.signature_fault(item["signature"]):
+            raise ValueError(fault)
+    if item["stem"].partition("/")[0] != variant.arch:
+        raise ValueError(f"{item['stem']} is not in the folder {variant.arch}")
+    item.update(variant=variant, resources=_resources(item["resources"]), entries=tuple(item["entries"]))
+    return IndexEntry(**item)
+
+
+def _resources(record: dict[str, Any]) -> Resources:
+    return Resources(**fields.check(record, "the resources", fields.RESOURCES))
+
+
+def read_file(path: Path, remedy: str = "`cubinery build` writes it.") -> bytes:
+    """Refuses a pipe or a device, whose reading might never end."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
+            raise ArtifactError(f"{path} is not a plain file of at most {MAX_BYTES:,} bytes. {remedy}")
+        return path.read_bytes()
+    except OSError as error:
+        raise ArtifactError(f"cannot read {path}: {error.strerror}. {remedy}") from error
+
+
+@contextmanager
+def reading(data: bytes, path: Path, remedy: str = _REMEDY) -> Iterator[Any]:
+    """Gives the JSON unless it is of a newer format, and turns the block's `ValueError` into an `ArtifactError`."""
+    try:
+        record = json.loads(data)
+        if type(record) is dict and type(stated := record.get("format")) is int and stated > FORMAT:
+            raise ArtifactError(f"{path} has format {stated}; this cubinery reads {FORMAT}. Upgrade it.")
+        yield record
+    except (ValueError, RecursionError) as error:
+        raise ArtifactError(f"{path}: the file is damaged: {error}. {remedy}") from error

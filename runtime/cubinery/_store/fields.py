@@ -1,0 +1,180 @@
+"""What each field of an artifact's JSON may hold. Every function here raises `ValueError`, naming the field."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, get_args
+
+from cubinery._spec import rules
+from cubinery._spec.signature import Argument, Kind, Signature, Symbol
+from cubinery._spec.user_variant import FUNCTION, AnyVariant, UserVariant
+from cubinery._spec.variant import CHOICES, TERMS, TILING, Variant
+
+
+class Rule(NamedTuple):
+    holds: Callable[[Any], Any]
+    #: Completes "it must be".
+    wanted: str
+
+
+def check(record: Any, what: str, table: Mapping[str, Rule], required: Collection[str] | None = None) -> dict[str, Any]:
+    """The record, if it has the `required` keys (by default all), no key outside the table, and only valid values."""
+    if type(record) is not dict:
+        raise ValueError(f"{what} is {record!r:.80}; it must be an object")
+    for key, value in record.items():
+        if key not in table:
+            raise ValueError(f"{what} has the unknown key {key!r:.80}")
+        if not table[key].holds(value):
+            raise ValueError(f"{key} of {what} is {value!r:.80}; it must be {table[key].wanted}")
+    if len(record) < len(table):
+        for key in table if required is None else required:
+            if key not in record:
+                raise ValueError(f"{what} has no {key}")
+    return record
+
+
+def whole(low: int, high: int = 2**31 - 1) -> Rule:
+    return Rule(lambda value: type(value) is int and low <= value <= high, f"a whole number from {low} to {high}")
+
+
+def matching(pattern: str, wanted: str) -> Rule:
+    match = re.compile(pattern).fullmatch
+    return Rule(lambda value: type(value) is str and match(value), wanted)
+
+
+def one_of(choices: tuple[Any, ...]) -> Rule:
+    # To Python, True is 1 and 32.0 is 32.
+    kind = type(choices[0])
+    return Rule(lambda value: type(value) is kind and value in choices, f"one of {', '.join(map(str, choices))}")
+
+
+def list_of(item: Rule, length: int | None = None) -> Rule:
+    return Rule(
+        lambda value: type(value) is list and length in (None, len(value)) and all(map(item.holds, value)),
+        f"a list{f' of {length}' if length else ''}, each {item.wanted}",
+    )
+
+
+#: Free of control characters, so that it cannot forge a line or drive a terminal.
+TEXT = Rule(lambda value: type(value) is str and value and value.isprintable(), "printable text")
+OBJECT = Rule(lambda value: type(value) is dict, "an object")
+_COUNT = whole(1)
+_FLAG = Rule(lambda value: type(value) is bool, "true or false")
+_CHECKSUM = matching("[0-9a-f]{64}", "a SHA-256 in lower-case hexadecimal")
+_WORD = matching("[A-Za-z0-9][A-Za-z0-9._+!-]*", "letters, digits and . _ + ! -")
+
+_TABLE_NAME = matching(r"[a-z0-9-]{1,200}\.json", "a table's name")
+_TABLES = Rule(
+    lambda value: type(value) is dict and all(_TABLE_NAME.holds(k) and _CHECKSUM.holds(v) for k, v in value.items()),
+    "an object of file names and checksums",
+)
+
+INDEX = {"format": _COUNT, "package": _WORD, "version": _WORD, "kernels": list_of(OBJECT), "tuning": _TABLES}
+ENTRY = {
+    "stem": matching(r"[a-z0-9_]+/[A-Za-z0-9][A-Za-z0-9._-]{0,248}", "ARCH/NAME, a path that never leaves the folder"),
+    "entries": list_of(TEXT),
+    "variant": OBJECT,
+    "resources": OBJECT,
+    "cubin_bytes": _COUNT,
+    "cubin_sha256": _CHECKSUM,
+    "json_sha256": _CHECKSUM,
+    "signature": OBJECT,
+}
+ARTIFACT = {
+    "format": _COUNT,
+    **dict.fromkeys(("variant", "signature", "plan", "resources"), OBJECT),
+    "cubin_sha256": _CHECKSUM,
+    "toolchain": Rule(
+        lambda value: type(value) is dict and all(map(TEXT.holds, (*value, *value.values()))), "an object of text"
+    ),
+}
+RESOURCES = dict.fromkeys(("registers", "spill_bytes", "shared_bytes"), whole(0))
+
+_COMPUTATION = {
+    **{key: one_of(choices) for key, choices in CHOICES.items() if key not in TILING},
+    "epilogue": list_of(one_of(TERMS)),
+}
+_TILING = {
+    "tile": list_of(_COUNT, 3),
+    "cluster": list_of(_COUNT, 2),
+    "pingpong": _FLAG,
+    "swap_ab": _FLAG,
+    "split_k": _COUNT,
+    "stages": _COUNT,
+    "scheduler": one_of(CHOICES["scheduler"]),
+}
+
+
+def _is_param(value: Any) -> bool:
+    return all(map(_is_param, value)) if type(value) is list else type(value) is not dict
+
+
+_USER_VARIANT = {
+    "entry": matching(FUNCTION, "module:function"),
+    "params": Rule(
+        lambda value: type(value) is dict and all(name.isidentifier() and _is_param(value[name]) for name in value),
+        "an object of names and plain values",
+    ),
+    "arch": one_of(CHOICES["arch"]),
+}
+
+_FIXED = whole(0, 2**63 - 1)
+_EXTENT = Rule(lambda value: _FIXED.holds(value) or TEXT.holds(value), "a whole number or a symbol")
+_DTYPE = matching("[a-z][a-z0-9_]*", "a type's name")
+_ARGUMENT = {
+    "name": matching(r"[\w.]+", "a parameter's name"),
+    "kind": one_of(get_args(Kind)),
+    "dtype": Rule(lambda value: value is None or _DTYPE.holds(value), _DTYPE.wanted),
+    "shape": list_of(_EXTENT),
+    "stride": list_of(_EXTENT),
+    "align": Rule(lambda value: _COUNT.holds(value) and value.bit_count() == 1, "a power of two"),
+    "nullable": _FLAG,
+    "zeroed": _FLAG,
+    "unit": whole(0),
+    "value": Rule(lambda value: value is None or type(value) in (bool, int, float), "a number or null"),
+    "divisibility": _COUNT,
+    "factors": list_of(
+        Rule(
+            lambda pair: type(pair) is list and len(pair) == 2 and TEXT.holds(pair[0]) and _COUNT.holds(pair[1]),
+            "a symbol and a positive divisor",
+        )
+    ),
+}
+_SYMBOL = {"name": TEXT, "bits": one_of((32, 64)), "divisibility": _COUNT}
+
+
+def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVariant:
+    """A built variant. Most differ from another only in their tiling, so `seen` keeps what is checked of the rest."""
+    if "entry" in record:
+        return UserVariant.create(**check(record, "a variant", _USER_VARIANT))
+    rest = dict(record)
+    tiling = {key: rest.pop(key) for key in TILING if key in rest}
+    check(tiling, "a variant", _TILING, ("tile", "cluster", "scheduler"))
+    # Unlike equality, this tells 32 from 32.0.
+    text = repr(rest)
+    if text not in seen:
+        seen[text] = vars(untiled(rest))
+    tiling.update(tile=tuple(tiling["tile"]), cluster=tuple(tiling["cluster"]))
+    return Variant(**seen[text] | tiling)
+
+
+def untiled(record: dict[str, Any]) -> Variant:
+    made = Variant.create(**check(record, "a variant", _COMPUTATION, ("op", "dtype")))
+    for key in record:
+        if getattr(made, key) is None:
+            raise ValueError(f"{key} does not apply to the variant {made.name}")
+    if broken := rules.violation(made):
+        raise ValueError(f"a variant breaks a rule: {broken}")
+    return made
+
+
+def signature(record: Any) -> Signature:
+    check(record, "the signature", dict.fromkeys(("arguments", "symbols"), list_of(OBJECT)))
+    arguments = []
+    for item in record["arguments"]:
+        check(item, "an argument", _ARGUMENT, ("name", "kind"))
+        lists = {key: tuple(item.get(key, ())) for key in ("shape", "stride")}
+        arguments.append(Argument(**{**item, **lists, "factors": tuple(map(tuple, item.get("factors", ())))}))
+    symbols = (Symbol(**check(item, "a symbol", _SYMBOL, ("name", "bits"))) for item in record["symbols"])
+    return Signature(arguments=tuple(arguments), symbols=tuple(symbols))
