@@ -14,7 +14,7 @@ pytest.importorskip("torch")
 import torch
 
 from cubinery._spec.variant import Variant
-from cubinery_aot.bench import contests, host, peers, race, report
+from cubinery_aot.bench import chart, contests, host, peers, race, report
 from cubinery_aot.bench.session import Session
 from cubinery_aot.bench.suites import SUITES, Problem
 from cubinery_aot.verify import pool
@@ -57,6 +57,7 @@ def clock(monkeypatch):
     for name, fake in {**fakes, "stream": contextlib.nullcontext}.items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(race, "_stream", lambda: None)
+    monkeypatch.setattr(race, "_spacer", lambda: lambda: clock.work("spacer", 0))
     monkeypatch.setattr(race, "ROTATION_BYTES", 1)
     monkeypatch.setattr(race, "CALLS_IN_GRAPH", 2)
     for module in (race, host):
@@ -77,14 +78,51 @@ def test_a_race_alternates_rotates_and_survives_bad_contenders(clock):
     assert results["wrong"] == "bad"
     assert "ZeroDivisionError" in results["raises"] and "ZeroDivisionError" in results["raises in capture"]
     slow, fast = [(("slow", 0), 5), (("slow", 1), 5)] * 5, [(("fast", 0), 1), (("fast", 1), 1)] * 25
-    assert clock.replayed[8:] == slow + fast + fast + slow + slow + fast
+    assert clock.replayed[17::2] == slow + fast + fast + slow + slow + fast
+    assert set(clock.replayed[::2]) == {("spacer", 0)}
+
+
+def test_back_to_back_leaves_the_small_kernel_out(clock):
+    race.race({"only": lambda: clock.work("only", 1)}, [()], back_to_back=True)
+    assert set(clock.replayed) == {("only", 1)}
+
+
+def test_the_held_out_models_share_no_layer_with_the_fit():
+    def layers(problems):
+        return {{"kkn": (p.n, p.k), "knn": (p.k, p.n), "mnn": (p.m, p.n)}[p.form] for p in problems if p.l == 1}
+
+    held_out, fitted = SUITES["models"], SUITES["fitted"]
+    assert not layers(held_out) & layers(fitted)
+    assert not {p.model for p in held_out} & {p.model for p in fitted}
+    assert len({p.name for p in held_out}) == 300 and len({p.band for p in held_out if p.part == "forward"}) == 4
+    assert all(size % 8 == 0 for layer in layers(held_out + fitted) for size in layer)
+
+
+@pytest.mark.parametrize("form", ["kkn", "knn"])
+def test_batches_are_raced_against_bmm(clock, form):
+    result = row(Problem("gemm", 24, 32, 64, form, l=3, model="some"), Twin())
+    assert result["errors"] == {} and result["peer"] == "cuBLAS"
+
+
+def test_the_chart_has_few_lines_and_cuts_no_ratio_off():
+    rows = [
+        {"suite": suite, "part": p.part, "band": p.band, "peer": "cuBLAS", "ratio": (0.25, 1, 4)[at % 3]}
+        for suite, problems in SUITES.items()
+        for at, p in enumerate(problems)
+    ]
+    picture = ElementTree.fromstring(chart.draw("GPU", rows))
+    assert sum(element.text == "against cuBLAS" for element in picture.iter()) == 8
+    left, middle, right = sorted({float(element.get("cx")) for element in picture.iter() if element.get("cx")})
+    assert middle - left == pytest.approx(right - middle, abs=0.2)
 
 
 def test_input_sets_outgrow_l2():
     assert len(race.input_sets(lambda: (torch.empty(30_000_000, dtype=torch.uint8, device="meta"), "text"))) == 7
 
 
-KINDS = {(problem.kind, problem.form): problem for problems in SUITES.values() for problem in problems}
+KINDS = {
+    (problem.kind, problem.form): problem for problems in SUITES.values() for problem in problems if problem.l == 1
+}
 #: These reach into the real runtime, so only a GPU runs them.
 del KINDS["host", "bound"], KINDS["host", "first result"]
 
@@ -189,7 +227,7 @@ def test_the_report_keeps_the_rows_around_a_crash(monkeypatch, tmp_path, capsys)
     monkeypatch.setattr(pool, "run", outcomes)
     assert not report.run(tasks, None, timeout=1, output=output, as_json=True, chart=tmp_path / "chart.svg")
     texts = [element.text for element in ElementTree.parse(tmp_path / "chart.svg").iter() if element.text]
-    assert {"fp8, large ÷ <peer>", "2.00", "8.00"} <= set(texts)
+    assert {"FP8", "against <peer>", "4.00×"} <= set(texts)
     printed = capsys.readouterr()
     assert json.loads(printed.out) == json.loads(output.read_text())
     assert "10.0 700 TFLOP/s 2.00 2% peer 20.0, name" in " ".join(printed.err.split())

@@ -18,7 +18,7 @@ from cubinery_aot.bench.suites import SUITES
     "suites",
     type=click.Choice([*SUITES, "all"]),
     multiple=True,
-    default=["large"],
+    default=["models"],
     show_default=True,
     help="Repeatable.",
 )
@@ -31,6 +31,7 @@ from cubinery_aot.bench.suites import SUITES
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A build of quack's kernels, whose best for each shape joins the race.",
 )
+@click.option("--back-to-back", is_flag=True, help="Leave out the small kernel that stands before each timed call.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; the table goes to standard error.")
 @click.option(
     "--timeout",
@@ -46,6 +47,7 @@ def bench(
     output: Path | None,
     chart: Path | None,
     quack: Path | None,
+    back_to_back: bool,
     as_json: bool,
     timeout: float,
 ) -> None:
@@ -61,6 +63,6 @@ def bench(
     if not tasks:
         raise click.UsageError(f"no row of {', '.join(suites)} has {' or '.join(patterns)} in its name")
     folders.indexes_in(folder)
-    start = partial(report.start, folder, quack)
+    start = partial(report.start, folder, quack, back_to_back)
     if not report.run(tasks, start, timeout=timeout, output=output, chart=chart, as_json=as_json):
         raise SystemExit(1)

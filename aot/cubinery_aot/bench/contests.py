@@ -45,19 +45,22 @@ class Contests:
         self.generator = torch.Generator(self.device).manual_seed(0)
 
     def gemm(self, p: Problem) -> Contest:
-        def make() -> tuple[torch.Tensor, ...]:
-            a = self.random(p.m, p.k) if p.form[0] == "k" else self.random(p.k, p.m).T
-            return a, self.weight(p.n, p.k) if p.form[1] == "k" else self.random(p.k, p.n, scale=p.k**-0.5).T
+        batch, multiply = ((p.l,), torch.bmm) if p.l > 1 else ((), torch.mm)
+
+        def operand(rows: int, major: str, scale: float) -> torch.Tensor:
+            if major == "k":
+                return self.random(*batch, rows, p.k, scale=scale)
+            return self.random(*batch, p.k, rows, scale=scale).mT
 
         out_dtype = self._first("out_dtype", ("bf16", "fp32"), op="gemm", dtype="bf16", layout=p.form, ragged="none")
         wide = {"out_dtype": torch.float32} if out_dtype == "fp32" else {}
         return Contest(
-            make=make,
+            make=lambda: (operand(p.m, p.form[0], 1), operand(p.n, p.form[1], p.k**-0.5)),
             op="gemm",
             arguments=lambda a, b: ((a, b), wide),
-            peers={"cuBLAS": lambda a, b: torch.mm(a, b.T, **wide)},
-            expected=lambda a, b: a.float() @ b.float().T,
-            bytes=_bytes(p, out=4 if wide else 2),
+            peers={"cuBLAS": lambda a, b: multiply(a, b.mT, **wide)},
+            expected=lambda a, b: a.float() @ b.float().mT,
+            bytes=p.l * _bytes(p, out=4 if wide else 2),
         )
 
     def fp8(self, p: Problem) -> Contest:

@@ -2,6 +2,9 @@
 
 The card is power-limited, so a short burst reads fast and whoever runs first has an edge. Hence long rounds, with
 no pause between them and the order reversed each time.
+
+In a model, a norm or attention stands between two GEMMs, so a call cannot hide its set-up behind the call before it.
+Hence a one-block kernel before each call, whose time counts for every contender.
 """
 
 from __future__ import annotations
@@ -55,6 +58,7 @@ def race(
     rounds: int = 5,
     round_seconds: float = 0.05,
     calls: int | None = None,
+    back_to_back: bool = False,
 ) -> dict[str, Timing | str]:
     """Time `contender(*inputs)` by graph replay, rotating through `sets`.
 
@@ -64,6 +68,7 @@ def race(
     results: dict[str, Timing | str] = {}
     graphs: dict[str, torch.cuda.CUDAGraph] = {}
     rotation = list(sets) * math.ceil((calls or CALLS_IN_GRAPH) / len(sets))
+    between = (lambda: None) if back_to_back else _spacer()
     torch.cuda.synchronize()
     with torch.cuda.stream(_stream()):
         for name, contender in contenders.items():
@@ -73,7 +78,7 @@ def race(
                 if check and (wrong := check(name, result)):
                     results[name] = wrong
                 else:
-                    graphs[name] = _capture(contender, rotation)
+                    graphs[name] = _capture(contender, rotation, between)
             except Exception as error:
                 torch.cuda.synchronize()  # After a fault this raises too: nothing can be timed in this process.
                 results[name] = describe(error)
@@ -116,12 +121,22 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _capture(contender: Callable[..., Any], calls: Sequence[Inputs]) -> torch.cuda.CUDAGraph:
+@functools.cache
+def _spacer() -> Callable[[], Any]:
+    spacer = functools.partial(torch.zeros(8, device="cuda").add_, 1)
+    spacer()  # Loads its kernel before any capture.
+    return spacer
+
+
+def _capture(
+    contender: Callable[..., Any], calls: Sequence[Inputs], between: Callable[[], Any]
+) -> torch.cuda.CUDAGraph:
     # `torch.cuda.graph` would empty the allocator's cache for each contender.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     try:
         for inputs in calls:
+            between()
             contender(*inputs)
     finally:
         graph.capture_end()

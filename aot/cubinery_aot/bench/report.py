@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import statistics
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -19,15 +19,18 @@ from cubinery_aot.verify import pool
 
 #: Under this many operations for each byte, an H100 is bound by memory, and the table gives TB/s.
 MEMORY_BOUND = 200
+#: A row with this ratio is level with its peer, within the noise of a short race.
+LEVEL = 0.97
+_WORST_SHOWN = 10
 
 Row = dict[str, Any]
 
 
-def start(folder: Path | None, quack: Path | None) -> pool.Session:
+def start(folder: Path | None, quack: Path | None, back_to_back: bool) -> pool.Session:
     """Runs in the worker, so that the parent never imports torch."""
     from cubinery_aot.bench import session
 
-    return session.start(folder, quack)
+    return session.start(folder, quack, back_to_back)
 
 
 def run(
@@ -53,6 +56,7 @@ def run(
             if not rows or rows[-1]["suite"] != suite:
                 say(f"\n{suite:<34} {'µs':>8} {'rate':>12} {'ratio':>5} {'spread':>6}  peers (µs), artifact")
             row = {"suite": suite, "name": problem.name, "part": problem.part, "timings": {}, "errors": {}}
+            row.update(model=problem.model, band=problem.band)
             row.update(*outcome.results)
             if outcome.crash:
                 row["errors"]["worker"] = outcome.crash
@@ -64,11 +68,8 @@ def run(
             if chart:
                 chart.write_text(draw(outcome.gpu, rows), encoding="utf-8")
     say("")
-    for name, mean in _means(rows).items():
-        figure = f"{mean['ratio']:.3f}" if mean["ratio"] else "none"
-        worst = f"; worst {mean['worst']:.2f}" if mean["worst"] else ""
-        quack = f"; against quack {mean['quack_ratio']:.3f}" if mean["quack_ratio"] else ""
-        say(f"{name}: geometric mean {figure}, from {mean['measured']} of {mean['rows']} rows{worst}{quack}")
+    for line in _summary(rows):
+        say(line)
     if as_json:
         click.echo(document)
     return all("ratio" in row for row in rows)
@@ -80,14 +81,34 @@ def _means(rows: list[Row]) -> dict[str, dict[str, Any]]:
         groups.setdefault(row["suite"], []).append(row)
         if row["part"]:
             groups.setdefault(f"{row['suite']} ({row['part']})", []).append(row)
+        if row["band"]:
+            groups.setdefault(f"{row['suite']} ({row['part']}, {row['band']})", []).append(row)
     means = {}
     for name, members in groups.items():
         ratios = [row["ratio"] for row in members if "ratio" in row]
-        mean = statistics.geometric_mean(ratios) if ratios else None
         quack = [row["quack_ratio"] for row in members if "quack_ratio" in row]
-        means[name] = {"ratio": mean, "worst": min(ratios, default=None), "measured": len(ratios), "rows": len(members)}
-        means[name]["quack_ratio"] = statistics.geometric_mean(quack) if quack else None
+        means[name] = {
+            "ratio": statistics.geometric_mean(ratios) if ratios else None,
+            "worst": min(ratios, default=None),
+            "share_level": sum(ratio >= LEVEL for ratio in ratios) / len(members),
+            "measured": len(ratios),
+            "rows": len(members),
+            "quack_ratio": statistics.geometric_mean(quack) if quack else None,
+        }
     return means
+
+
+def _summary(rows: list[Row]) -> Iterator[str]:
+    for name, mean in _means(rows).items():
+        figure = f"{mean['ratio']:.3f}" if mean["ratio"] else "none"
+        worst = f"; {mean['share_level']:.0%} at {LEVEL} or better; worst {mean['worst']:.2f}" if mean["worst"] else ""
+        quack = f"; against quack {mean['quack_ratio']:.3f}" if mean["quack_ratio"] else ""
+        yield f"{name}: geometric mean {figure}, from {mean['measured']} of {mean['rows']} rows{worst}{quack}"
+    for suite in dict.fromkeys(row["suite"] for row in rows if row["model"]):
+        measured = [row for row in rows if row["suite"] == suite and "ratio" in row]
+        yield f"\nThe worst of {suite}:"
+        for row in sorted(measured, key=lambda row: row["ratio"])[:_WORST_SHOWN]:
+            yield f"{row['ratio']:.2f}  {row['name']:<34} {row['model']:<18} {row['artifact']}"
 
 
 def _text(row: Row) -> str:

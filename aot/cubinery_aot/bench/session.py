@@ -19,6 +19,10 @@ from cubinery_aot.verify.pool import describe
 from cubinery_aot.verify.session import cuda_device
 
 QUACK = "quack"
+#: The suites of models have hundreds of rows, and so get shorter races.
+_SHORT_ROUNDS, _SHORT_SECONDS = 4, 0.012
+#: A call with this many products takes so long that a graph needs only a few.
+_LONG_CALL, _FEW_CALLS = 5e10, 3
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Session:
     gpu: str
     #: A library of quack's kernels, whose best for each problem joins the race.
     quack: Any = None
+    back_to_back: bool = False
 
     def run(self, task: tuple[str, Problem]) -> Iterator[dict[str, Any]]:
         problem = task[1]
@@ -54,14 +59,18 @@ class Session:
 
         best = None
         if self.quack and problem.races_quack and self.quack.explain(contest.op, *args, **options).chosen:
-            best = tilings.heats(self.quack, contest.op, contest.arguments, sets)[0]
+            best = tilings.heats(self.quack, contest.op, contest.arguments, sets, self.back_to_back)[0]
         others = {**contest.peers, **({QUACK: best.call} if best else {}), **contest.bounds}
-        results = race({OURS: ours, **others}, sets, check=check)
+        pace: dict[str, Any] = {}
+        if problem.model:
+            calls = _FEW_CALLS if problem.products > _LONG_CALL else None
+            pace = {"rounds": _SHORT_ROUNDS, "round_seconds": _SHORT_SECONDS, "calls": calls}
+        results = race({OURS: ours, **others}, sets, check=check, back_to_back=self.back_to_back, **pace)
         row = _row(results, list(contest.peers), artifact)
         if best:
             row["quack_tiling"] = best.label
         if isinstance(timing := results[OURS], Timing):
-            row["tflops"] = 2 * problem.m * problem.n * problem.k / timing.microseconds / 1e6
+            row["tflops"] = 2 * problem.products / timing.microseconds / 1e6
             row["terabytes_per_second"] = contest.bytes / timing.microseconds / 1e6
         return row
 
@@ -70,9 +79,10 @@ class Session:
         return _row(results, list(results)[1:], None)
 
 
-def start(folder: Path | None, quack: Path | None) -> Session:
+def start(folder: Path | None, quack: Path | None, back_to_back: bool) -> Session:
     device = cuda_device()
-    return Session(cubinery.load(folder), device, torch.cuda.get_device_name(device), quack and cubinery.load(quack))
+    gpu = torch.cuda.get_device_name(device)
+    return Session(cubinery.load(folder), device, gpu, quack and cubinery.load(quack), back_to_back)
 
 
 def _row(results: Mapping[str, Timing | str], peers: list[str], artifact: str | None) -> dict[str, Any]:

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+from cubinery_aot.bench.models import FITTED, HELD_OUT, Model
 
 #: (N, K) of Llama-3-8B's layers: QKV, attention output, gate and up, down.
 LLAMA = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 EXPERTS = 128
 EXPERT_LAYERS = ((1536, 2048), (2048, 768))
+MOST_TOKENS = 16384
+#: The forward rows are also reported in bands of tokens, which end at these.
+BANDS = (64, 300, 1200, MOST_TOKENS)
+#: A larger call takes over 3 ms, and tells nothing that a smaller one does not.
+_MOST_PRODUCTS = 1e12
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -23,10 +34,65 @@ class Problem:
     #: A part of the suite that has a mean of its own.
     part: str = ""
     races_quack: bool = True
+    #: The number of batches.
+    l: int = 1
+    #: The model that has this layer, and the band of its tokens.
+    model: str = ""
+    band: str = ""
 
     @property
     def name(self) -> str:
-        return " ".join(filter(None, (self.kind, self.form, f"{self.m}x{self.n}x{self.k}")))
+        size = f"{self.l}x" * (self.l > 1) + f"{self.m}x{self.n}x{self.k}"
+        return " ".join(filter(None, (self.kind, self.form, size)))
+
+    @property
+    def products(self) -> int:
+        return self.l * self.m * self.n * self.k
+
+
+def of_models(part: str, count: int, *, held_out: bool, seed: int = 0) -> list[Problem]:
+    """Seeded layers at log-uniform token counts. `part` is "forward", "gradients" or "batched".
+
+    A layer that a fitted model shares with a held-out one counts as held out.
+    """
+    models: Sequence[Model] = HELD_OUT if held_out else FITTED
+    barred = set() if held_out else {layer for model in HELD_OUT for layer in model.layers()}
+    # Only `random` is promised to give the same numbers in every release of Python.
+    draw = random.Random(f"{part} {held_out} {seed}").random
+
+    def pick(items: Sequence[_Item]) -> _Item:
+        return items[int(draw() * len(items))]
+
+    problems: dict[str, Problem] = {}
+    while len(problems) < count:
+        model, tokens, share = pick(models), round(MOST_TOKENS ** draw()), draw()
+        ways = pick(model.ways)
+        dense = model.lora() if share < 0.08 else model.ends(ways) if share < 0.16 else model.blocks(ways)
+        layers = model.batched(ways) if part == "batched" else dense
+        if not layers or (layer := pick(layers)) in barred:
+            continue
+        n, k, l = layer
+        forward, input_gradient, weight_gradient = (tokens, n, k, "kkn"), (tokens, k, n, "knn"), (n, k, tokens, "mnn")
+        forms = {
+            "forward": [forward],
+            "gradients": [input_gradient, weight_gradient],
+            "batched": [forward, forward, (tokens, n, k, "knn")],
+        }
+        band = _band(tokens) if part == "forward" else ""
+        problem = Problem("gemm", *pick(forms[part]), part, races_quack=False, l=l, model=model.name, band=band)
+        if problem.products <= _MOST_PRODUCTS and l * tokens <= 16 * MOST_TOKENS:
+            problems.setdefault(problem.name, problem)
+    return sorted(problems.values(), key=lambda it: (it.form, it.m, it.n, it.k))
+
+
+def _band(tokens: int) -> str:
+    first, last = next((low + 1, high) for low, high in zip((0, *BANDS), BANDS, strict=False) if tokens <= high)
+    return f"{first} to {last} tokens"
+
+
+def _model_suite(held_out: bool) -> list[Problem]:
+    counts = {"forward": 200, "gradients": 70, "batched": 30}
+    return [problem for part, count in counts.items() for problem in of_models(part, count, held_out=held_out)]
 
 
 def _llama(*tokens: int) -> list[tuple[int, int, int]]:
@@ -34,7 +100,7 @@ def _llama(*tokens: int) -> list[tuple[int, int, int]]:
 
 
 def _model_like(count: int) -> list[tuple[int, int, int]]:
-    """Layers of other models, whole or split over GPUs, at 1 to 8192 tokens. No table is tuned on them."""
+    """Layers of other models, whole or split over GPUs, at 1 to 8192 tokens."""
     widths = ((2048, 5632), (3072, 8192), (3584, 18944), (5120, 13824), (7168, 18432), (8192, 28672))
     draw, shapes = random.Random(0).random, []
     for _ in range(count):
@@ -53,6 +119,8 @@ _LARGE = list(dict.fromkeys([*((size,) * 3 for size in (2048, 4096, 8192)), *_ll
 _DECODE = _llama(1, 16, 64, 128)
 
 SUITES: dict[str, list[Problem]] = {
+    "models": _model_suite(held_out=True),
+    "fitted": _model_suite(held_out=False),
     "large": [Problem("gemm", *shape, "kkn") for shape in _LARGE],
     "backward": [
         *(Problem("gemm", 4096, k, n, "knn") for n, k in LLAMA),

@@ -33,7 +33,9 @@ def caller(library: Any, op: str, arguments: Arguments) -> Callable[..., Any]:
     return call
 
 
-def heats(library: Any, op: str, arguments: Arguments, sets: Sequence[race.Inputs]) -> list[Heat]:
+def heats(
+    library: Any, op: str, arguments: Arguments, sets: Sequence[race.Inputs], back_to_back: bool = False
+) -> list[Heat]:
     """The fastest first. Raises the library's miss if nothing fits."""
     positional, options = arguments(*sets[0])
     expected = library.explain(op, *positional, **options).microseconds
@@ -45,7 +47,9 @@ def heats(library: Any, op: str, arguments: Arguments, sets: Sequence[race.Input
         if time < _HOPELESS * min(expected.values()):
             starters.setdefault(tuning.label(variants[name]), name)
     calls = {label: caller(library.only(name), op, arguments) for label, name in starters.items()}
-    results = race.race(calls, sets, rounds=_ROUNDS, round_seconds=_ROUND_SECONDS, calls=CALLS)
+    results = race.race(
+        calls, sets, rounds=_ROUNDS, round_seconds=_ROUND_SECONDS, calls=CALLS, back_to_back=back_to_back
+    )
     timed = [(label, result) for label, result in results.items() if isinstance(result, race.Timing)]
     if not timed:
         raise Error(f"no tiling ran: {next(iter(results.values()))}")
