@@ -59,7 +59,7 @@ def draw(gpu: str, rows: Sequence[Row]) -> str:
             parts.append(f'<text x="{x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick:g}×</text>')
     for number, (work, members) in enumerate(lines.items()):
         y, mean = _TOP + _LINE * number + 16, statistics.geometric_mean(row["ratio"] for row in members)
-        peers = ", ".join(dict.fromkeys(_PEERS.get(row["peer"], row["peer"]) for row in members))
+        peers = ", ".join(dict.fromkeys(_PEERS.get(row["peer"]) or row["peer"] for row in members))
         parts.append(f'<text x="12" y="{y - 2}" font-size="13">{escape(work)}</text>')
         parts.append(f'<text x="12" y="{y + 12}" font-size="11" fill="#57606a">against {escape(peers)}</text>')
         for at, row in enumerate(members):
