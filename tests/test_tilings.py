@@ -10,8 +10,8 @@ import pytest
 from cubinery._spec.variant import CHOICES, TERMS, Variant
 from cubinery._store.artifact import Index
 from cubinery_aot import manifest
-from cubinery_aot.hopper.geometry import SHARED_BYTES, Geometry
-from cubinery_aot.hopper.panels import Panels
+from cubinery_aot.hopper.geometry import SMEM_BYTES, Geometry
+from cubinery_aot.hopper.smem import SmemLayout
 from cubinery_aot.providers.registry import resolve
 
 TESTS = Path(__file__).parent
@@ -54,10 +54,12 @@ def test_auto_keeps_the_keys_that_are_listed():
     assert {(v.cluster, v.pingpong, v.scheduler) for v in results} == {((1, 1), True, "dynamic")}
 
 
-@pytest.mark.parametrize("panels", [Panels(64, 64, 16), Panels(96, 16, 16), Panels(16, 64, 8), Panels(256, 8, 4)])
-def test_the_swizzle_moves_each_piece_to_a_place_of_its_own(panels):
-    pieces = itertools.product(range(panels.outer), range(0, panels.line_bytes, 16))
-    assert sorted(panels.offset(*piece) for piece in pieces) == list(range(0, panels.bytes, 16))
+@pytest.mark.parametrize(
+    "layout", [SmemLayout(64, 64, 16), SmemLayout(96, 16, 16), SmemLayout(16, 64, 8), SmemLayout(256, 8, 4)]
+)
+def test_the_swizzle_moves_each_chunk_to_a_place_of_its_own(layout):
+    chunks = itertools.product(range(layout.outer), range(0, layout.line_bytes, 16))
+    assert sorted(layout.offset(*chunk) for chunk in chunks) == list(range(0, layout.bytes, 16))
 
 
 def test_the_wide_manifest_has_every_value_of_every_axis(wide):
@@ -65,7 +67,7 @@ def test_the_wide_manifest_has_every_value_of_every_axis(wide):
     for key in CHOICES.keys() - {"arch", "provider"}:
         assert {getattr(variant, key) for variant in wide.variants} - {None} == set(CHOICES[key]), key
     assert {term for variant in wide.variants for term in variant.epilogue} == set(TERMS)
-    assert all(Geometry(variant).shared_bytes <= SHARED_BYTES for variant in wide.variants)
+    assert all(Geometry(variant).smem_bytes <= SMEM_BYTES for variant in wide.variants)
 
 
 def test_the_default_manifest_stays_small():

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Int32, Int64
 
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, divide, least, most, repeat, select, when
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, max_, min_, repeat, select, when
 from cubinery_aot.hopper.geometry import EDGE_LINES, TOLERATED_LINES, Operand
-from cubinery_aot.hopper.matrix import in_units, unit_bytes
-from cubinery_aot.hopper.scheduler import Work, row_count
+from cubinery_aot.hopper.scheduler import row_count
+from cubinery_aot.hopper.tensor_map import in_units, unit_bytes
+from cubinery_aot.hopper.work_tile import WorkTile
 
 
 class Box(NamedTuple):
@@ -27,37 +28,37 @@ class Box(NamedTuple):
 
 
 class Boxes:
-    """Of one tile: this block's share of the lines of every panel."""
+    """The boxes that this CTA loads of one operand's tile: its slice of the lines of every panel."""
 
-    def __init__(self, ctx: Context, operand: Operand, work: Work) -> None:
+    def __init__(self, ctx: Context, operand: Operand, work: WorkTile) -> None:
         self.ctx, self.operand, self.work = ctx, operand, work
-        panels, parts, is_rows = operand.panels, len(operand.names), operand is ctx.g.row_operand
-        self._first, share = (work.row, ctx.cluster_col) if is_rows else (work.col, ctx.cluster_row)
-        share = share if operand.sharers > 1 else 0
+        layout, parts, is_rows = operand.layout, len(operand.names), operand is ctx.g.operand_a
+        self._first, share = (work.row, ctx.cta_n) if is_rows else (work.col, ctx.cta_m)
+        share = share if operand.multicast > 1 else 0
         self._own = share * operand.box_lines
-        self._panels = panels.count // panels.inner_parts
-        total = row_count(ctx, work) if is_rows else ctx.p.cols
+        self._panels = layout.panels // layout.inner_parts
+        total = row_count(ctx, work) if is_rows else ctx.p.n
         inside = clamp(total - self._first, 0, operand.extent // parts)
-        #: What reaches a stage from all the blocks that share it.
-        self.bytes: Any = panels.bytes
+        #: What reaches a stage from all the CTAs that share it.
+        self.bytes: Any = layout.bytes
         self.is_whole: Any = Boolean(True)
         if not operand.k_major:
-            self._kept_panels = ceil_div(inside, panels.span // unit_bytes(panels))
-            self.bytes = self._kept_panels * (parts * panels.panel_bytes)
+            self._kept_panels = ceil_div(inside, layout.swizzle_bytes // unit_bytes(layout))
+            self.bytes = self._kept_panels * (parts * layout.panel_bytes)
             self.is_whole = self._kept_panels == self._panels
         elif operand.skips_lines:
             self._divide_lines(inside + 7 & -8, share)
 
     def _divide_lines(self, lines: Int32, share: Any) -> None:
-        """Into whole slices, one for each block that shares the tile, and a rest that goes in small boxes."""
+        """Divides the lines inside the matrix into whole slices, one for each CTA, and a rest for small boxes."""
         operand = self.operand
         slices, rest = divide(lines, operand.box_lines)
         is_worth_whole = rest > (operand.box_lines - TOLERATED_LINES - 1 if operand.edge_lines else 0)
         slices, rest = slices + select(is_worth_whole, 1, 0), select(is_worth_whole, 0, rest)
         self._has_whole_slice, self._rest = slices > share, select(slices == share, rest, 0)
-        self.is_whole = slices == operand.sharers
+        self.is_whole = slices == operand.multicast
         lines = slices * operand.box_lines + (rest + (EDGE_LINES - 1) & -EDGE_LINES)
-        self.bytes = lines * (len(operand.names) * operand.panels.line_bytes)
+        self.bytes = lines * (len(operand.names) * operand.layout.line_bytes)
 
     def whole(self, k: Int32) -> Iterator[Box]:
         return self._boxes(k, self._own, "")
@@ -68,7 +69,7 @@ class Boxes:
 
         def load_small(line: Int32) -> None:
             # The last box moves back to overlap the one before it, rather than the edge.
-            load(self._boxes(k, self._own + most(least(line, self._rest - operand.edge_lines), 0), "_edge"))
+            load(self._boxes(k, self._own + max_(min_(line, self._rest - operand.edge_lines), 0), "_edge"))
 
         if not operand.k_major:
             for panel in range(self._panels):
@@ -83,12 +84,12 @@ class Boxes:
             load(self.whole(k))
 
     def _boxes(self, k: Int32, first_line: Any, suffix: str) -> Iterator[Box]:
-        operand, panels, parts = self.operand, self.operand.panels, len(self.operand.names)
+        operand, layout, parts = self.operand, self.operand.layout, len(self.operand.names)
         inner, line = (k, self._first) if operand.k_major else (self._first, k)
         for part, name in enumerate(operand.names):
             tensor_map = self.ctx.p.maps[name + suffix]
-            part_offset = part * (panels.panel_bytes if operand.k_major else panels.bytes) // parts
+            part_offset = part * (layout.panel_bytes if operand.k_major else layout.bytes) // parts
             for panel in range(self._panels):
-                unit = in_units(panels, inner) + panel * panels.span // unit_bytes(panels)
-                offset = first_line * panels.span + (part_offset + panel * panels.panel_bytes)
+                unit = in_units(layout, inner) + panel * layout.swizzle_bytes // unit_bytes(layout)
+                offset = first_line * layout.swizzle_bytes + (part_offset + panel * layout.panel_bytes)
                 yield Box(tensor_map.descriptor, tensor_map.coords(self.work, unit, line + first_line), offset, panel)

@@ -15,7 +15,7 @@ class Context:
         self.g = g = geometry
         self.p = parameters
         # Without the broadcast, the assembler derives this address anew, from a slow special register, at each use.
-        self.shared = Int32(cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
+        self.smem = Int32(cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint()))
         thread = Int32(cute.arch.thread_idx()[0])
         self.lane = thread & 31
         #: Within the warpgroup.
@@ -24,12 +24,13 @@ class Context:
         self.warp = warp & 3
         #: The consumers' warpgroups count from 0; the producers' is -1.
         self.consumer = (warp >> 2) - 1
-        self.team = self.consumer if g.teams > 1 else Int32(0)
-        self.member = self.consumer if g.team_size > 1 else Int32(0)
+        #: Which of the two pingpong warpgroups this is, and its place among the warpgroups that share a tile.
+        self.turn = self.consumer if g.turns > 1 else Int32(0)
+        self.warpgroup_m = self.consumer if g.tile_warpgroups > 1 else Int32(0)
         #: This warpgroup's first row in the tile.
-        self.first_row = self.member * (64 * g.blocks)
+        self.first_row = self.warpgroup_m * (64 * g.m_blocks)
         self.rank = Int32(cute.arch.block_idx_in_cluster()) if g.cluster_size > 1 else Int32(0)
-        #: Which part of k this block has, and its place among the blocks that have the same part.
-        self.split, place = divide(self.rank, g.sharing) if g.splits > 1 else (Int32(0), self.rank)
-        self.cluster_col, self.cluster_row = divide(place, g.cluster_rows)
-        self.first_sharer = self.split * g.sharing
+        #: Which part of k this CTA has, and its place among the CTAs that have the same part.
+        self.split, place = divide(self.rank, g.multicast_size) if g.splits > 1 else (Int32(0), self.rank)
+        self.cta_n, self.cta_m = divide(place, g.cluster_m)
+        self.first_peer = self.split * g.multicast_size

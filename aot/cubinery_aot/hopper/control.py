@@ -88,16 +88,16 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     return kind(cutlass.select_(condition, kind(if_true), kind(if_false)))
 
 
-def least(a: Any, b: Any) -> Any:
+def min_(a: Any, b: Any) -> Any:
     return select(a < b, a, b)
 
 
-def most(a: Any, b: Any) -> Any:
+def max_(a: Any, b: Any) -> Any:
     return select(a > b, a, b)
 
 
 def clamp(value: Any, low: Any, high: Any) -> Any:
-    return most(least(value, high), low)
+    return max_(min_(value, high), low)
 
 
 def divide(value: Any, divisor: Any) -> tuple[Int32, Int32]:

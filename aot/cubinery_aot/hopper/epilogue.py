@@ -1,4 +1,4 @@
-"""From accumulators to results, a few columns at a time."""
+"""The epilogue: applies the terms to the accumulators and stores them, one subtile at a time."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from cutlass import Float32
 from cubinery_aot.hopper import loads, terms
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import repeat, when
-from cubinery_aot.hopper.ring import Ring
-from cubinery_aot.hopper.scheduler import Work
-from cubinery_aot.hopper.transfers import AddSources, Staging, Write, sync_warpgroup
+from cubinery_aot.hopper.epilogue_io import AddSources, Staging, Write, sync_warpgroup
+from cubinery_aot.hopper.pipeline import Pipeline
+from cubinery_aot.hopper.work_tile import WorkTile
 
 
-def _formula(ctx: Context, ring: Ring, staging: Staging) -> Iterator[terms.Term]:
+def _formula(ctx: Context, pipeline: Pipeline, staging: Staging) -> Iterator[terms.Term]:
     v = ctx.g.variant
 
     def vectors(*names: str) -> Iterator[terms.Term]:
@@ -24,7 +24,7 @@ def _formula(ctx: Context, ring: Ring, staging: Staging) -> Iterator[terms.Term]
     if v.op != "gemm_sq_reduce":
         yield from vectors("colvec_scale", "rowvec_scale")
     if ctx.g.sources:
-        yield AddSources(ctx, ring)
+        yield AddSources(ctx, pipeline)
     yield from vectors("rowvec_bias", "colvec_bias")
     if v.op == "gemm_sq_reduce":
         yield terms.SquareSum(ctx)
@@ -39,36 +39,38 @@ def _formula(ctx: Context, ring: Ring, staging: Staging) -> Iterator[terms.Term]
 
 
 class Epilogue:
-    def __init__(self, ctx: Context, ring: Ring) -> None:
-        self.ctx, self.ring = ctx, ring
+    def __init__(self, ctx: Context, pipeline: Pipeline) -> None:
+        self.ctx, self.pipeline = ctx, pipeline
         self.staging = Staging(ctx)
-        self.terms = list(_formula(ctx, ring, self.staging))
+        self.terms = list(_formula(ctx, pipeline, self.staging))
 
-    def before_tile(self, work: Work) -> None:
+    def before_mainloop(self, work: WorkTile) -> None:
         for term in self.terms:
-            term.before_tile(work)
+            term.before_mainloop(work)
 
-    def run(self, work: Work, acc: list[Float32]) -> None:
+    def run(self, work: WorkTile, acc: list[Float32]) -> None:
         g = self.ctx.g
-        self.staging.send_all_held()
+        self.staging.store_all_deferred()
         for term in self.terms:
-            term.after_multiplying()
+            term.after_mainloop()
         if g.vectors:
             sync_warpgroup(self.ctx)
         for index, (block, col) in enumerate(g.steps):
-            firsts = ((block * g.cols + part * g.part_cols + col) // 2 for part in range(g.parts))
-            step = terms.Step(work, index, block, col, [acc[first : first + g.step_cols // 2] for first in firsts])
+            firsts = ((block * g.tile_n + part * g.part_n + col) // 2 for part in range(g.parts))
+            step = terms.Step(work, index, block, col, [acc[first : first + g.subtile_n // 2] for first in firsts])
             for term in self.terms:
                 term.apply(step)
-            self.staging.send(step)
+            self.staging.store(step)
             for term in self.terms:
                 term.after_step(step)
 
-    def leave_out(self) -> None:
-        """In place of `run`, for rows that another block finishes."""
+    def skip(self) -> None:
+        """In place of `run`, for rows that another CTA finishes."""
         if self.ctx.g.sources:
             with when(loads.takes_sources(self.ctx)):
-                repeat(0, self.ctx.g.source_slots, lambda _: self.ring.release(self.ring.wait()))
+                repeat(
+                    0, self.ctx.g.source_stages, lambda _: self.pipeline.consumer_release(self.pipeline.consumer_wait())
+                )
 
     def finish(self) -> None:
         for term in self.terms:

@@ -1,4 +1,4 @@
-"""Moving a thread's share of a 64-row piece between registers and shared memory.
+"""Moving a thread's share of a 64-row subtile between registers and shared memory.
 
 Of every eight columns, a thread holds four values, as the MMA leaves them: two neighbours in one row, then the same
 columns eight rows below.
@@ -13,7 +13,7 @@ from cutlass import Boolean, Float32, Int32
 from cubinery_aot.hopper import formats, ptx
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import select, when
-from cubinery_aot.hopper.geometry import Piece
+from cubinery_aot.hopper.geometry import Subtile
 
 
 def own_row(ctx: Context) -> Int32:
@@ -29,67 +29,69 @@ def position(index: int) -> tuple[int, int]:
     return (index & 2) * 4, index // 4 * 8 + (index & 1)
 
 
-def _place(piece: Piece, row: Any, col: Any) -> tuple[Any, Any]:
+def _place(subtile: Subtile, row: Any, col: Any) -> tuple[Any, Any]:
     """An element's line and byte."""
-    line, inner = (row, col) if piece.cols_contiguous else (col, row)
-    return line, inner * piece.panels.bits >> 3
+    line, inner = (row, col) if subtile.cols_contiguous else (col, row)
+    return line, inner * subtile.layout.bits >> 3
 
 
-def _addresses(ctx: Context, piece: Piece, tile: Int32) -> list[Int32]:
+def _addresses(ctx: Context, subtile: Subtile, tile: Int32) -> list[Int32]:
     """Of each of the thread's values."""
-    own = piece.panels.offset(*_place(piece, own_row(ctx), own_col(ctx)))
-    return [tile + piece.panels.moved(own, *_place(piece, *position(i))) for i in range(piece.cols // 2)]
+    own = subtile.layout.offset(*_place(subtile, own_row(ctx), own_col(ctx)))
+    return [tile + subtile.layout.moved(own, *_place(subtile, *position(i))) for i in range(subtile.width // 2)]
 
 
-def _matrix_addresses(ctx: Context, piece: Piece, tile: Int32) -> list[Int32]:
+def _matrix_addresses(ctx: Context, subtile: Subtile, tile: Int32) -> list[Int32]:
     """For every 16 columns of 16-bit values, the line of an 8x8 matrix that this lane names in `stmatrix`."""
     row, col = ctx.warp * 16 + (ctx.lane & 8), ctx.lane >> 4 << 3
-    row, col = (row + (ctx.lane & 7), col) if piece.cols_contiguous else (row, col + (ctx.lane & 7))
-    own = piece.panels.offset(*_place(piece, row, col))
-    return [tile + piece.panels.moved(own, *_place(piece, 0, first)) for first in range(0, piece.cols, 16)]
+    row, col = (row + (ctx.lane & 7), col) if subtile.cols_contiguous else (row, col + (ctx.lane & 7))
+    own = subtile.layout.offset(*_place(subtile, row, col))
+    return [tile + subtile.layout.moved(own, *_place(subtile, 0, first)) for first in range(0, subtile.width, 16)]
 
 
-def _matrix_form(piece: Piece) -> str:
-    return f"sync.aligned.m8n8.x4{'' if piece.cols_contiguous else '.trans'}.shared.b16"
+def _matrix_form(subtile: Subtile) -> str:
+    return f"sync.aligned.m8n8.x4{'' if subtile.cols_contiguous else '.trans'}.shared.b16"
 
 
-def read(ctx: Context, piece: Piece, tile: Int32, present: Any) -> list[Float32]:
+def read(ctx: Context, subtile: Subtile, tile: Int32, present: Any) -> list[Float32]:
     """Zeros unless `present`, which is the same for the whole warp."""
 
     def load(text: str, count: int, address: Int32) -> list[Int32]:
         text = f"@${2 * count + 1} {text} {ptx.registers(0, count)}, [${2 * count}];"
         return ptx.asm(text, [Int32] * count, [*[0] * count, address, Boolean(present)], tied=count)
 
-    if piece.dtype != "fp32":
-        form = f"ldmatrix.{_matrix_form(piece)}"
-        pairs = [pair for address in _matrix_addresses(ctx, piece, tile) for pair in load(form, 4, address)]
-        return [value for pair in pairs for value in formats.unpack(piece.dtype, pair)]
-    form, count = ("ld.shared.v2.b32", 2) if piece.cols_contiguous else ("ld.shared.b32", 1)
+    if subtile.dtype != "fp32":
+        form = f"ldmatrix.{_matrix_form(subtile)}"
+        pairs = [pair for address in _matrix_addresses(ctx, subtile, tile) for pair in load(form, 4, address)]
+        return [value for pair in pairs for value in formats.unpack(subtile.dtype, pair)]
+    form, count = ("ld.shared.v2.b32", 2) if subtile.cols_contiguous else ("ld.shared.b32", 1)
     return [
-        ptx.as_float(bits) for address in _addresses(ctx, piece, tile)[::count] for bits in load(form, count, address)
+        ptx.as_float(bits) for address in _addresses(ctx, subtile, tile)[::count] for bits in load(form, count, address)
     ]
 
 
-def encode(piece: Piece, values: list[Float32]) -> list[Int32]:
+def encode(subtile: Subtile, values: list[Float32]) -> list[Int32]:
     """A word for each fp32 value, or for each pair of narrower ones."""
-    if piece.dtype == "fp32":
+    if subtile.dtype == "fp32":
         return [ptx.as_bits(value) for value in values]
-    return [formats.pack(piece.dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
+    return [formats.pack(subtile.dtype, *values[i : i + 2]) for i in range(0, len(values), 2)]
 
 
-def write(ctx: Context, piece: Piece, tile: Int32, words: list[Int32]) -> None:
-    bits = piece.panels.bits
+def write(ctx: Context, subtile: Subtile, tile: Int32, words: list[Int32]) -> None:
+    bits = subtile.layout.bits
     if bits == 32:
-        count = 2 if piece.cols_contiguous else 1
-        for i, address in list(enumerate(_addresses(ctx, piece, tile)))[::count]:
+        count = 2 if subtile.cols_contiguous else 1
+        for i, address in list(enumerate(_addresses(ctx, subtile, tile)))[::count]:
             ptx.store("shared", address, *words[i : i + count])
         return
     if bits == 16:
-        for i, address in enumerate(_matrix_addresses(ctx, piece, tile)):
-            ptx.run(f"stmatrix.{_matrix_form(piece)} [$0], {ptx.registers(1, 4)};", address, *words[4 * i : 4 * i + 4])
+        for i, address in enumerate(_matrix_addresses(ctx, subtile, tile)):
+            ptx.run(
+                f"stmatrix.{_matrix_form(subtile)} [$0], {ptx.registers(1, 4)};", address, *words[4 * i : 4 * i + 4]
+            )
         return
-    addresses = _addresses(ctx, piece, tile)
-    if piece.cols_contiguous:
+    addresses = _addresses(ctx, subtile, tile)
+    if subtile.cols_contiguous:
         for address, pair in zip(addresses[::2], words, strict=True):
             ptx.store("shared", address, pair, bits=2 * bits)
         return
@@ -102,7 +104,7 @@ def write(ctx: Context, piece: Piece, tile: Int32, words: list[Int32]) -> None:
             ptx.store("shared", address, single, bits=8)
 
 
-def close_up(ctx: Context, values: list[Float32]) -> list[Float32]:
+def compact_columns(ctx: Context, values: list[Float32]) -> list[Float32]:
     """Restores the usual order after each two neighbouring columns were merged into one.
 
     Of every eight merged columns, lane q of a quad has q and 4 + q, and needs 2q and 2q + 1.

@@ -11,9 +11,10 @@ from cubinery_aot.hopper import loads, ptx
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import clamp, either, fold, repeat, select, when
 from cubinery_aot.hopper.geometry import GATHER_WARPS
-from cubinery_aot.hopper.matrix import unit_bytes
-from cubinery_aot.hopper.ring import Ring
-from cubinery_aot.hopper.scheduler import Queue, Work
+from cubinery_aot.hopper.pipeline import Pipeline
+from cubinery_aot.hopper.scheduler import WorkQueue
+from cubinery_aot.hopper.tensor_map import unit_bytes
+from cubinery_aot.hopper.work_tile import WorkTile
 
 _COPY = "cp.async.cg.shared.global.L2::128B [$0], [$1], 16"
 
@@ -24,32 +25,32 @@ class Gatherer:
     def __init__(self, ctx: Context, warp: Int32) -> None:
         assert ctx.p.gathered is not None
         self.ctx, self.view = ctx, ctx.p.gathered
-        self.panels, self.by_rows = ctx.g.row_operand.panels, ctx.g.row_operand.k_major
-        self.lines = self.panels.outer // GATHER_WARPS
+        self.layout, self.by_rows = ctx.g.operand_a.layout, ctx.g.operand_a.k_major
+        self.lines = self.layout.outer // GATHER_WARPS
         self.first_line = warp * self.lines
         self.own_byte = (ctx.lane & 7) * 16
-        self.own_offset = self.panels.offset(ctx.lane >> 3, self.own_byte)
+        self.own_offset = self.layout.offset(ctx.lane >> 3, self.own_byte)
 
-    def run(self, queue: Queue, ring: Ring) -> None:
+    def run(self, queue: WorkQueue, pipeline: Pipeline) -> None:
         ctx, g = self.ctx, self.ctx.g
-        ptx.wait_for_earlier_kernels()
-        with queue.each_tile() as (work, turn):
+        ptx.griddepcontrol_wait()
+        with queue.work_tiles() as (work, turn):
 
             def gather_stage(k_tile: Int32, held: list[Int32]) -> list[Int32]:
-                k = work.first_k + k_tile * g.depth
-                following = held if self.by_rows else self._indices(work, k + g.depth)
-                stage, full = ring.acquire(turn.get())
+                k = work.k_start + k_tile * g.tile_k
+                following = held if self.by_rows else self._indices(work, k + g.tile_k)
+                stage, full = pipeline.producer_acquire(turn.get())
                 self._copy(work, k, [clamp(index, 0, self.view.outer - 1) for index in held], stage)
                 ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
                 return following
 
-            fold(0, work.k_tiles, self._indices(work, work.row if self.by_rows else work.first_k), gather_stage)
+            fold(0, work.k_tiles, self._indices(work, work.row if self.by_rows else work.k_start), gather_stage)
             if g.sources:
                 with when(loads.takes_sources(ctx)):
-                    repeat(0, g.source_slots, lambda _: ptx.mbarrier_arrive(ring.acquire(turn.get())[1]))
+                    repeat(0, g.source_stages, lambda _: ptx.mbarrier_arrive(pipeline.producer_acquire(turn.get())[1]))
         ptx.run("cp.async.wait_all;")
 
-    def _indices(self, work: Work, first: Any) -> list[Int32]:
+    def _indices(self, work: WorkTile, first: Any) -> list[Int32]:
         """One for each lane and 32 lines. They are clamped only when used, so that the load can stay in flight."""
         a_idx = self.ctx.p.pointers["a_idx"]
         positions = (first + self.first_line + self.ctx.lane + i for i in range(0, self.lines, 32))
@@ -57,11 +58,11 @@ class Gatherer:
             ptx.load_global(a_idx + Int64(work.start + at) * 4, 32, at < work.end - work.start, 0) for at in positions
         ]
 
-    def _copy(self, work: Work, k: Int32, indices: list[Int32], stage: Int32) -> None:
+    def _copy(self, work: WorkTile, k: Int32, indices: list[Int32], stage: Int32) -> None:
         """A stage must take fewer cycles to issue than to multiply, so whole ones have a path without bounds."""
-        lane, view, panels = self.ctx.lane, self.view, self.panels
+        lane, view, layout = self.ctx.lane, self.view, self.layout
         first_unit = k if self.by_rows else work.row
-        start = view.address + Int64(first_unit) * unit_bytes(panels) + Int64(self.own_byte)
+        start = view.address + Int64(first_unit) * unit_bytes(layout) + Int64(self.own_byte)
         tile = stage + self.first_line * 128
         # Rows beyond a group's end are never stored, so they may hold anything. Depths beyond it must be zero.
         lines_left = work.end - work.start - (work.row if self.by_rows else k) - self.first_line
@@ -73,26 +74,26 @@ class Gatherer:
                 picked = [ptx.shuffle(indices[first // 32], (lane >> 3) + line % 32) for line in lines]
                 for line, index in zip(lines, picked, strict=True):
                     source = ptx.compute("mad.wide.u32 $0, $1, $2, $3;", Int64, index, Int32(view.line_stride), start)
-                    for byte in range(0, panels.line_bytes, 128):
-                        target = tile + panels.moved(self.own_offset, line, byte)
+                    for byte in range(0, layout.line_bytes, 128):
+                        target = tile + layout.moved(self.own_offset, line, byte)
                         ptx.run(
                             f"@$2 {_COPY};", target, source + byte, Boolean(not self.by_rows or line < own_lines_left)
                         )
 
         def bounded() -> None:
-            bytes_left = clamp(view.inner - first_unit, 0, panels.inner) * unit_bytes(panels) - self.own_byte
+            bytes_left = clamp(view.inner - first_unit, 0, layout.inner) * unit_bytes(layout) - self.own_byte
 
             def copy_four(first: int, line: Int32) -> None:
                 line += lane >> 3
                 source = start + Int64(Uint32(ptx.shuffle(indices[first // 32], line))) * view.line_stride
-                for byte in range(0, panels.line_bytes, 128):
+                for byte in range(0, layout.line_bytes, 128):
                     size = select(line < lines_left, clamp(bytes_left - byte, 0, 16), 0)
                     # A copy of no bytes reads nothing, but is still given an address inside the matrix.
                     address = select(size > 0, source + byte, view.address)
-                    ptx.run(f"{_COPY}, $2;", tile + panels.offset(line, self.own_byte + byte), address, size)
+                    ptx.run(f"{_COPY}, $2;", tile + layout.offset(line, self.own_byte + byte), address, size)
 
             for first in range(0, self.lines, 32):
                 repeat(first, min(first + 32, self.lines), partial(copy_four, first), step=4)
 
-        is_whole = (view.inner - first_unit >= panels.inner) & (view.line_stride < 2**32)
+        is_whole = (view.inner - first_unit >= layout.inner) & (view.line_stride < 2**32)
         either(is_whole if self.by_rows else is_whole & (lines_left >= self.lines), whole, bounded)

@@ -8,11 +8,11 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cubinery._spec.variant import BITS, Variant
 from cubinery_aot.hopper import kernel, partials, ptx, widen
-from cubinery_aot.hopper.control import ceil_div, least, select, when
-from cubinery_aot.hopper.geometry import Geometry, Piece
-from cubinery_aot.hopper.matrix import TensorMap, View, unit_bytes
+from cubinery_aot.hopper.control import ceil_div, min_, select, when
+from cubinery_aot.hopper.geometry import Geometry, Subtile
 from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector
 from cubinery_aot.hopper.scheduler import cluster_tiles
+from cubinery_aot.hopper.tensor_map import TensorMap, View, unit_bytes
 from cubinery_aot.providers.arguments import GemmArguments
 from cubinery_aot.providers.base import KernelSource
 
@@ -79,38 +79,38 @@ class _Host:
             if not g.widens:
                 self._widen("b", v.b_dtype, v.layout[1] == "k")
         parameters = self._parameters()
-        tile_rows, tile_cols = cluster_tiles(g, parameters.rows, parameters.cols)
+        tiles_m, tiles_n = cluster_tiles(g, parameters.m, parameters.n)
         # With ragged m, each group can end in one more partly filled row of tiles.
-        tile_rows = tile_rows + self.batches - 1 if v.ragged_axis == "m" else tile_rows * self.batches
-        clusters = tile_rows * tile_cols
+        tiles_m = tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches
+        clusters = tiles_m * tiles_n
         if v.scheduler != "grid":
-            clusters = least(clusters, self.arguments["resident_clusters"])
+            clusters = min_(clusters, self.arguments["resident_clusters"])
 
         @cute.kernel(preprocess=False)
         def gemm(parameters: Parameters) -> None:
             kernel.gemm(g, parameters)
 
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
-        options = {"cluster": cluster, "smem": g.shared_bytes, "min_blocks_per_mp": 1}
+        options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": 1}
         self._launch(gemm(parameters), clusters * g.cluster_size, g.threads, **options)
         if v.op == "gemm_sq_reduce":
             partials.add_up(v, self.arguments, self.n, self.batches)
 
     def _parameters(self) -> Parameters:
         g, v, arguments = self.g, self.v, self.arguments
-        for operand in (g.row_operand, g.col_operand):
+        for operand in (g.operand_a, g.operand_b):
             for name in operand.names:
                 if not (name == "a" and v.gathers):
                     ragged = v.ragged_axis == "k" or (v.ragged_axis == "m" and name == "a")
-                    self.maps[name] = TensorMap.build(self.views[name], operand.panels, operand.box_lines, ragged)
+                    self.maps[name] = TensorMap.build(self.views[name], operand.layout, operand.box_lines, ragged)
                     if lines := operand.edge_lines:
-                        self.maps[f"{name}_edge"] = TensorMap.build(self.views[name], operand.panels, lines, ragged)
+                        self.maps[f"{name}_edge"] = TensorMap.build(self.views[name], operand.layout, lines, ragged)
         if g.scales:
             lines, blocks = 4 * ceil_div(self.k, 4 * int(v.sf_vec_size or 0)), self.batches * ceil_div(self.n, 128)
             view = View(self._address("sfb"), Int32(32), lines, blocks, Int64(128), Int64(lines) * 128)
             self.maps["sfb"] = TensorMap.build(view, g.scales, g.scales.outer)
-        for piece in (*g.sources, *g.results):
-            self._describe(piece)
+        for subtile in (*g.sources, *g.results):
+            self._describe(subtile)
 
         def scalar(name: str) -> Scalar:
             value = arguments[name]
@@ -124,8 +124,8 @@ class _Host:
 
         pointers = ("batch_idx_permute", "cu_seqlens", "a_idx", "tile_counter", "partials", "amax")
         return Parameters(
-            rows=self.n if g.swap else self.m,
-            cols=self.m if g.swap else self.n,
+            m=self.n if g.swap else self.m,
+            n=self.m if g.swap else self.n,
             k=self.k,
             batches=self.batches,
             swizzle=arguments["max_swizzle_size"],
@@ -138,25 +138,25 @@ class _Host:
             has_c=select(self.views["c"].address != 0, 1, 0) if "c" in arguments else None,
         )
 
-    def _describe(self, piece: Piece) -> None:
+    def _describe(self, subtile: Subtile) -> None:
         """The descriptor of C or a result, and the edge that it leaves to the threads."""
-        tensor = piece.name.removeprefix("old_").removesuffix("_up")
-        view, unit = self.views[tensor], unit_bytes(piece.panels)
+        tensor = subtile.name.removeprefix("old_").removesuffix("_up")
+        view, unit = self.views[tensor], unit_bytes(subtile.layout)
         given: Any = True if tensor == "out" else view.address != 0
         offset = Int64(0)
         if self.g.parts == 2 and tensor != "out":
-            view = view._replace(inner=self.n) if piece.cols_contiguous else view._replace(outer=self.n)
-            if piece.name.endswith("_up"):
-                offset = Int64(self.n) * (unit if piece.cols_contiguous else view.line_stride)
+            view = view._replace(inner=self.n) if subtile.cols_contiguous else view._replace(outer=self.n)
+            if subtile.name.endswith("_up"):
+                offset = Int64(self.n) * (unit if subtile.cols_contiguous else view.line_stride)
         covered = view.inner
-        if piece in self.g.results:
-            # A TMA store writes whole 16-byte pieces, even past the extent.
+        if subtile in self.g.results:
+            # A TMA store writes whole 16-byte chunks, even past the extent.
             covered &= -(16 // unit)
         mapped = view._replace(address=view.address + (offset & -16), inner=covered)
-        self.maps[piece.name] = TensorMap.build(mapped, piece.panels, piece.box_lines, self.v.ragged_axis == "m")
-        if piece in self.g.results or (piece.name == "c_up" and piece.cols_contiguous):
+        self.maps[subtile.name] = TensorMap.build(mapped, subtile.layout, subtile.box_lines, self.v.ragged_axis == "m")
+        if subtile in self.g.results or (subtile.name == "c_up" and subtile.cols_contiguous):
             whole = view._replace(address=view.address + offset, inner=select(given, view.inner, 0))
-            self.edges[piece.name] = Edge(whole, select((offset & 15 == 0) & given, covered, 0))
+            self.edges[subtile.name] = Edge(whole, select((offset & 15 == 0) & given, covered, 0))
 
     def _widen(self, name: str, dtype: str, k_major: bool) -> None:
         """Scales an operand into scratch memory, which then stands in for it."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cutlass import Int32, Int64
 
-from cubinery_aot.hopper.matrix import TensorMap, View
+from cubinery_aot.hopper.tensor_map import TensorMap, View
 
 
 class Scalar(NamedTuple):
@@ -32,9 +32,9 @@ class Edge(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    #: Extents in the kernel's frame. `cols` is that of one part; a ragged extent is the total over the groups.
-    rows: Int32
-    cols: Int32
+    #: In the MMA's frame, so exchanged by `swap_ab`. `n` is that of one part; a ragged extent is the groups' total.
+    m: Int32
+    n: Int32
     k: Int32
     batches: Int32
     swizzle: Int32

@@ -30,8 +30,8 @@ def add_up(variant: Variant, arguments: Mapping[str, Any], n: Int32, batches: In
 def _sum_partials(partials: Int64, sums: Int64, rows: Int64, tiles: Int32, offsets: tuple | None) -> None:
     """With ragged m, `offsets` are the addresses of the first and the last."""
     row = Int64(cute.arch.block_idx()[0]) * _THREADS + Int64(cute.arch.thread_idx()[0])
-    ptx.wait_for_earlier_kernels()
-    ptx.let_next_kernel_start()
+    ptx.griddepcontrol_wait()
+    ptx.griddepcontrol_launch_dependents()
     exists = row < rows
     if offsets:
         start, end = (Int64(ptx.load_global(address, 32, True, 0)) for address in offsets)

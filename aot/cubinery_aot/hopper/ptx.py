@@ -91,7 +91,7 @@ def store(space: str, address: Any, *values: Any, bits: int = 32) -> None:
     run(f"st.{space}{vector}.b{bits} [$0], {registers(1, len(values)) if vector else '$1'};", address, *values)
 
 
-def fence_async() -> None:
+def fence_proxy_async() -> None:
     """Orders this thread's ordinary accesses to shared memory with TMA's and WGMMA's."""
     run("fence.proxy.async.shared::cta;")
 
@@ -118,17 +118,17 @@ def mbarrier_arrive(address: Int32, predicate: Any = True, space: str = "cta") -
     run(f"@$1 mbarrier.arrive.shared::{space}.b64 _, [$0];", address, Boolean(predicate))
 
 
-def mbarrier_expect(address: Int32, byte_count: Any, space: str = "cta", predicate: Any = True) -> None:
+def mbarrier_expect_tx(address: Int32, byte_count: Any, space: str = "cta", predicate: Any = True) -> None:
     run(f"@$2 mbarrier.arrive.expect_tx.shared::{space}.b64 _, [$0], $1;", address, byte_count, Boolean(predicate))
 
 
-def in_block(address: Int32, rank: Any) -> Int32:
-    """The same shared address in another block of the cluster."""
+def in_cta(address: Int32, rank: Any) -> Int32:
+    """The same shared address in another CTA of the cluster."""
     return compute("mapa.shared::cluster.u32 $0, $1, $2;", Int32, address, rank)
 
 
-def store_to_block(address: Int32, words: Sequence[Any], barrier: Int32) -> None:
-    """Four words, to any block of the cluster. That block's `barrier` counts their bytes."""
+def store_to_cta(address: Int32, words: Sequence[Any], barrier: Int32) -> None:
+    """Four words, to any CTA of the cluster. That CTA's `barrier` counts their bytes."""
     text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [$0], {$1, $2, $3, $4}, [$5];"
     run(text, address, *words, barrier)
 
@@ -161,10 +161,10 @@ def tma_store(descriptor: Int64, coords: Sequence[Any], source: Int32) -> None:
     run(f"{copy} [$0, {registers(2, len(coords))}], [$1];", descriptor, source, *coords)
 
 
-def wait_for_earlier_kernels() -> None:
-    """With programmatic dependent launch, no thread may load or store global memory before this."""
+def griddepcontrol_wait() -> None:
+    """Waits for the previous kernel. With programmatic dependent launch, no access to global memory may come first."""
     run("griddepcontrol.wait;")
 
 
-def let_next_kernel_start() -> None:
+def griddepcontrol_launch_dependents() -> None:
     run("griddepcontrol.launch_dependents;")

@@ -1,60 +1,41 @@
-"""Which tile comes next. One warp of each cluster decides, and hands the answer to all the others through a queue."""
+"""The persistent tile scheduler. One warp of each cluster picks the work tiles, and queues them for the others."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from cubinery_aot.hopper import ptx, ring
+from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, ceil_div, clamp, divide, least, most, select, when, while_
-from cubinery_aot.hopper.geometry import GATHER_WARPS, Geometry
-
-_ITEM_BYTES = 32
-#: Four items, each with two barriers.
-QUEUE_BYTES = 4 * (_ITEM_BYTES + 16)
+from cubinery_aot.hopper.control import Var, ceil_div, clamp, divide, max_, min_, select, when, while_
+from cubinery_aot.hopper.geometry import GATHER_WARPS, QUEUE_DEPTH, QUEUE_ITEM_BYTES, QUEUE_OFFSET, Geometry
+from cubinery_aot.hopper.work_tile import WorkTile
 
 
-class Work(NamedTuple):
-    """One block's tile."""
-
-    #: The first row (within the group, with ragged m), and the first column of each part.
-    row: Int32
-    col: Int32
-    batch: Int32
-    #: The group's range on the ragged axis.
-    start: Any
-    end: Any
-    #: Stages to multiply. An empty K still has one, of zeros, so that the main loop always runs.
-    k_tiles: Int32
-    #: Where this block's part of k starts.
-    first_k: Any
-
-
-def row_count(ctx: Context, work: Work) -> Int32:
+def row_count(ctx: Context, work: WorkTile) -> Int32:
     """Of the tile's batch or group."""
-    return work.end - work.start if ctx.g.variant.ragged_axis == "m" else ctx.p.rows
+    return work.end - work.start if ctx.g.variant.ragged_axis == "m" else ctx.p.m
 
 
 def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
-    return ceil_div(rows, g.rows * g.cluster_rows), ceil_div(cols, g.part_cols * g.cluster_cols)
+    return ceil_div(rows, g.tile_m * g.cluster_m), ceil_div(cols, g.part_n * g.cluster_n)
 
 
-class Queue:
-    """It lives in every block; the cluster's first block fills them all, and holds the barriers that free a slot."""
+class WorkQueue:
+    """Every CTA has a copy. The cluster's first CTA writes to all copies, and holds the empty barriers."""
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
         g = ctx.g
-        # A block that took several tiles ahead would leave nothing to steal.
-        self._depth = 1 if g.variant.scheduler == "dynamic" else 4
+        # A CTA that took several tiles ahead would leave nothing to steal.
+        self._depth = 1 if g.variant.scheduler == "dynamic" else QUEUE_DEPTH
         self._vectors = 2 if g.variant.ragged_axis else 1
-        self._full = ctx.shared + g.control_offset + ring.BARRIER_BYTES
-        self._empty = self._full + 8 * 4
-        self._items = self._empty + 8 * 4
+        self._full = ctx.smem + g.control_offset + QUEUE_OFFSET
+        self._empty = self._full + 8 * QUEUE_DEPTH
+        self._items = self._empty + 8 * QUEUE_DEPTH
         self._count = Var(0)
 
     def initialise(self) -> None:
@@ -78,20 +59,20 @@ class Queue:
         """`item` is a cluster's tile row (negative when none is left), tile column, batch, start and end."""
         lane, size = self.ctx.lane, self.ctx.g.cluster_size
         words = [*item, 0, 0, 0][: 4 * self._vectors]
-        address, full = self._items + _ITEM_BYTES * slot, self._full + 8 * slot
+        address, full = self._items + QUEUE_ITEM_BYTES * slot, self._full + 8 * slot
         with when(lane < size):
             if size == 1:
                 for i in range(0, len(words), 4):
                     ptx.store("shared", address + 4 * i, *words[i : i + 4])
                 ptx.mbarrier_arrive(full)
             else:
-                address, full = ptx.in_block(address, lane), ptx.in_block(full, lane)
-                ptx.mbarrier_expect(full, 4 * len(words), "cluster")
+                address, full = ptx.in_cta(address, lane), ptx.in_cta(full, lane)
+                ptx.mbarrier_expect_tx(full, 4 * len(words), "cluster")
                 for i in range(0, len(words), 4):
-                    ptx.store_to_block(address + 4 * i, words[i : i + 4], full)
+                    ptx.store_to_cta(address + 4 * i, words[i : i + 4], full)
 
     def close(self, slot: Int32) -> None:
-        """Nobody frees the last item. The block may not leave before the others' arrivals have reached it."""
+        """Queues the end mark, which no reader frees, then waits for the arrivals that other CTAs still owe."""
         self.put(slot, [-1, 0, 0, 0, 0])
         if self.ctx.g.cluster_size > 1:
             for _ in range(self._depth - 1):
@@ -101,20 +82,20 @@ class Queue:
         ctx = self.ctx
         slot, parity = self._next()
         ptx.mbarrier_wait(self._full + 8 * slot, parity)
-        address = self._items + _ITEM_BYTES * slot
+        address = self._items + QUEUE_ITEM_BYTES * slot
         words = [word for i in range(self._vectors) for word in ptx.load_shared_vector(address + 16 * i, 4)]
         # The broadcast tells the assembler that these are uniform, and that every lane has finished reading.
         item = [Int32(cute.arch.make_warp_uniform(word)) for word in words[: 1 + 2 * self._vectors]]
         frees = (ctx.lane == 0) & (item[0] >= 0)
         if ctx.g.cluster_size > 1:
-            ptx.mbarrier_arrive(ptx.in_block(self._empty + 8 * slot, 0), frees, "cluster")
+            ptx.mbarrier_arrive(ptx.in_cta(self._empty + 8 * slot, 0), frees, "cluster")
         else:
             ptx.mbarrier_arrive(self._empty + 8 * slot, frees)
         return item
 
     @contextmanager
-    def each_tile(self) -> Iterator[tuple[Work, Var]]:
-        """A loop over this block's tiles, for a whole warp. Also gives the team whose turn it is."""
+    def work_tiles(self) -> Iterator[tuple[WorkTile, Var]]:
+        """A loop over this CTA's tiles, for a whole warp. Also gives the pingpong warpgroup that owns the tile."""
         ctx, g = self.ctx, self.ctx.g
         item = [Var(0) for _ in range(5)]
         self.turn = turn = Var(0)
@@ -127,19 +108,19 @@ class Queue:
         with while_(more):
             tile_row, tile_col, batch, start, end = (cell.get() for cell in item)
             k = end - start if g.variant.ragged_axis == "k" else ctx.p.k
-            row = (tile_row * g.cluster_rows + ctx.cluster_row) * g.rows
-            col = (tile_col * g.cluster_cols + ctx.cluster_col) * g.part_cols
-            k_tiles = most(ceil_div(k, g.depth * g.splits), 1)
-            yield Work(row, col, batch, start, end, k_tiles, ctx.split * k_tiles * g.depth), turn
-            turn.set(turn.get() ^ g.teams - 1)
+            row = (tile_row * g.cluster_m + ctx.cta_m) * g.tile_m
+            col = (tile_col * g.cluster_n + ctx.cta_n) * g.part_n
+            k_tiles = max_(ceil_div(k, g.tile_k * g.splits), 1)
+            yield WorkTile(row, col, batch, start, end, k_tiles, ctx.split * k_tiles * g.tile_k), turn
+            turn.set(turn.get() ^ g.turns - 1)
 
 
-def schedule(ctx: Context, queue: Queue) -> None:
+def schedule(ctx: Context, queue: WorkQueue) -> None:
     """The scheduler warp."""
     g, p = ctx.g, ctx.p
     reads_memory = bool(g.variant.ragged_axis or g.variant.scheduler == "dynamic")
     with when(reads_memory or p.pointers["batch_idx_permute"] != 0):
-        ptx.wait_for_earlier_kernels()
+        ptx.griddepcontrol_wait()
     order = _RaggedOrder(ctx) if g.variant.ragged_axis == "m" else _EvenOrder(ctx)
     clusters = divide(cute.arch.grid_dim()[0], g.cluster_size)[0]
     index = Var(divide(cute.arch.block_idx()[0], g.cluster_size)[0])
@@ -166,23 +147,23 @@ def _group(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]
     )
     if axis is None:
         return batch, 0, 0
-    total = p.rows if axis == "m" else p.k
+    total = p.m if axis == "m" else p.k
     offsets = p.pointers["cu_seqlens"] + Int64(batch) * 4
     start, end = (ptx.load_global(offsets + 4 * i, 32, exists, 0) for i in range(2))
     start = clamp(start, 0, total)
     return batch, start, clamp(end, start, total)
 
 
-def _swizzled(index: Int32, tile_rows: Int32, tile_cols: Int32, width: Int32) -> list[Int32]:
+def _swizzled(index: Int32, tiles_m: Int32, tiles_n: Int32, width: Int32) -> list[Int32]:
     """Tiles in bands, `width` across the shorter side, so that a wave is nearly square and shares much of L2.
 
     Every other band runs backwards, and starts on the operand tiles that the band before it left in the cache.
     """
-    tall = tile_rows > tile_cols
-    short, long = least(tile_rows, tile_cols), most(tile_rows, tile_cols)
-    width = least(width, short)
+    tall = tiles_m > tiles_n
+    short, long = min_(tiles_m, tiles_n), max_(tiles_m, tiles_n)
+    width = min_(width, short)
     band, index = divide(index, width * long)
-    along, across = divide(index, least(width, short - band * width))
+    along, across = divide(index, min_(width, short - band * width))
     side = band * width + across
     along = select(band & 1 == 1, long - 1 - along, along)
     return [select(tall, along, side), select(tall, side, along)]
@@ -193,15 +174,15 @@ class _EvenOrder:
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self.tile_rows, self.tile_cols = cluster_tiles(ctx.g, ctx.p.rows, ctx.p.cols)
-        self.tiles = self.tile_rows * self.tile_cols
+        self.tiles_m, self.tiles_n = cluster_tiles(ctx.g, ctx.p.m, ctx.p.n)
+        self.tiles = self.tiles_m * self.tiles_n
 
     def seek(self, index: Int32) -> Any:
         return index < self.tiles * self.ctx.p.batches
 
     def item(self, index: Int32) -> list[Any]:
         position, index = divide(index, self.tiles)
-        tile = _swizzled(index, self.tile_rows, self.tile_cols, self.ctx.p.swizzle)
+        tile = _swizzled(index, self.tiles_m, self.tiles_n, self.ctx.p.swizzle)
         return [*tile, *_group(self.ctx, position, True)]
 
 
@@ -210,13 +191,13 @@ class _RaggedOrder:
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self.tile_cols = cluster_tiles(ctx.g, 0, ctx.p.cols)[1]
+        self.tiles_n = cluster_tiles(ctx.g, 0, ctx.p.n)[1]
         self.next_group = Var(0)
         self.group = [Var(0) for _ in range(3)]
         #: Tiles up to the end of this lane's group, and up to the end of the window.
         self.lane_end, self.window_end = Var(0), Var(0)
 
-    def _tile_rows(self, start: Int32, end: Int32) -> Int32:
+    def _tiles_m(self, start: Int32, end: Int32) -> Int32:
         return cluster_tiles(self.ctx.g, end - start, 0)[0]
 
     def seek(self, index: Int32) -> Any:
@@ -224,7 +205,7 @@ class _RaggedOrder:
         with while_(lambda: (index >= self.window_end.get()) & (self.next_group.get() < groups)):
             position = self.next_group.get() + lane
             group = _group(self.ctx, position, position < groups)
-            tiles = self._tile_rows(*group[1:]) * self.tile_cols
+            tiles = self._tiles_m(*group[1:]) * self.tiles_n
             for distance in (1, 2, 4, 8, 16):
                 tiles += select(lane >= distance, ptx.shuffle(tiles, distance, "up"), 0)
             for cell, value in zip(self.group, group, strict=True):
@@ -237,6 +218,6 @@ class _RaggedOrder:
     def item(self, index: Int32) -> list[Any]:
         owner = Int32(cute.arch.popc(cute.arch.vote_ballot_sync(self.lane_end.get() <= index)))
         batch, start, end, tiles_end = (ptx.shuffle(cell.get(), owner) for cell in (*self.group, self.lane_end))
-        tile_rows = self._tile_rows(start, end)
-        index -= tiles_end - tile_rows * self.tile_cols
-        return [*_swizzled(index, tile_rows, self.tile_cols, self.ctx.p.swizzle), batch, start, end]
+        tiles_m = self._tiles_m(start, end)
+        index -= tiles_end - tiles_m * self.tiles_n
+        return [*_swizzled(index, tiles_m, self.tiles_n, self.ctx.p.swizzle), batch, start, end]

@@ -11,17 +11,18 @@ from cubinery._spec.variant import BITS
 from cubinery_aot.hopper import formats, fragments, ptx, wgmma
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, ceil_div, divide, least, select, when
-from cubinery_aot.hopper.scheduler import Work, row_count
+from cubinery_aot.hopper.control import Var, ceil_div, divide, min_, select, when
+from cubinery_aot.hopper.scheduler import row_count
+from cubinery_aot.hopper.work_tile import WorkTile
 
 
 @dataclass
 class Step:
-    """A warpgroup's 64 rows by `step_cols` columns, in each part of the tile."""
+    """A warpgroup's 64 rows by `subtile_n` columns, in each part of the tile."""
 
-    work: Work
+    work: WorkTile
     index: int
-    #: Run-time values, for a step that was held.
+    #: Run-time values, for a step that was deferred.
     block: Any
     col: Any
     #: The thread's values, for each part.
@@ -32,10 +33,10 @@ class Term:
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
 
-    def before_tile(self, work: Work) -> None:
+    def before_mainloop(self, work: WorkTile) -> None:
         """Before the main loop, which hides the latency of loads started here."""
 
-    def after_multiplying(self) -> None:
+    def after_mainloop(self) -> None:
         """What is written to shared memory here is visible to the warpgroup in `apply`."""
 
     def apply(self, step: Step) -> None:
@@ -58,9 +59,9 @@ def first_row(ctx: Context, step: Step) -> Int32:
     return step.work.row + ctx.first_row + 64 * step.block
 
 
-def rows_end(ctx: Context, work: Work, rows: Int32) -> Int32:
+def rows_end(ctx: Context, work: WorkTile, rows: Int32) -> Int32:
     """The rows that the MMA adds to a short tile are not this tile's."""
-    return least(rows, work.row + ctx.g.rows) if ctx.g.rows < 64 else rows
+    return min_(rows, work.row + ctx.g.tile_m) if ctx.g.tile_m < 64 else rows
 
 
 class Alpha(Term):
@@ -81,16 +82,16 @@ class VectorTerm(Term):
         self.name, self.dtype = name, getattr(g.variant, f"{name}_dtype")
         self.scales, self.along_cols, self.length = name.endswith("scale"), g.along_cols(name), g.vector_length(name)
         earlier = sum(map(g.vector_length, g.vectors[: g.vectors.index(name)]))
-        self.staged = ctx.shared + ctx.consumer * g.vector_bytes + (g.vectors_offset + 4 * earlier)
+        self.staged = ctx.smem + ctx.consumer * g.vector_bytes + (g.vectors_offset + 4 * earlier)
 
-    def before_tile(self, work: Work) -> None:
+    def before_mainloop(self, work: WorkTile) -> None:
         ctx, g, vector = self.ctx, self.ctx.g, self.ctx.p.vectors[self.name]
         self.loaded = []
         for at in (ctx.thread + i for i in range(0, self.length, 128)):
             batch = work.batch
             if self.along_cols:
-                part = select(at >= g.part_cols, 1, 0) if g.parts > 1 else 0
-                index, start, count = work.col + at - part * g.part_cols, part * ctx.p.cols, ctx.p.cols
+                part = select(at >= g.part_n, 1, 0) if g.parts > 1 else 0
+                index, start, count = work.col + at - part * g.part_n, part * ctx.p.n, ctx.p.n
             else:
                 index, count = work.row + ctx.first_row + at, row_count(ctx, work)
                 batch, start = (0, work.start) if g.variant.ragged_axis == "m" else (batch, 0)
@@ -99,8 +100,8 @@ class VectorTerm(Term):
             neutral = formats.ONE[self.dtype] if self.scales else 0
             self.loaded.append(ptx.load_global(address, BITS[self.dtype], exists, neutral))
 
-    def after_multiplying(self) -> None:
-        for i, bits in enumerate(wgmma.pinned(self.loaded)):
+    def after_mainloop(self) -> None:
+        for i, bits in enumerate(wgmma.fence_operands(self.loaded)):
             at = self.ctx.thread + 128 * i
             with when(at < self.length):
                 ptx.store("shared", self.staged + 4 * at, formats.to_float(self.dtype, bits))
@@ -109,12 +110,12 @@ class VectorTerm(Term):
         """One for each of the thread's values."""
         ctx, g = self.ctx, self.ctx.g
         if self.along_cols:
-            first = self.staged + 4 * fragments.own_col(ctx) + 4 * (part * g.part_cols + step.col)
-            pairs = (ptx.load_shared_vector(first + 4 * col, 2, Float32) for col in range(0, g.step_cols, 8))
+            first = self.staged + 4 * fragments.own_col(ctx) + 4 * (part * g.part_n + step.col)
+            pairs = (ptx.load_shared_vector(first + 4 * col, 2, Float32) for col in range(0, g.subtile_n, 8))
             return [value for pair in pairs for value in 2 * pair]
         first = self.staged + 4 * fragments.own_row(ctx) + 4 * 64 * step.block
         upper, lower = (ptx.load_shared(first + 4 * row, kind=Float32) for row in (0, 8))
-        return [upper, upper, lower, lower] * (g.step_cols // 8)
+        return [upper, upper, lower, lower] * (g.subtile_n // 8)
 
     def apply(self, step: Step) -> None:
         for part, values in enumerate(step.parts):
@@ -135,7 +136,7 @@ class Gate(Term):
             step.parts = [list(map(function, *step.parts))]
         else:
             (values,) = step.parts
-            step.parts = [fragments.close_up(self.ctx, list(map(function, values[::2], values[1::2])))]
+            step.parts = [fragments.compact_columns(self.ctx, list(map(function, values[::2], values[1::2])))]
 
 
 def _mix(bits: Int32) -> Int32:
@@ -158,7 +159,7 @@ class StochasticRounding(Term):
         ctx, stride = self.ctx, ptx.word(self.STRIDE)
         row = first_row(ctx, step) + fragments.own_row(ctx)
         col = step.work.col + step.col + fragments.own_col(ctx)
-        m, n, batch_rows = (col, row, ctx.p.cols) if ctx.g.swap else (row, col, ctx.p.rows)
+        m, n, batch_rows = (col, row, ctx.p.n) if ctx.g.swap else (row, col, ctx.p.m)
         m += step.work.start if ctx.g.variant.ragged_axis == "m" else step.work.batch * batch_rows
         line_keys: dict[int, Int32] = {}
         rounded = []
@@ -178,21 +179,21 @@ class _RowReduction(Term):
     def combine(self, total: Any, value: Float32) -> Any:
         raise NotImplementedError
 
-    def row_done(self, work: Work, row: Int32, exists: Any, total: Any) -> None:
+    def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Any) -> None:
         raise NotImplementedError
 
     def apply(self, step: Step) -> None:
         ctx, g = self.ctx, self.ctx.g
         if step.col == 0:
             self.totals = [Float32(0), Float32(0)]
-        cols_left = ctx.p.cols - step.work.col - fragments.own_col(ctx)
+        cols_left = ctx.p.n - step.work.col - fragments.own_col(ctx)
         for i, value in enumerate(step.parts[0]):
             down, across = fragments.position(i)
             real = select(cols_left > step.col + across, value, Float32(0))
             self.totals[down // 8] = self.combine(self.totals[down // 8], real)
         # Otherwise the compiler may put this off to the last step, and keep every value until then.
-        self.totals = wgmma.pinned(self.totals)
-        if step.col + g.step_cols == g.cols:
+        self.totals = wgmma.fence_operands(self.totals)
+        if step.col + g.subtile_n == g.tile_n:
             for down, total in zip((0, 8), self.totals, strict=True):
                 row = first_row(ctx, step) + fragments.own_row(ctx) + down
                 self.row_done(step.work, row, row < rows_end(ctx, step.work, row_count(ctx, step.work)), total)
@@ -204,13 +205,13 @@ class SquareSum(_RowReduction):
     def combine(self, total: Float32, value: Float32) -> Float32:
         return ptx.fma(value, value, total)
 
-    def row_done(self, work: Work, row: Int32, exists: Any, total: Float32) -> None:
+    def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Float32) -> None:
         ctx, g, p = self.ctx, self.ctx.g, self.ctx.p
         for distance in (1, 2):
             total += ptx.shuffle(total, distance, "bfly")
-        earlier = Int64(work.start) if g.variant.ragged_axis == "m" else Int64(work.batch) * Int64(p.rows)
-        index = (earlier + Int64(row)) * Int64(ceil_div(p.cols, g.cols)) + Int64(divide(work.col, g.cols)[0])
-        with when(exists & (work.col < p.cols) & (ctx.lane & 3 == 0)):
+        earlier = Int64(work.start) if g.variant.ragged_axis == "m" else Int64(work.batch) * Int64(p.m)
+        index = (earlier + Int64(row)) * Int64(ceil_div(p.n, g.tile_n)) + Int64(divide(work.col, g.tile_n)[0])
+        with when(exists & (work.col < p.n) & (ctx.lane & 3 == 0)):
             ptx.store("global", p.pointers["partials"] + 4 * index, total)
 
 
@@ -222,7 +223,7 @@ class Amax(_RowReduction):
     def combine(self, total: Float32, value: Float32) -> Float32:
         return ptx.compute("{ .reg .f32 t; abs.f32 t, $2; max.NaN.f32 $0, $1, t; }", Float32, total, value)
 
-    def row_done(self, work: Work, row: Int32, exists: Any, total: Float32) -> None:
+    def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Float32) -> None:
         self.largest.set(self.combine(self.largest.get(), select(exists, total, Float32(0))))
 
     def finish(self) -> None:

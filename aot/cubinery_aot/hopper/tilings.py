@@ -108,17 +108,17 @@ def _faults(v: Variant) -> Iterator[str]:
     if v.cluster[0] * v.cluster[1] * v.split_k > 8:
         yield f"split_k {v.split_k} times cluster {spell('cluster', v.cluster)} is more than a cluster's 8 blocks"
     g = Geometry(v)
-    if g.widens and (rows > 128 or g.blocks > 1 or depth < 128):
+    if g.widens and (rows > 128 or g.m_blocks > 1 or depth < 128):
         yield "with swap_ab, gemm_amax needs tile N 64 (or 128 without pingpong) and tile K 128 or 256"
-    if v.gathers and g.row_operand.panels.span < 128:
+    if v.gathers and g.operand_a.layout.swizzle_bytes < 128:
         yield "gathering needs 128 bytes of tile K"
-    for operand in (g.row_operand, g.col_operand):
-        lines = operand.panels.outer // (len(operand.names) if operand.k_major else 1)
-        if lines % (8 * operand.sharers):
+    for operand in (g.operand_a, g.operand_b):
+        lines = operand.layout.outer // (len(operand.names) if operand.k_major else 1)
+        if lines % (8 * operand.multicast):
             yield f"cluster {spell('cluster', v.cluster)} cannot share {lines} lines of an operand in slices of 8"
     if g.accumulator_registers + SPARE_REGISTERS > g.consumer_registers:
         yield f"its {g.accumulator_registers} accumulators for each thread would spill"
-    if not g.steps_per_slot:
+    if not g.steps_per_stage:
         yield "a stage is too small to carry C; make tile K deeper"
     if g.max_stages < 2:
         yield "shared memory does not hold two stages"

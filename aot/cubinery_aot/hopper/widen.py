@@ -13,8 +13,8 @@ from cutlass import Int32, Int64, cute
 from cubinery._spec.variant import BITS, Variant
 from cubinery_aot.hopper import formats, ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, divide, most, when
-from cubinery_aot.hopper.matrix import View
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, max_, when
+from cubinery_aot.hopper.tensor_map import View
 
 #: One block of the widening launch covers this many lines, and this many elements of each.
 BLOCK_LINES, BLOCK_ELEMENTS = 32, 256
@@ -45,8 +45,8 @@ def widen_matrix(variant: Variant, dtype: str, k_major: bool, source: View, scal
         atom = Int64(row >> 7) * atoms_across + Int64(at_k >> shift + 2)
         return ptx.load_global(scales + atom * 512 + Int64(_scale_offset(row) + (at_k >> shift & 3)), 8, exists, 0)
 
-    ptx.wait_for_earlier_kernels()
-    ptx.let_next_kernel_start()
+    ptx.griddepcontrol_wait()
+    ptx.griddepcontrol_launch_dependents()
     loaded = []
     for line in (first_line + i for i in range(4)):
         exists = (line < target.outer) & (first < target.inner)
@@ -77,12 +77,12 @@ def widen_matrix(variant: Variant, dtype: str, k_major: bool, source: View, scal
 class StageWidener:
     """Turns a warpgroup's 64 rows of one stage into the register operands of its MMAs."""
 
-    def __init__(self, ctx: Context, stage: Int32, first_k: Int32) -> None:
+    def __init__(self, ctx: Context, stage: Int32, k_start: Int32) -> None:
         self.ctx, self.stage = ctx, stage
-        self.operand = ctx.g.row_operand
+        self.operand = ctx.g.operand_a
         self.quad = ctx.lane & 3
         self.row = ctx.first_row + ctx.warp * 16 + (ctx.lane >> 2)
-        self.first_k = first_k
+        self.k_start = k_start
 
     def fragments(self, tile_row: Int32) -> list[list[Int32]]:
         """For every 16 of k, pairs at (row, k), (row + 8, k), (row, k + 8) and (row + 8, k + 8)."""
@@ -98,7 +98,7 @@ class StageWidener:
     def _scales(self, row: Int32, vec_size: int) -> list[Int32]:
         g = self.ctx.g
         assert g.scales and g.variant.sf_dtype
-        blocks_left = ceil_div(most(self.ctx.p.k - self.first_k, 0), vec_size)
+        blocks_left = ceil_div(max_(self.ctx.p.k - self.k_start, 0), vec_size)
         offset = g.scales.offset(_scale_offset(row) >> 7, _scale_offset(row) & 127)
         scales = []
         for first in range(0, g.scales.outer, 4):
@@ -113,20 +113,20 @@ class StageWidener:
 
     def _pairs(self, below: int) -> list[Int32]:
         """This thread's two elements of every eight along k."""
-        panels = self.operand.panels
+        layout = self.operand.layout
         if not self.operand.k_major:
-            offset = panels.offset(2 * self.quad, self.row)
+            offset = layout.offset(2 * self.quad, self.row)
             found = [
-                [ptx.load_shared(self.stage + panels.moved(offset, k + i, below), 8) for i in range(2)]
-                for k in range(0, panels.outer, 8)
+                [ptx.load_shared(self.stage + layout.moved(offset, k + i, below), 8) for i in range(2)]
+                for k in range(0, layout.outer, 8)
             ]
             return [first | second << 8 for first, second in found]
-        offset = panels.offset(self.row, 0)
+        offset = layout.offset(self.row, 0)
         words = [
             word
-            for byte in range(0, panels.line_bytes, 16)
-            for word in ptx.load_shared_vector(self.stage + panels.moved(offset, below, byte), 4)
+            for byte in range(0, layout.line_bytes, 16)
+            for word in ptx.load_shared_vector(self.stage + layout.moved(offset, below, byte), 4)
         ]
-        if panels.bits == 4:
+        if layout.bits == 4:
             return [ptx.permute_bytes(word, 0, 0x4440 + self.quad) for word in words]
         return [ptx.permute_bytes(words[i], words[i + 1], 0x10 + self.quad * 0x22) for i in range(0, len(words), 2)]

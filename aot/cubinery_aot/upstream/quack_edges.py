@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cutlass import AddressSpace, Float32, Int32, Int64, cute
 from quack.cute_dsl_utils import ParamsBase
 
-from cubinery_aot.hopper.control import most, repeat, select, when
+from cubinery_aot.hopper.control import max_, repeat, select, when
 
 
 @dataclass
@@ -43,7 +43,7 @@ def split(tensor: cute.Tensor, given: Any = True) -> tuple[cute.Tensor, Edge]:
     if tensor.iterator.alignment < 16:
         covered = select(address & 15 == 0, covered, Int32(0))
     shape = list(tensor.shape)
-    shape[1 + axis] = most(covered, Int32(1))
+    shape[1 + axis] = max_(covered, Int32(1))
     start = cute.make_ptr(tensor.element_type, address & -16, AddressSpace.gmem, assumed_align=16)
     mapped = cute.make_tensor(start, cute.make_layout(tuple(shape), stride=tensor.stride))
     return mapped, Edge(tensor, covered, end, axis)

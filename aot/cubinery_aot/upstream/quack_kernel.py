@@ -78,7 +78,7 @@ class _Epilogue(ComposableEpiMixin):
     def epi_get_smem_tensors(self, params: Any, storage: Any) -> Any:
         # Every thread passes here before it takes its role. In quack only the loading warps wait, though the others
         # read the groups' offsets, and store a tile with no K without hearing from them.
-        ptx.wait_for_earlier_kernels()
+        ptx.griddepcontrol_wait()
         return super().epi_get_smem_tensors(params, storage)
 
     def epilog_gmem_copy_and_partition(
@@ -88,12 +88,12 @@ class _Epilogue(ComposableEpiMixin):
         copy.staging = quack_edges.Staging(buffers, tile, subtile)
         return copy, *views
 
-    def epilogue(self, params: Any, *arguments: Any, **named: Any) -> Any:
-        if named["copy_D"] is not None:
-            where = (named["tile_coord_mnkl"], named["varlen_manager"])
+    def epilogue(self, params: Any, *arguments: Any, **options: Any) -> Any:
+        if options["copy_D"] is not None:
+            where = (options["tile_coord_mnkl"], options["varlen_manager"])
             adds = "add_to_output" in self.variant.epilogue
-            named["copy_D"] = quack_edges.completed(named["copy_D"], params.edges[-1], *where, adds)
-        return super().epilogue(params, *arguments, **named)
+            options["copy_D"] = quack_edges.completed(options["copy_D"], params.edges[-1], *where, adds)
+        return super().epilogue(params, *arguments, **options)
 
     def epi_setup_aux_out(self, params: Any, *arguments: Any) -> tuple:
         *_, tile_index, groups, _ = arguments

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from cubinery_aot.hopper import ptx
-from cubinery_aot.hopper.control import most
-from cubinery_aot.hopper.panels import Panels
+from cubinery_aot.hopper.control import max_
+from cubinery_aot.hopper.smem import SmemLayout
+from cubinery_aot.hopper.work_tile import WorkTile
 
-if TYPE_CHECKING:
-    from cubinery_aot.hopper.scheduler import Work
-
-#: Lines. No group can be longer.
+#: The length in lines of a ragged descriptor's window, and so the limit of a group's.
 _WINDOW = 2**30
 _UNITS = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}
 
 
-def unit_bytes(panels: Panels) -> int:
+def unit_bytes(layout: SmemLayout) -> int:
     """Descriptors count whole bytes at least, so two e2m1 values make one unit."""
-    return max(1, panels.bits // 8)
+    return max(1, layout.bits // 8)
 
 
-def in_units(panels: Panels, elements: Any) -> Any:
-    return elements >> 1 if panels.bits == 4 else elements
+def in_units(layout: SmemLayout, elements: Any) -> Any:
+    return elements >> 1 if layout.bits == 4 else elements
 
 
 class View(NamedTuple):
@@ -39,12 +37,12 @@ class View(NamedTuple):
     line_stride: Int64
     batch_stride: Int64
 
-    def line_address(self, work: Work, line: Int32, ragged: bool) -> Int64:
+    def line_address(self, work: WorkTile, line: Int32, ragged: bool) -> Int64:
         if ragged:
             return self.address + Int64(work.start + line) * self.line_stride
         return self.address + Int64(work.batch) * self.batch_stride + Int64(line) * self.line_stride
 
-    def lines(self, work: Work, ragged: bool) -> Int32:
+    def lines(self, work: WorkTile, ragged: bool) -> Int32:
         return work.end - work.start if ragged else self.outer
 
 
@@ -61,11 +59,11 @@ class TensorMap(NamedTuple):
     window: Int32 | None
 
     @classmethod
-    def build(cls, view: View, panels: Panels, box_lines: int, ragged: bool = False) -> TensorMap:
+    def build(cls, view: View, layout: SmemLayout, box_lines: int, ragged: bool = False) -> TensorMap:
         """On the host. One copy moves `box_lines` lines of one panel."""
-        unit = unit_bytes(panels)
+        unit = unit_bytes(layout)
         # An extent cannot be 0. Whoever uses such a map stays outside its one element.
-        shape: tuple = (most(view.inner, 1), most(view.outer, 1), view.batches)
+        shape: tuple = (max_(view.inner, 1), max_(view.outer, 1), view.batches)
         strides: tuple = (view.line_stride, view.batch_stride)
         if ragged:
             shape = (shape[0], Int32(_WINDOW), view.outer + 1, Int32(_WINDOW + 1))
@@ -73,8 +71,8 @@ class TensorMap(NamedTuple):
         pointer = cute.make_ptr(_UNITS[8 * unit], view.address, cutlass.AddressSpace.gmem, assumed_align=16)
         steps = (cute.assume(stride >> unit.bit_length() - 1, divby=16 // unit) for stride in strides)
         tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(1, *steps)))
-        box = (panels.span // unit, box_lines)
-        swizzle = cute.make_swizzle(panels.span.bit_length() - 5, 4, 3)
+        box = (layout.swizzle_bytes // unit, box_lines)
+        swizzle = cute.make_swizzle(layout.swizzle_bytes.bit_length() - 5, 4, 3)
         layout = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
         # Loads, multicast loads and stores all take the same descriptor.
         atom, _ = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, layout, box)
@@ -84,7 +82,7 @@ class TensorMap(NamedTuple):
     def descriptor(self) -> Int64:
         return ptx.descriptor_address(self.atom)
 
-    def coords(self, work: Work, inner: Any, line: Any) -> tuple:
+    def coords(self, work: WorkTile, inner: Any, line: Any) -> tuple:
         if self.window is None:
             return inner, line, work.batch
         return inner, self.window - (work.end - work.start) + line, work.end, self.window
