@@ -17,7 +17,7 @@ from cubinery import ArgumentError, Config, Library  # noqa: E402
 from cubinery._gemm import calls  # noqa: E402
 from cubinery.compat import cudnn  # noqa: E402
 from cubinery.errors import gradient_refusal  # noqa: E402
-from cubinery.torch import GatedMLP, Linear, _operators, convert  # noqa: E402
+from cubinery.torch import GatedMLP, Linear, _operands, _operators, convert  # noqa: E402
 from torch_twin import Twin  # noqa: E402
 
 BF16 = torch.bfloat16
@@ -48,6 +48,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(Library, "_first_call", first_call)
     monkeypatch.setattr(Library, "_add_shortcut", lambda *arguments: None)
     monkeypatch.setattr(cubinery.library.DEFAULT, "_launchers", {})
+    monkeypatch.setattr(_operands, "on_device", lambda x: True)
     torch._dynamo.reset()
     torch.manual_seed(0)
     return problems

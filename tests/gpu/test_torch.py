@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import cubinery
-from cubinery.torch import GatedMLP, Linear
+from cubinery.torch import GatedMLP, Linear, convert
 
 from .support import DEVICE, assert_exact, ints, nans, product
 
@@ -92,3 +92,38 @@ def test_the_modules_train_under_autocast(width, inner, compiled):
     found, baseline = gradients(model, ours.parameters(), True), gradients(plain, linears.parameters(), True)
     for got, theirs, want in zip(found, baseline, exact, strict=True):
         assert got.dtype == theirs.dtype and (got - want).norm() <= 2 * (theirs - want).norm()
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_up, self.down = nn.Linear(256, 1024, bias=False), nn.Linear(512, 250, bias=False)
+
+    def forward(self, x):
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(up * nn.functional.silu(gate))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_converted_model_computes_what_it_did(hooked, compiled):
+    plain = nn.Sequential(Halves().bfloat16(), nn.Linear(250, 8)).to(DEVICE)
+    plain[1].register_forward_pre_hook(lambda module, given: given[0].view(-1).view(-1, 250).float())
+    ours = convert(copy.deepcopy(plain), gated=[Halves])
+    for model in (ours, plain) if hooked else ():
+        model[0].gate_up.register_forward_hook(lambda module, given, out: out * 2)
+    torch._dynamo.reset()
+    x = torch.randn(111, 256, device=DEVICE, dtype=torch.bfloat16)
+
+    def gradients(model):
+        out = model(x)
+        return [out, *torch.autograd.grad(out.square().sum(), list(model.parameters()))]
+
+    found = gradients(torch.compile(ours, fullgraph=True, backend="aot_eager") if compiled else ours)
+    for got, want in zip(found, gradients(plain), strict=True):
+        assert (got - want).float().norm() <= 0.02 * want.float().norm()
+
+
+def test_a_weight_on_the_meta_device_is_refused():
+    with pytest.raises(cubinery.ArgumentError, match="meta device"):
+        Linear(64, 64, device="meta", dtype=torch.bfloat16)(ints(8, 64))

@@ -2,47 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+import inspect
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from types import MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library
-from cubinery.torch._gradients import GATES, GateFunction, LinearFunction, dense, multiply
+from cubinery.torch._formulas import Gated, prove
+from cubinery.torch._gradients import GATES, GateFunction, LinearFunction, multiply
+from cubinery.torch._interpreter import Unproven, is_unhooked
+from cubinery.torch._operands import PLAIN_TENSORS, prepare
 
-#: The gate for each class of activation, torch's and Hugging Face's, by name.
-_GATE_OF = {
-    **dict.fromkeys(("SiLU", "SiLUActivation"), "swiglu"),
-    **dict.fromkeys(("GELUTanh", "PytorchGELUTanh", "NewGELUActivation"), "geglu"),
-    "ReLU": "reglu",
-    "Sigmoid": "glu",
-}
+_ABSENT = object()
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-
-
-def _autocasts(tensor: Tensor) -> bool:
-    """Torch's rule: autocast leaves integers and float64 alone."""
-    return tensor.is_floating_point() and tensor.dtype != torch.float64
-
-
-def _prepared(x: Tensor, *parameters: Tensor | None) -> tuple[bool, tuple]:
-    """Whether autograd must see the call, and its tensors in the type of CUDA's autocast."""
-    tensors = (dense(x), *parameters)
-    if torch.is_autocast_enabled("cuda"):
-        dtype = torch.get_autocast_dtype("cuda")
-        tensors = tuple(it.to(dtype) if it is not None and _autocasts(it) else it for it in tensors)
-    return torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in tensors), tensors
-
-
-def _expect_plain(name: str, linear: nn.Module) -> None:
-    if type(linear) not in (nn.Linear, Linear):
-        raise ArgumentError(f"{name} is a {type(linear).__name__}; only a plain torch.nn.Linear can be taken over")
+#: What a class may define, though `GatedMLP` has its own.
+_REPLACEABLE = {"__init__", "forward", "extra_repr", "activation", "__module__", "__doc__", "__annotations__"}
+_REPLACEABLE |= {"__firstlineno__", "__static_attributes__", "__dict__", "__weakref__"}
 
 
 class Linear(nn.Linear):
     """`torch.nn.Linear` on cubinery's kernels, with the same arguments, parameters and state-dict keys."""
+
+    #: Set by `convert`: what the kernels do not take is left to torch, and the output is contiguous.
+    _converted = False
 
     def __init__(self, *arguments: Any, library: Library | None = None, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -50,21 +41,40 @@ class Linear(nn.Linear):
 
     @classmethod
     def from_module(cls, linear: nn.Linear, *, library: Library | None = None) -> Linear:
-        """It shares the other's parameters, so tied weights and optimisers go on working."""
+        """It shares the other's parameters and buffers, so tied weights and optimisers go on working.
+
+        It has the other's attributes, and the hooks that the other has now.
+        """
         _expect_plain("the module", linear)
         made = cls(linear.in_features, linear.out_features, bias=False, device="meta", library=library)
-        made.weight, made.bias = linear.weight, linear.bias
-        return made.train(linear.training)
+        made.__dict__.update(_state(linear), _library_name=made._library_name)
+        return made
 
     def forward(self, input: Tensor) -> Tensor:
-        differentiates, (x, weight, bias) = _prepared(input, self.weight, self.bias)
+        # Reading an attribute of a module costs a microsecond. A pruned or parametrized one is not among these.
+        parameters = self._parameters
+        weight = parameters["weight"] if "weight" in parameters else self.weight  # noqa: SIM401
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if (prepared := prepare((input, weight, bias), self._converted)) is None:
+            return F.linear(input, weight, bias)
+        differentiates, (x, weight, bias) = prepared
         if differentiates:
-            return LinearFunction.apply(x, weight, bias, self._library_name)
-        return multiply(self._library_name, "gemm", x, weight, rowvec_bias=bias)
+            out = LinearFunction.apply(x, weight, bias, self._library_name)
+        else:
+            out = multiply(self._library_name, "gemm", x, weight, rowvec_bias=bias)
+        return out.contiguous() if self._converted else out
 
 
 class GatedMLP(nn.Module):
-    """`down_proj(gate(gate_proj(x), up_proj(x)))` in two launches. It shares the three modules' parameters."""
+    """`down_proj(gate(gate_proj(x), up_proj(x)))` in two launches. It shares the three modules' parameters.
+
+    While `gate_proj` or `up_proj` is wrapped or has a hook, each is called as a module, and torch applies the gate.
+    """
+
+    _converted = False
+    #: The class of the module that this was made from. Its `forward` runs when none of `_formulas` holds.
+    _own_class: Any = None
+    _formulas: tuple[Gated, ...] = ()
 
     def __init__(
         self,
@@ -76,54 +86,246 @@ class GatedMLP(nn.Module):
         library: Library | None = None,
     ) -> None:
         super().__init__()
-        if activation not in GATES:
-            raise ArgumentError(f"activation is {activation!r}; it must be one of {', '.join(GATES)}")
+        _expect_gate(activation)
         for name, linear in zip(_PROJECTIONS, (gate_proj, up_proj, down_proj), strict=True):
             _expect_plain(name, linear)
             setattr(self, name, Linear.from_module(linear, library=library))
         if gate_proj.weight.shape != up_proj.weight.shape or (gate_proj.bias is None) != (up_proj.bias is None):
             raise ArgumentError(f"gate_proj is {gate_proj} and up_proj {up_proj}; they must be alike")
-        self.activation = activation
+        self.activation, self._library_name = activation, (library or DEFAULT)._name
 
     @classmethod
     def from_module(cls, mlp: nn.Module, *, activation: str | None = None, library: Library | None = None) -> GatedMLP:
-        """From a module with `gate_proj`, `up_proj` and `down_proj`. Without `activation`, its `act_fn` decides."""
-        if others := [key for key in mlp.state_dict() if key.partition(".")[0] not in _PROJECTIONS]:
-            raise ArgumentError(f"{type(mlp).__name__} also holds {others[0]}, which a GatedMLP would lose")
-        if missing := [name for name in _PROJECTIONS if not hasattr(mlp, name)]:
-            raise ArgumentError(f"{type(mlp).__name__} has no {missing[0]}. Pass its three modules to GatedMLP.")
-        function = getattr(mlp, "act_fn", None)
-        is_tanh_gelu = isinstance(function, nn.GELU) and function.approximate == "tanh"
-        activation = activation or ("geglu" if is_tanh_gelu else _GATE_OF.get(type(function).__name__))
-        if activation is None:
-            raise ArgumentError(f"act_fn is {function}, which names no gate. Pass activation=: {', '.join(GATES)}")
-        made = cls(*(getattr(mlp, name) for name in _PROJECTIONS), activation=activation, library=library)
-        return made.train(mlp.training)
+        """From a module whose `forward` is a gated MLP. With `activation`, that gate takes the place of `act_fn`.
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate_proj, up_proj, name = self.gate_proj, self.up_proj, self.gate_proj._library_name
-        bias = None if gate_proj.bias is None else torch.cat((gate_proj.bias, up_proj.bias))
-        differentiates, (x, gate, up, bias) = _prepared(x, gate_proj.weight, up_proj.weight, bias)
+        It shares the other's parameters and buffers, and has its attributes and the hooks that it has now.
+        """
+        made, own_class = _copy(mlp), mlp._own_class if isinstance(mlp, GatedMLP) else type(mlp)
+        if activation is not None:
+            _replace_activation(made, activation)
+        if own_class is None or own_class.forward is nn.Module.forward:
+            own_class = _ThreeProjections
+        if loss := _loss(own_class, mlp):
+            raise ArgumentError(f"{type(mlp).__name__} {loss}, which a GatedMLP would lose")
+        try:
+            formulas = prove(own_class, made)
+        except Unproven as why:
+            _expect_only_the_forward_to_differ(made, why)
+            warnings.warn(f"{own_class.__name__} is not fused, and runs its own forward, which {why}.", stacklevel=2)
+            formulas = ()
+        if formulas and activation not in (None, formulas[0].activation):
+            raise ArgumentError(f"activation is {activation!r}, but the forward computes {formulas[0].activation}")
+        for name, child in made._modules.items():
+            if _is_plain(child):
+                made._modules[name] = Linear.from_module(child, library=library)
+        _become_gated(made, cls, own_class, formulas, (library or DEFAULT)._name)
+        return made
+
+    def forward(self, x: Any = _ABSENT, *arguments: Any, **keywords: Any) -> Any:
+        own_class, children = self._own_class, self._modules
+        if own_class is None:
+            if x is _ABSENT or arguments or keywords:
+                raise TypeError("GatedMLP.forward() takes one argument, x")
+            gate, up = children["gate_proj"], children["up_proj"]
+            if (hidden := self._fused(x, gate, up, self.activation, None)) is None:
+                hidden = GATES[self.activation][0](gate(x)) * up(x)
+            return children["down_proj"](hidden)
+        if x is _ABSENT:
+            return own_class.forward(self, *arguments, **keywords)
+        for gate, up, down, activation, gate_half, guard, constants in () if arguments or keywords else self._formulas:
+            if guard(self, constants):
+                hidden = self._fused(x, children.get(gate), children.get(up), activation, gate_half)
+                if hidden is not None:
+                    return children[down](hidden)
+        return own_class.forward(self, x, *arguments, **keywords)
+
+    def _fused(self, x: Tensor, gate: Any, up: Any, activation: str, gate_half: int | None) -> Tensor | None:
+        """The gate's output, or None if the projections must be called as modules."""
+        if not (_is_bare(gate) and _is_bare(up)) or _has_global_hooks():
+            return None
+        if (weights := _weights(gate._parameters, up._parameters, gate_half)) is None:
+            return None
+        if (prepared := prepare((x, *weights), self._converted)) is None:
+            return None
+        (differentiates, (x, gate, up, gate_bias, up_bias)), name = prepared, self._library_name
+        bias = None if gate_bias is None else torch.cat((gate_bias, up_bias))
         if differentiates:
-            hidden = GateFunction.apply(x, gate, up, bias, self.activation, name)
-        else:
-            hidden = multiply(name, "gemm_gated", x, (gate, up), activation=self.activation, rowvec_bias=bias)
-        return self.down_proj(hidden)
+            return GateFunction.apply(x, gate, up, bias, activation, name)
+        return multiply(name, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias)
+
+    def __getattr__(self, name: str) -> Any:
+        """Also the methods and constants of the class that this was made from."""
+        own_class = self.__dict__.get("_own_class")
+        if own_class is None or name in self._modules or name.startswith("__") or not hasattr(own_class, name):
+            return super().__getattr__(name)
+        found = inspect.getattr_static(own_class, name)
+        return found.__get__(self, own_class) if hasattr(found, "__get__") else found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_formulas"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The formulas are proved again, since the class may have changed since this was saved."""
+        super().__setstate__(state)
+        if "_library_name" not in state:
+            self._library_name = self.gate_proj._library_name
+        if self._own_class is not None:
+            with suppress(Unproven):
+                self._formulas = prove(self._own_class, self)
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation}"
+        if self._own_class is None:
+            return f"activation={self.activation}"
+        return f"activation={self._formulas[0].activation}" if self._formulas else "not fused"
+
+
+class _ThreeProjections(nn.Module):
+    """What a module with no `forward` of its own is taken to compute."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def _is_bare(module: Any) -> bool:
+    kind = type(module)
+    return (kind is Linear or kind is nn.Linear) and is_unhooked(module)
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def _weights(gate: dict, up: dict, gate_half: int | None) -> tuple | None:
+    """From two projections' parameters: both weights and both biases, or None if they make no pair."""
+    if "weight" not in gate or "bias" not in gate or "weight" not in up or "bias" not in up:
+        return None
+    weight, bias = gate["weight"], gate["bias"]
+    if gate_half is None:
+        alike = weight.shape == up["weight"].shape and (bias is None) == (up["bias"] is None)
+        return (weight, up["weight"], bias, up["bias"]) if alike else None
+    if type(weight) not in PLAIN_TENSORS or weight.shape[0] % 2:
+        return None
+    halves, biases = weight.chunk(2), (None, None) if bias is None else bias.chunk(2)
+    return halves[gate_half], halves[1 - gate_half], biases[gate_half], biases[1 - gate_half]
+
+
+def _is_plain(module: Any) -> bool:
+    return type(module) in (nn.Linear, Linear) and "forward" not in vars(module)
+
+
+def _expect_plain(name: str, linear: nn.Module) -> None:
+    if not _is_plain(linear):
+        what = "has a forward of its own" if "forward" in vars(linear) else f"is a {type(linear).__name__}"
+        raise ArgumentError(f"{name} {what}; only a plain torch.nn.Linear can be taken over")
+
+
+def _expect_gate(activation: str) -> None:
+    if activation not in GATES:
+        raise ArgumentError(f"activation is {activation!r}; it must be one of {', '.join(GATES)}")
+
+
+def _state(module: nn.Module) -> dict[str, Any]:
+    """The attributes, with tables of parameters, children and hooks of their own."""
+    tables, state = vars(nn.Module()), nn.Module.__getstate__(module)
+    return {key: copy.copy(value) if key in tables else value for key, value in state.items()}
+
+
+def _copy(module: nn.Module) -> Any:
+    made = object.__new__(type(module))
+    vars(made).update(_state(module))
+    return made
+
+
+def _replace_activation(mlp: nn.Module, activation: str) -> None:
+    _expect_gate(activation)
+    if held := [key for key in mlp.state_dict() if key.startswith("act_fn.")]:
+        raise ArgumentError(f"{type(mlp).__name__} also holds {held[0]}, which a GatedMLP would lose")
+    mlp.act_fn = {"swiglu": nn.SiLU(), "geglu": nn.GELU("tanh"), "reglu": nn.ReLU(), "glu": nn.Sigmoid()}[activation]
+
+
+def _expect_only_the_forward_to_differ(mlp: nn.Module, why: Unproven) -> None:
+    if missing := [name for name in _PROJECTIONS if not hasattr(mlp, name)]:
+        raise ArgumentError(
+            f"{type(mlp).__name__} has no {missing[0]}, and its forward {why}. Pass its three modules to GatedMLP."
+        )
+    try:
+        prove(_ThreeProjections, mlp)
+    except Unproven:
+        function = getattr(mlp, "act_fn", None)
+        raise ArgumentError(
+            f"act_fn is {function}, which names no gate. Pass activation=: {', '.join(GATES)}"
+        ) from None
+
+
+def _loss(cls: type, module: nn.Module) -> str | None:
+    """What a module of this class would no longer do as a `GatedMLP`."""
+    if "forward" in vars(module):
+        return "has been given another forward"
+    for base in (it for it in cls.__mro__ if it not in nn.Module.__mro__):
+        for name, member in vars(base).items():
+            calls_super = name != "__init__" and "__class__" in getattr(
+                getattr(member, "__code__", None), "co_freevars", ()
+            )
+            is_special = name == "__slots__" or (name.startswith("__") and callable(member))
+            if name not in _REPLACEABLE and (hasattr(GatedMLP, name) or is_special or getattr(member, "fset", None)):
+                return f"defines {name}"
+            if calls_super:
+                return f"calls super() in {name}"
+    return None
+
+
+def _become_gated(module: nn.Module, cls: type, own_class: type, formulas: tuple[Gated, ...], library: str) -> None:
+    if formulas and not hasattr(module, "activation"):
+        module.activation = formulas[0].activation
+    module.__class__ = cls
+    vars(module).update(_own_class=own_class, _formulas=formulas, _library_name=library)
 
 
 def convert(model: nn.Module, *, gated: Sequence[type] = (), library: Library | None = None) -> nn.Module:
     """In place, make each plain `torch.nn.Linear` a `Linear`, and each module of a `gated` class a `GatedMLP`.
 
-    Returns the model, or its replacement if it is such a module itself.
+    The model computes what it did: the modules keep their identity, attributes and hooks, and torch runs whatever the
+    kernels do not take. A `gated` module whose `forward` is no gated MLP keeps its class, with a warning.
+    Returns the model, or its replacement if it is such a module itself. An error leaves the model unchanged.
     """
-    if type(model) in gated:
-        return GatedMLP.from_module(model, library=library)
-    if type(model) is nn.Linear:
-        return Linear.from_module(model, library=library)
-    for name, child in list(model._modules.items()):
-        if child is not None:
-            setattr(model, name, convert(child, gated=gated, library=library))
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")
+    classes = list(gated) if isinstance(gated, Iterable) else None
+    if classes is None or not all(isinstance(it, type) for it in classes):
+        raise ArgumentError(f"gated is {gated!r}; it must be a list of classes, such as [LlamaMLP]")
+    name = (library or DEFAULT)._name
+    if type(model) is nn.Linear or type(model) in classes:
+        model = _copy(model)
+        model._modules.update({key: _copy(it) for key, it in model._modules.items() if type(it) is nn.Linear})
+
+    linears = [it for it in model.modules() if type(it) is nn.Linear]
+    mlps = []
+    refusals: dict[str, str] = {}
+    for path, module in model.named_modules():
+        if type(module) in classes and not isinstance(module, GatedMLP) and "forward" not in vars(module):
+            try:
+                if loss := _loss(type(module), module):
+                    refusals.setdefault(f"{type(module).__name__} {loss}", path)
+                else:
+                    mlps.append((module, prove(type(module), module)))
+            except Unproven as why:
+                refusals.setdefault(f"{type(module).__name__}'s forward {why}", path)
+    for reason, path in refusals.items():
+        warnings.warn(f"{path or 'The model'} is not fused: {reason}. Only its Linears are converted.", stacklevel=2)
+
+    # Nothing below can fail. Classes change, and not objects, to which hooks, optimisers and wrappers refer.
+    for linear in linears:
+        linear.__class__ = Linear
+        vars(linear).update(_library_name=name, _converted=True)
+        # A wrapper that replaced `forward`, as accelerate's hooks do, keeps the method that it calls.
+        torch_s, ours = MethodType(nn.Linear.forward, linear), MethodType(Linear.forward, linear)
+        vars(linear).update({key: ours for key, it in vars(linear).items() if type(it) is MethodType and it == torch_s})
+    for module, formulas in mlps:
+        _become_gated(module, GatedMLP, type(module), formulas, name)
+        module._converted = True
     return model

@@ -1,0 +1,177 @@
+"""Finds what a module computes by following its `forward`. Names and classes prove nothing.
+
+The calls to children that hold weights are noted. Between them only elementwise functions are allowed, and those are
+applied to sample numbers, so that any spelling of a formula is recognised.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import random
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import permutations
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cubinery.torch._interpreter import Guard, Interpreter, Unproven
+
+#: Close together where activations bend, and then out to the end of fp16's range.
+_SIZES = (*(step / 4 + 0.01 for step in range(24)), *(2.0**power for power in range(-8, 17)))
+_SAMPLES = (*_SIZES, *(-size for size in _SIZES))
+#: The two forms of GELU differ by 5e-4.
+_TOLERANCE = 1e-8
+
+
+def _sigmoid(x: float) -> float:
+    return (1 + math.tanh(x / 2)) / 2
+
+
+def _gelu(x: float) -> float:
+    return x * (1 + math.erf(x / math.sqrt(2))) / 2
+
+
+_GATES: dict[str, Callable[[float], float]] = {
+    "swiglu": lambda x: x * _sigmoid(x),
+    "geglu": lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "reglu": lambda x: max(x, 0.0),
+    "glu": _sigmoid,
+}
+
+
+class Gated(NamedTuple):
+    """`down(activation(gate(x)) * up(x))`, by the children's names. It holds while `guard(module, constants)` does."""
+
+    gate: str
+    up: str
+    down: str
+    activation: str
+    #: Where one child computes both: the half of its output that is the gate's.
+    gate_half: int | None
+    guard: Guard
+    constants: tuple
+
+
+class _Tensor:
+    """Stands for a tensor: what a few of its elements would be."""
+
+    def __init__(self, samples: Iterable[float], call: _Call | None = None) -> None:
+        self._samples = tuple(samples)
+        #: Set for as long as this is the very output of that call.
+        self._call = call
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _METHODS:
+            raise Unproven(f"uses a tensor's {name}")
+        return partial(_METHODS[name], self)
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise Unproven("depends on a tensor's values")
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = _refuse
+
+
+class _Call:
+    def __init__(self, name: str, given: tuple[float, ...], number: int) -> None:
+        self.name, self.given = name, given
+        #: The samples of its whole output, and of its halves.
+        self.outputs = {half: _shuffled(f"{number} {half}") for half in (None, 0, 1)}
+
+
+def _shuffled(seed: str) -> tuple[float, ...]:
+    return tuple(random.Random(seed).sample(_SAMPLES, len(_SAMPLES)))
+
+
+def _map(function: Callable[..., float], *operands: Any, inplace: bool = False) -> _Tensor:
+    for operand in operands:
+        if not isinstance(operand, _Tensor) and type(operand) not in (int, float):
+            raise Unproven("computes with something that is neither a number nor made from its input")
+    columns = [it._samples if isinstance(it, _Tensor) else (it,) * len(_SAMPLES) for it in operands]
+    result = _Tensor(map(function, *columns))
+    if not inplace:
+        return result
+    operands[0]._samples, operands[0]._call = result._samples, None
+    return operands[0]
+
+
+def _unary(function: Callable[[float], float]) -> Callable[..., _Tensor]:
+    return lambda input, inplace=False: _map(function, input, inplace=inplace)
+
+
+def _binary(function: Callable[[float, float], float], inplace: bool = False) -> Callable[..., _Tensor]:
+    return lambda input, other: _map(function, input, other, inplace=inplace)
+
+
+def _chunk(input: _Tensor, chunks: int, dim: int = 0) -> tuple[_Tensor, _Tensor]:
+    if input._call is None or (chunks, dim) != (2, -1):
+        raise Unproven("splits a tensor, other than a projection into the halves of its last dimension")
+    return _Tensor(input._call.outputs[0]), _Tensor(input._call.outputs[1])
+
+
+def _dropout(input: _Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> _Tensor:
+    if training and p:
+        raise Unproven("applies dropout")
+    return input
+
+
+_METHODS: dict[str, Callable] = {
+    **{"sigmoid": _unary(_sigmoid), "relu": _unary(_GATES["reglu"]), "tanh": _unary(math.tanh)},
+    **{"erf": _unary(math.erf), "chunk": _chunk, "contiguous": lambda input: input},
+    **{name: _binary(getattr(operator, name)) for name in ("add", "sub", "mul", "pow")},
+}
+_FUNCTIONS: dict[Any, Callable] = {
+    **{getattr(home, name): it for name, it in _METHODS.items() for home in (torch, F) if hasattr(home, name)},
+    F.silu: _unary(_GATES["swiglu"]),
+    F.gelu: lambda input, approximate="none": _map({"none": _gelu, "tanh": _GATES["geglu"]}[approximate], input),
+    F.dropout: _dropout,
+    math.sqrt: math.sqrt,
+}
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    _operator = getattr(operator, _name)
+    setattr(_Tensor, f"__{_name}__", _binary(_operator))
+    setattr(_Tensor, f"__i{_name}__", _binary(_operator, inplace=True))
+    setattr(_Tensor, f"__r{_name}__", _binary(lambda a, b, function=_operator: function(b, a)))  # type: ignore[misc]
+
+
+def prove(cls: type, module: nn.Module) -> tuple[Gated, ...]:
+    """The formulas of `cls.forward(module, x)`, in evaluation and in training. Raises `Unproven` if neither has one."""
+    found, failure = [], None
+    for training in (False, True):
+        try:
+            found.append(_follow(cls, module, training))
+        except Unproven as error:
+            failure = failure or error
+    if not found and failure:
+        raise failure
+    return tuple(found)
+
+
+def _follow(cls: type, module: nn.Module, training: bool) -> Gated:
+    calls: list[_Call] = []
+
+    def call_child(name: str, arguments: tuple, keywords: dict) -> _Tensor | None:
+        if next(module._modules[name].parameters(), None) is None:
+            return None
+        if keywords or len(arguments) != 1 or not isinstance(arguments[0], _Tensor):
+            raise Unproven(f"passes {name} something other than one tensor")
+        calls.append(_Call(name, arguments[0]._samples, len(calls)))
+        return _Tensor(calls[-1].outputs[None], calls[-1])
+
+    interpreter, x = Interpreter(_FUNCTIONS, call_child, training), _Tensor(_SAMPLES)
+    result = interpreter.run(cls, module, x)
+    if len(calls) not in (2, 3) or x._samples != _SAMPLES or any(it.given != _SAMPLES for it in calls[:-1]):
+        raise Unproven("does not pass its input to one or two projections, and their product to another")
+    *first, down = calls
+    if not isinstance(result, _Tensor) or result._samples != down.outputs[None]:
+        raise Unproven(f"does not return the output of {down.name} as it is")
+    parts = [(it, None) for it in first] if len(first) == 2 else [(first[0], 0), (first[0], 1)]
+    for (gate, gate_half), (up, up_half) in permutations(parts):
+        rows = list(zip(down.given, gate.outputs[gate_half], up.outputs[up_half], strict=True))
+        for activation, function in _GATES.items():
+            if all(abs(got - function(g) * u) <= _TOLERANCE * abs(u) * max(abs(g), 1) for got, g, u in rows):
+                return Gated(gate.name, up.name, down.name, activation, gate_half, *interpreter.guard())
+    raise Unproven(f"passes {down.name} something other than one of {', '.join(_GATES)} of its projections")

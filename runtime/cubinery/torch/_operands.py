@@ -1,0 +1,61 @@
+"""Whether the kernels take a module's tensors, and in which types."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from cubinery import tracing
+from cubinery.errors import ArgumentError
+
+#: Any other class, such as a sharded or a quantised tensor, has a meaning of its own for `F.linear`.
+PLAIN_TENSORS = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
+    """Whether autograd must see the call, and the input and parameters as the kernels take them, after CUDA's autocast.
+
+    With `optional`, None if the call is one for torch.
+    """
+    x, wants_gradient = tensors[0], False
+    if optional and not isinstance(x, Tensor):
+        return None
+    autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+    suits = not optional or (_is_ordinary(x) and (autocast or x.dtype) in _HALVES)
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if tensor.is_meta and not (x.is_meta or tracing.recordings):
+            # An operator would take the call for a traced one, and return an output that nothing wrote.
+            raise ArgumentError(f"a parameter is on the meta device and the input on {x.device}; load the weights")
+        if optional and suits:
+            is_plain = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided
+            suits = is_plain and (tensor.dtype == x.dtype if autocast is None else _autocasts(tensor))
+        wants_gradient = wants_gradient or tensor.requires_grad
+    if not suits:
+        return None
+    if x.stride(-1) != 1:
+        tensors = (x.contiguous(), *tensors[1:])
+    if autocast is not None:
+        tensors = tuple(it.to(autocast) if it is not None and _autocasts(it) else it for it in tensors)
+    return wants_gradient and torch.is_grad_enabled(), tensors
+
+
+def _autocasts(tensor: Tensor) -> bool:
+    """Torch's rule: autocast leaves integers and float64 alone."""
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
+
+
+def on_device(x: Tensor) -> bool:
+    return x.is_cuda or (bool(tracing.recordings) and (torch.compiler.is_dynamo_compiling() or tracing.diverts(x)))
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether a launch can stand for torch's operator. `torch.func`, forward mode and `jit.trace` would not see it."""
+    if type(x) not in PLAIN_TENSORS or x.is_nested or not on_device(x):
+        return False
+    return not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing())
