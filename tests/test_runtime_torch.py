@@ -139,7 +139,7 @@ def test_quack_s_square_sum_is_one_launch_into_the_caller_s_parts(lib, gpu, cuda
 
     (variant,) = (entry.variant for entry in lib.indexes[0].kernels if entry.variant.op == "gemm_sq_reduce")
     a, b, d, parts = empty(2, 8, 64), empty(2, 264, 64), empty(2, 8, 264), empty(2, 8, 3, dtype=torch.float32)
-    quack.gemm_sq_reduce(a, b, d, None, parts, None, 128, 128, *variant.cluster, pingpong=variant.pingpong)
+    quack.gemm_sq_reduce(a, b, d, None, parts, None, 128, 128, *variant.cluster, variant.pingpong)
     (launch,) = gpu.launches
     assert holds(launch, d, parts) and not cuda.allocations
 
