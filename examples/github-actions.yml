@@ -21,20 +21,20 @@ jobs:
       SHARD: ${{ matrix.shard }}
       SHARDS: ${{ strategy.job-total }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install -r requirements-kernels.txt
       # cubinery decides what is still valid, so any earlier cache of this shard is worth restoring.
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: .cubinery-cache
           key: cubinery-${{ matrix.shard }}-${{ github.sha }}
           restore-keys: cubinery-${{ matrix.shard }}-
       - run: cubinery build kernels.yaml --shard "$SHARD/$SHARDS" --cache .cubinery-cache -o "shards/shard-$SHARD"
       - run: cubinery prune --cache .cubinery-cache --unused-days 14 --max-size 1GB
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: shard-${{ matrix.shard }}
           path: shards
@@ -44,12 +44,12 @@ jobs:
     needs: build
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: pip install -r requirements-kernels.txt
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: shard-*
           path: shards
@@ -58,7 +58,7 @@ jobs:
       # To ship only what has run on a GPU, commit the verified.json that `cubinery verify` writes there,
       # and add: --require-verified verified.json
       - run: cubinery wheel artifacts -o dist --split-by-arch --max-size 100MB
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: wheels
           path: dist

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -98,6 +99,12 @@ def test_a_shard_is_not_packed_as_if_it_were_whole(project, shards):
 @pytest.mark.parametrize("shard", ["0/4", "5/4", "1/0", "2", "a/b", ""])
 def test_a_bad_shard_is_bad_usage(project, shard):
     assert "from 1 to N" in project.run("build", "--shard", shard, status=2).stderr
+
+
+def test_the_example_workflow_s_actions_run_on_node_24():
+    first = {"checkout": 5, "setup-python": 6, "cache": 5, "upload-artifact": 6, "download-artifact": 7}
+    used = re.findall(r"uses: actions/(.+)@v(\d+)", (ROOT / "examples/github-actions.yml").read_text())
+    assert used and all(int(version) >= first[action] for action, version in used)
 
 
 def test_the_commands_of_the_example_workflow_make_a_wheel(project):

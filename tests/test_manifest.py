@@ -239,6 +239,8 @@ kernels:
         ("rowvec_bias_dtype: fp32", "applies only to an epilogue with rowvec_bias"),
         ("\ttile: 64x64", "indented with a tab"),
         ("tile: 64x64: a", "not valid YAML"),
+        ("tile:64x64\n\n    # next\n    layout: knn", "Write a colon and then a space: `tile: 64x64`"),
+        ("tile = 64x64", "`tile: 64x64`"),
         ("tile: \x07", r"U\+0007"),
         ("tile: !include a.yaml", "takes no tags"),
         ("tile: &a [*a]", "alias of itself"),
@@ -259,6 +261,10 @@ def test_a_bad_line_is_named(read, line, message):
         ("- a", "1: a manifest must be a mapping"),
         ("kernal: {}", "1: .*Did you mean kernels?"),
         ("dtype: bf16", "1: dtype belongs in an entry"),
+        ("kernels:\n  a:\n    op:gemm\n\n    dtype: bf16", "3: 'op:gemm' is not a key.*`op: gemm`"),
+        ("kernels:\n  a:\n    op gemm\n    tile:64x64\n    dtype: bf16", "3: .*`op: gemm`"),
+        ("kernels:\n  a:\n    op:gemm\n    dtype:bf16", "3: .*Put a space after each colon"),
+        ("cuda:12\nkernels: {}", "1: .*`cuda: 12`"),
         ("kernels: [a]", "1: kernels must be a mapping"),
         ("kernels:\n  a: {op: gemm}", "2: entry 'a' has no dtype"),
         ("kernels:\n  a: {op: gemm, dtype: e2m1}", "2: entry 'a' gives no variant: e2m1 needs block scales"),
@@ -279,6 +285,31 @@ def test_a_bad_line_is_named(read, line, message):
 def test_a_bad_manifest_is_explained(read, text, message):
     with pytest.raises(ManifestError, match=rf"kernels\.yaml:{message}"):
         read(text)
+
+
+def test_the_limit_counts_each_tiling_of_auto(read):
+    stages = f"stages: {list(range(1, 201))}, split_k: {list(range(1, 201))}"
+    start = time.process_time()
+    with pytest.raises(ManifestError, match=r"1: entry 'a' brings the manifest to [\d,]{7,} .*`tile: auto` counts"):
+        read(f"kernels: {{a: {{op: gemm, dtype: [bf16, fp16], tile: auto, {stages}}}}}")
+    assert time.process_time() - start < 1
+
+
+def test_an_exclusion_that_matches_in_no_entry_gets_a_warning(read):
+    found = read("""\
+defaults: {op: gemm, tile: [64x64, 128x128], exclude: [{dtype: fp16, tile: 64x64}, {layout: [knn, mnn]}]}
+kernels:
+  a: {dtype: bf16}
+  b: {dtype: fp16}
+  c: {dtype: bf16, exclude: [{tile: 64x64}, {tile: 64x64, dtype: bf16}, {tile: 128x64}]}
+  d: {entry: "mine:f", params: {n: [1, 2]}, exclude: [{n: 2}, {n: 3}]}
+""")
+    assert [it.partition("kernels.yaml:")[2].partition(" in exclude matches no")[0] for it in found.warnings] == [
+        "1: `{layout: [knn, mnn]}`",
+        "5: `{tile: 128x64}`",
+        "6: `{n: 3}`",
+    ]
+    assert not read(SAMPLE).warnings
 
 
 def test_huge_manifests_are_refused_before_expansion(read):

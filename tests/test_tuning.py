@@ -103,6 +103,18 @@ def test_builds_shards_and_wheels_carry_the_table(measured):
     assert name not in contents(measured.artifacts)
 
 
+def test_a_build_skips_other_files_in_the_tuning_folder_but_not_a_garbled_table(measured):
+    others = {"best": b'{"lr": 0.1}', "list": b"[1]", "log": b"{}\n{}\n", "empty": b"", "v": b'{"format": 7}'}
+    for name, data in others.items():
+        Path(f"tuning/{name}.json").write_bytes(data)
+    notes = measured.run("build").stderr
+    assert all(f"note: tuning/{name}.json is not one of cubinery's tuning tables" in notes for name in others)
+    assert [name for name in contents(measured.artifacts) if "tuning" in name] == ["tuning/some-gpu-9.json"]
+    table = Path("tuning/some-gpu-9.json")
+    table.write_bytes(b"<<<<<<< HEAD\n" + table.read_bytes()[:60])
+    assert "the file is damaged" in measured.run("build", status=1).stderr
+
+
 def test_tune_can_make_a_call_of_every_kind():
     torch = pytest.importorskip("torch")
     from cubinery_aot.tune import operands

@@ -132,3 +132,14 @@ def test_the_runtime_wheel_does_not_depend_on_the_folder_the_time_or_the_umask(t
         command = ["make", "runtime-wheel", f"BIN={Path(sys.executable).parent}"]
         subprocess.run(command, cwd=folder, env=offline, umask=umask, check=True)
     assert len(contents(first / "dist")) == 1 and contents(first / "dist") == contents(second / "dist")
+
+
+def test_a_name_that_would_replace_another_distribution_gets_a_warning(project, monkeypatch):
+    project.run("build")
+    (wheel,) = project.data("wheel")["wheels"]
+    zipfile.ZipFile(wheel).extractall("installed")
+    monkeypatch.syspath_prepend("installed")
+    assert "warning" not in project.run("check").stderr
+    project.edit("acme-kernels", "PyYAML")
+    for command in ("check", "build", "wheel"):
+        assert "not a kernel package, so a wheel of that name would replace it" in project.run(command).stderr

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from importlib import metadata
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
+
+from cubinery._store.artifact import ENTRY_POINT_GROUP
 
 # Installing a wheel of one of these names would replace something that the kernels need.
 _TAKEN = ("cubinery", "click", "cuda-bindings", "cuda-pathfinder")
@@ -22,6 +25,17 @@ def parse_name(text: str) -> str:
     if name in _TAKEN:
         raise ValueError(f"the name {name} belongs to the runtime or to a package that it needs. Try {name}-kernels.")
     return name
+
+
+def clash(name: str) -> str | None:
+    """A warning, if a wheel of this name would replace an installed distribution that holds no kernels."""
+    for installed in metadata.distributions(name=name):
+        if not installed.entry_points.select(group=ENTRY_POINT_GROUP):
+            return (
+                f"{name} {installed.version} is installed here and is not a kernel package, so a wheel of that name "
+                f"would replace it. Try {name}-kernels."
+            )
+    return None
 
 
 def parse_version(text: str) -> str:

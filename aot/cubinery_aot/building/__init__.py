@@ -30,6 +30,8 @@ class Report:
     compiled: int
     #: The variants left out, each with the reason.
     failures: dict[AnyVariant, str]
+    #: The files in the manifest's `tuning` folder that are no tables.
+    skipped: tuple[Path, ...]
 
 
 def build(
@@ -49,7 +51,7 @@ def build(
     """
     tools, home = toolchain(), manifest.path.absolute().parent
     _check_cuda(manifest, tools["cuda"])
-    tuned = tables.beside(manifest.path)
+    tuned, skipped = tables.beside(manifest.path)
     if (folder / TUNING).resolve() == (home / TUNING).resolve() and tuned:
         raise BuildError(f"{folder} holds the manifest's own tuning tables. Choose another folder with -o.")
     output.claim(folder)
@@ -96,7 +98,7 @@ def build(
             files.update(shards.marker_file(shard, manifest, fingerprints, index))
         output.publish(index, files)
     compiled = sum(kernel.variant not in cached for kernel in kernels)
-    return Report(toolchain=tools, kernels=index.kernels, compiled=compiled, failures=failures)
+    return Report(toolchain=tools, kernels=index.kernels, compiled=compiled, failures=failures, skipped=tuple(skipped))
 
 
 def _compile(

@@ -40,9 +40,7 @@ def check(path: Path, as_json: bool) -> None:
 
     MANIFEST is kernels.yaml unless given.
     """
-    from cubinery_aot.manifest import read
-
-    manifest = read(path)
+    manifest = _read(path)
     if as_json:
         variants = [
             {"name": variant.name, "entries": entries, "variant": variant.keys()}
@@ -85,7 +83,6 @@ def build(
     MANIFEST is kernels.yaml unless given. A variant that fails is named and left out, and the exit status is 1.
     """
     from cubinery_aot import building
-    from cubinery_aot.manifest import read
 
     if dask is not None and not dask.strip():
         raise click.UsageError("--dask is empty. Give the scheduler's address, such as tcp://HOST:8786.")
@@ -94,7 +91,7 @@ def build(
     if trials and not check_plans:
         raise click.UsageError("--trials applies only with --check-plans.")
     trials = (trials or _TRIALS) if check_plans else 0
-    manifest = read(path)
+    manifest = _read(path)
     if not as_json:
         _echo_manifest(manifest)
     report = building.build(
@@ -107,6 +104,8 @@ def build(
         dask=dask,
         trials=trials,
     )
+    for skipped in report.skipped:
+        click.echo(f"note: {skipped} is not one of cubinery's tuning tables, and was skipped", err=True)
     for variant, reason in report.failures.items():
         click.echo(f"FAILED {variant.name} (from {', '.join(manifest.variants[variant])})", err=True)
         click.echo(textwrap.indent(f"{as_entry(variant)}\n{reason}", "  "), err=True)
@@ -176,9 +175,13 @@ def wheel(
 
     DIR is artifacts unless given. Prints each wheel's path.
     """
+    from cubinery_aot import package
     from cubinery_aot.wheel import write_wheels
 
     paths = write_wheels(Index.read(folder), output, records=records, split_by_arch=split_by_arch, max_bytes=max_size)
+    for path in paths:
+        if clash := package.clash(package.parse_name(path.name.partition("-")[0])):
+            click.echo(f"warning: {clash}", err=True)
     if as_json:
         echo_json({"wheels": list(map(str, paths))})
     else:
@@ -206,6 +209,15 @@ def prune(cache_folder: Path | None, unused_days: int | None, max_size: int | No
             f"{folder}: removed {counted(pruned.removed, 'kernel')} ({pruned.removed_bytes:,} bytes), "
             f"kept {pruned.kept:,} ({pruned.kept_bytes:,} bytes)"
         )
+
+
+def _read(path: Path) -> Manifest:
+    from cubinery_aot.manifest import read
+
+    manifest = read(path)
+    for warning in manifest.warnings:
+        click.echo(f"warning: {warning}", err=True)
+    return manifest
 
 
 def _manifest_data(manifest: Manifest) -> dict[str, Any]:

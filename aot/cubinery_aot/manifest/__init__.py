@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cubinery._spec.user_variant import AnyVariant
 from cubinery_aot import package
 from cubinery_aot.manifest import document
 from cubinery_aot.manifest.document import Node
-from cubinery_aot.manifest.entries import read_entries
+from cubinery_aot.manifest.entries import Entry, read_entries
 from cubinery_aot.manifest.expand import expand
 from cubinery_aot.manifest.user_entries import UserEntry
 from cubinery_aot.manifest.values import KEYS
@@ -32,6 +32,8 @@ class Manifest:
     variants: dict[AnyVariant, tuple[str, ...]]
     #: For every entry, the number of combinations dropped for each reason.
     dropped: dict[str, dict[str, int]]
+    #: What is allowed, and probably a mistake. Each starts with the file and the line.
+    warnings: tuple[str, ...] = field(default=(), compare=False)
 
 
 def read(path: str | Path) -> Manifest:
@@ -42,13 +44,36 @@ def read(path: str | Path) -> Manifest:
     cuda = _cuda(top["cuda"]) if "cuda" in top else None
     askers: dict[AnyVariant, list[str]] = {}
     dropped = {}
-    for entry_name, entry in read_entries(top).items():
+    entries = read_entries(top)
+    for entry_name, entry in entries.items():
         found, reasons = entry.expand(entry_name) if isinstance(entry, UserEntry) else expand(entry_name, entry)
         dropped[entry_name] = dict(reasons)
         for variant in found:
             askers.setdefault(variant, []).append(entry_name)
     variants = {variant: tuple(names) for variant, names in askers.items()}
-    return Manifest(path=path, package=name, version=version, cuda=cuda, variants=variants, dropped=dropped)
+    warnings = _idle_exclusions(entries.values())
+    if "package" in top and (clash := package.clash(name)):
+        warnings.insert(0, f"{top['package'].place}: {clash}")
+    return Manifest(
+        path=path,
+        package=name,
+        version=version,
+        cuda=cuda,
+        variants=variants,
+        dropped=dropped,
+        warnings=tuple(warnings),
+    )
+
+
+def _idle_exclusions(entries: Iterable[Entry | UserEntry]) -> list[str]:
+    """An item that several entries inherit need match in only one."""
+    lists = {id(it): it for it in (entry.exclude if isinstance(entry, Entry) else entry for entry in entries)}
+    matches = [match for it in lists.values() for match in it.matches()]
+    used = {item for item, matched in matches if matched}
+    return [
+        f"{place}: `{text}` in exclude matches no variant. Correct it, or remove it."
+        for place, text in dict.fromkeys(item for item, _ in matches if item not in used)
+    ]
 
 
 def _top_level(root: Node) -> dict[str, Node]:

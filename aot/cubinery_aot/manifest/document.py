@@ -30,8 +30,11 @@ class Place:
     path: Path
     line: int
 
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
     def error(self, message: str) -> ManifestError:
-        return ManifestError(f"{self.path}:{self.line}: {message}")
+        return ManifestError(f"{self}: {message}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +59,8 @@ class Node:
     def mapping(self, what: str, example: str) -> dict[str, Node]:
         if isinstance(self.value, dict):
             return self.value
-        raise self.place.error(f"{what} must be a mapping, such as {example}, but is {self._kind()}.")
+        hint = " Put a space after each colon." if isinstance(self.value, str) and ":" in self.value else ""
+        raise self.place.error(f"{what} must be a mapping, such as {example}, but is {self._kind()}.{hint}")
 
     def key_place(self, key: str) -> Place:
         return self.written.get(key, self.place)
@@ -83,7 +87,7 @@ def load(path: Path) -> Node:
         place = Place(path, text.count("\n", 0, error.position) + 1)
         raise place.error(f"YAML does not allow the character U+{error.character:04X}. Remove it.") from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, path) from None
+        raise _syntax_error(error, text, path) from None
     documents = [document for document in documents if document.value is not None]
     if len(documents) > 1:
         raise documents[1].place.error("a second YAML document starts here. Remove the `---` above it.")
@@ -117,16 +121,36 @@ def _plain_spaces(text: str, path: Path) -> str:
     return text.replace("\t", " ")
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, path: Path) -> ManifestError:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> ManifestError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     if "nesting depth" in (error.problem or ""):
         # libyaml looks ahead, and can reach a limit of its own first.
         return Place(path, line).error(_TOO_DEEP)
+    lacks_key = (error.problem or "").startswith(("mapping values are not allowed", "could not find expected ':'"))
+    if lacks_key and (keyless := _line_without_key(text, error.context_mark.line + 2 if error.context_mark else line)):
+        return Place(path, keyless[0]).error(f"{keyless[1]!r} is not a key and its value.{_colon_hint(keyless[1])}")
     context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     return Place(path, line).error(
         f"this is not valid YAML: {error.problem}{context}. "
         "Check the indentation, that brackets and quotes are closed, and that a space follows each colon."
     )
+
+
+def _line_without_key(text: str, before: int) -> tuple[int, str] | None:
+    """The first of the lines just above this one that have no key. YAML reads on, and fails only at the next key."""
+    found = None
+    for number, line in reversed(list(enumerate(text.split("\n")[: before - 1], 1))):
+        line = re.sub(r"(^| )#.*", "", line).strip()
+        if re.search(r":( |$)|^[\]}]|^---", line):
+            break
+        found = (number, line) if line else found
+    return found
+
+
+def _colon_hint(text: str) -> str:
+    """For text that was meant as `key: value`."""
+    parts = re.fullmatch(r"((?:- +)?[\w-]+) *[:=： ] *(\S.*)", text)
+    return f" Write a colon and then a space: `{parts[1]}: {parts[2]}`." if parts else ""
 
 
 class _Loader(yaml.composer.Composer, yaml.resolver.Resolver):

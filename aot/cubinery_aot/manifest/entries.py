@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import product
 from math import prod
+from typing import Any
 
+from cubinery._spec import rules
 from cubinery._spec.variant import Variant
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 from cubinery_aot.manifest.exclusions import Exclusions
 from cubinery_aot.manifest.user_entries import UserEntry
 from cubinery_aot.manifest.values import KEYS, Choice, axis
+from cubinery_aot.providers import registry
 
 Axes = dict[str, tuple[Choice, ...]]
 
-#: Counted over the whole manifest, before `auto` is settled and before anything is dropped.
+#: Counted over the whole manifest, with `tile: auto` as its tilings, and before anything is dropped.
 MAX_COMBINATIONS = 100_000
+#: The keys that decide which tilings `tile: auto` stands for.
+_DECIDES_AUTO = ("arch", "provider", "op", "dtype", "layout", "ragged")
 _ENTRY_EXAMPLE = "{op: gemm, dtype: bf16}"
 
 
@@ -53,7 +60,8 @@ def read_entries(top: dict[str, Node]) -> dict[str, Entry | UserEntry]:
             if combinations > MAX_COMBINATIONS:
                 raise place.error(
                     f"entry {link!r} brings the manifest to {combinations:,} combinations, and the limit is "
-                    f"{MAX_COMBINATIONS:,}. Shorten its lists, or pair values with configs."
+                    f"{MAX_COMBINATIONS:,}. `tile: auto` counts as each of its tilings. Shorten its lists, name its "
+                    "tiles, or pair values with configs."
                 )
     return {name: entries[name] for name in nodes}
 
@@ -93,7 +101,21 @@ def _count(name: str, entry: Entry | UserEntry) -> int:
     for key, example in (("op", "gemm"), ("dtype", "bf16")):
         if not all(key in axes for axes in products):
             raise entry.place.error(f"entry {name!r} has no {key}. Add one, such as `{key}: {example}`.")
-    return sum(prod(map(len, axes.values())) for axes in products)
+    listed = sum(prod(map(len, axes.values())) for axes in products)
+    return listed if listed > MAX_COMBINATIONS else sum(map(_count_after_auto, products))
+
+
+def _count_after_auto(axes: Axes) -> int:
+    tiles = [choice.value for choice in axes["tile"]] if "tile" in axes else [None]
+    others = prod(len(choices) for key, choices in axes.items() if key not in (*_DECIDES_AUTO, "tile"))
+    deciding = product(*([(key, it.value) for it in axes[key]] for key in _DECIDES_AUTO if key in axes))
+    return others * sum(len(tiles) - 1 + (_auto_tilings(keys) if None in tiles else 1) for keys in deciding)
+
+
+@cache
+def _auto_tilings(keys: tuple[tuple[str, Any], ...]) -> int:
+    variant = Variant.create(**dict(keys))
+    return 1 if rules.violation(variant) else len(registry.resolve(variant))
 
 
 def _override(base: Entry, node: Node, what: str, *other_keys: str) -> Entry:

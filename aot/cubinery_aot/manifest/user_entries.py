@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 from cubinery._spec.user_variant import FUNCTION, UserVariant
 from cubinery_aot.manifest.document import Node, Place
+from cubinery_aot.manifest.exclusions import Item, described
 from cubinery_aot.manifest.values import KEYS, axis
 
 #: For each param, its values.
@@ -74,21 +76,32 @@ class UserEntry:
                 raise place.error(f"entry {name!r} has no param {min(unknown)} to exclude by.")
         variants: dict[UserVariant, None] = {}
         dropped: Counter[str] = Counter()
-        for arch, config in product(self.archs, self.configs):
-            axes = {**self.params, **config}
-            for values in product(*axes.values()):
-                params = dict(zip(axes, values, strict=True))
-                if line := self._excluding({"arch": arch, **params}):
-                    dropped[f"excluded by line {line}"] += 1
-                else:
-                    variants[UserVariant.create(entry=self.function, params=params, arch=arch)] = None
+        for arch, params in self._combinations():
+            if line := next((at.line for at, item in self.exclude if _matches(item, arch, params)), None):
+                dropped[f"excluded by line {line}"] += 1
+            else:
+                variants[UserVariant.create(entry=self.function, params=params, arch=arch)] = None
         if not variants:
             raise self.place.error(f"entry {name!r} gives no variant: {'; also, '.join(dropped)}.")
         return list(variants), dropped
 
-    def _excluding(self, params: dict[str, Any]) -> int | None:
-        matching = (at for at, item in self.exclude if all(key in params and params[key] in item[key] for key in item))
-        return next((place.line for place in matching), None)
+    def matches(self) -> list[tuple[Item, bool]]:
+        """Each item of `exclude`, and whether it matches a combination."""
+        return [
+            ((place, described(item)), any(_matches(item, *it) for it in self._combinations()))
+            for place, item in self.exclude
+        ]
+
+    def _combinations(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for arch, config in product(self.archs, self.configs):
+            axes = {**self.params, **config}
+            for values in product(*axes.values()):
+                yield arch, dict(zip(axes, values, strict=True))
+
+
+def _matches(item: Params, arch: str, params: dict[str, Any]) -> bool:
+    given = {"arch": arch, **params}
+    return all(key in given and given[key] in item[key] for key in item)
 
 
 def _params(node: Node, what: str) -> Params:
