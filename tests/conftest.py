@@ -15,6 +15,7 @@ package: {name: runtime-tests, version: 1.0}
 defaults: {op: gemm, dtype: bf16, tile: 128x128}
 kernels:
   plain: {tile: [128x256, 16x64]}
+  gradient: {layout: mnn}
   biased: {tile: 128x256, epilogue: c+rowvec_bias}
   half: {dtype: fp16}
   groups: {ragged: m+gather, scheduler: dynamic}

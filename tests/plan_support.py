@@ -1,22 +1,57 @@
-"""Random plans, and the fast path's result in the form that `Plan.evaluate` gives."""
+"""Random plans, and the fast path's result in the form that `evaluate` gives."""
 
+import ctypes
 import math
+import struct
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
 
+from cuda.bindings import driver as bindings
+
+from cubinery._launch import frames
 from cubinery._plan.ops import OPS
 from cubinery._plan.plan import Plan
-from cubinery._plan.records import Step, field_bytes
+from cubinery._plan.records import INPUTS, Step, field_bytes
+from cubinery._plan.source import SMALL, Inputs
+from cubinery_aot.evaluation import Launch, evaluate
 
 WIDTHS = (1, 8, 16, 32, 64)
 
 
-def patched(plan, inputs, varying, nonnull=(), aligned=()):
-    fixed = {name: value for name, value in inputs.items() if name not in varying}
-    prepared = plan.specialise(varying, nonnull, aligned)(fixed)
-    buffers = [memoryview(bytearray(it.params + bytes(-len(it.params) % 8))).cast("Q") for it in prepared.launches]
-    prepared.patch(buffers, [inputs[name] for name in varying])
-    return [
-        it._replace(params=bytes(words)[: len(it.params)]) for it, words in zip(prepared.launches, buffers, strict=True)
-    ]
+def input_names(plan):
+    return tuple(dict.fromkeys(node[2] for node in plan.nodes if node[0] in INPUTS))
+
+
+def launched(plan, inputs):
+    """The runtime leaves out an empty grid, which the driver would refuse."""
+    return [launch for launch in evaluate(plan, inputs) if 0 not in launch.grid]
+
+
+def patched(plan, inputs, varying, nonnull=(), aligned=(), sizes=(), before=None):
+    """What the driver would read in a frame, which has first held the sizes of `before`."""
+    small = [name for name in sizes if all(0 <= it[name] < SMALL for it in (inputs, before or inputs))]
+    stages = Inputs(tuple((name,) for name in sizes), tuple(varying), *map(frozenset, (small, nonnull, aligned)))
+    layout = frames.Layout(plan, defaultdict(str))
+    layout.launches = [(step, *rest) for step, (_, *rest) in zip(plan.steps, layout.launches, strict=True)]
+    with mock.patch.object(frames, "driver", SimpleNamespace(api=lambda: bindings)):
+        frame = frames.Frame(layout, stages, {name: inputs[name] for name in inputs.keys() - {*varying, *sizes}})
+    for given in filter(None, (before, inputs)):
+        frame.resize(tuple(given[name] for name in sizes))
+        frame.patch([given[name] for name in varying])
+    frame.set_stream(inputs.get(plan.stream, 0))
+    return [_read(*launch) for launch in frame.launches]
+
+
+def _read(config, step, table, _):
+    first = ctypes.c_uint64.from_address(config.getPtr() + 40).value
+    attributes = tuple(struct.unpack("<I4x64s", ctypes.string_at(first + 72 * i, 72)) for i in range(config.numAttrs))
+    params = bytearray(step.params_bytes)
+    for i, (at, size) in enumerate(zip(step.param_offsets, step.param_sizes, strict=True)):
+        params[at : at + size] = ctypes.string_at(ctypes.c_uint64.from_address(table + 8 * i).value, size)
+    grid, block = (tuple(getattr(config, f"{part}Dim{axis}") for axis in "XYZ") for part in ("grid", "block"))
+    launched = (config.sharedMemBytes, int(config.hStream), attributes, bytes(params))
+    return Launch(step.kernel, grid, block, *launched, step.param_offsets, step.param_sizes)
 
 
 def awkward(rng, bits):

@@ -154,7 +154,7 @@ class Driver:
         return (self.launch_status,)
 
 
-_addresses = itertools.count(0x7F00_0000_0000, 1 << 34)
+_addresses = itertools.count(0x1000_0000_0000, 1 << 35)
 _CODES = {"bf16": (4, 16), "fp16": (2, 16), "fp32": (2, 32), "e4m3": (10, 8), "int32": (0, 32), "uint8": (1, 8)}
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)

@@ -14,10 +14,8 @@ from click.testing import CliRunner
 import cubinery
 from cubinery import DriverError
 from cubinery._device import driver
-from cubinery._gemm import calls
-from cubinery._launch import caches
 from cubinery_aot.cli import main
-from stand_in import Array, disguise_torch
+from stand_in import Array
 
 
 def operands():
@@ -143,27 +141,3 @@ def test_wheels_side_by_side_take_precedence_by_name(folder, gpu, tmp_path, monk
     assert cubinery.load().explain("gemm", **operands()).chosen.startswith("alpha")
     monkeypatch.setenv("CUBINERY_PATH", f"{tmp_path / 'zeta'}{os.pathsep}{tmp_path / 'alpha'}")
     assert cubinery.load().explain("gemm", **operands()).chosen.startswith("zeta")
-
-
-def test_a_new_m_launches_what_a_full_check_would_and_caches_stay_bounded(folder, gpu, monkeypatch):
-    torch = pytest.importorskip("torch")
-    disguise_torch(monkeypatch)
-    monkeypatch.setattr(caches, "ENTRIES", 16)
-    gpu.contexts.append(100)
-    a, b, c, out = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((9000, 64), (4096, 64), *[(9000, 4096)] * 2))
-    lib, checked, check = cubinery.load(folder), [], calls.check
-    monkeypatch.setattr(calls, "check", lambda *arguments: checked.append(1) or check(*arguments))
-    sizes = [*range(2, 40), 9000, 257, 1, 0, 4097]
-    ways = (lambda m: {"out": out[:m]}, lambda m: {"out": out[:m], "c": c[:m], "rowvec_bias": c[0]})
-    for way in ways:
-        for m in sizes:
-            lib.gemm(a[:m], b, **way(m))
-    found, gpu.launches = gpu.launches, []
-    assert len(checked) <= 8 and len(lib._launchers) <= 16
-    for way in ways:
-        for m in sizes:
-            lib.bind("gemm", a[:m], b, **way(m))()
-    assert found == gpu.launches
-    assert [lib.gemm(a[:m], b).shape for m in (5, 6)] == [(5, 4096), (6, 4096)]
-    with pytest.raises(cubinery.ArgumentError, match="out has the shape"):
-        lib.gemm(a[:50], b, out=out[:51])

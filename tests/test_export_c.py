@@ -16,6 +16,7 @@ from cubinery._plan.ops import OPS
 from cubinery._plan.records import INPUTS
 from cubinery._store.artifact import Index
 from cubinery_aot.cli import main
+from cubinery_aot.evaluation import node_values
 from cubinery_aot.export_c import names, plan
 from plan_support import random_inputs, random_nodes, storing
 from stand_in import Array, Recorded, _attributes, bindings
@@ -176,7 +177,7 @@ def test_every_operation_of_a_plan_gives_the_same_bits_in_c(tmp_path):
         inputs = random_inputs(rng)
         bits = {
             node[2]: (node, value)
-            for node, value in zip(made.nodes, made.values(inputs), strict=True)
+            for node, value in zip(made.nodes, node_values(made, inputs), strict=True)
             if node[0] in INPUTS
         }
         texts = {
@@ -184,7 +185,7 @@ def test_every_operation_of_a_plan_gives_the_same_bits_in_c(tmp_path):
             for name, (node, value) in bits.items()
         }
         lines += [*plan.statements(made, texts), f"show(v, {len(made.nodes)});"]
-        expected.append((made, made.values(inputs)))
+        expected.append((made, node_values(made, inputs)))
         used.update(node[0] for node in made.nodes)
     assert used >= OPS.keys()
     helpers = jinja2.PackageLoader("cubinery_aot", "templates/c").get_source(jinja2.Environment(), "arithmetic.c.j2")[0]

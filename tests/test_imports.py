@@ -7,22 +7,25 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-AOT = ROOT / "aot/cubinery_aot"
+PACKAGES = {"cubinery": ROOT / "runtime", "cubinery_aot": ROOT / "aot"}
 
+#: Each part of the runtime imports only those before it.
+LAYERS = (
+    *("errors", "_spec", "config", "_plan", "_store", "_device", "tracing", "_launch", "_gemm", "_user", "_traced"),
+    *("library", "torch", "compat", ""),
+)
 #: Modules that any part of the build side may import. They import only each other and the runtime.
-SHARED = {"errors", "files", "folders", "package", "printing", "toolchain"}
-#: What a kernel is written against. These lie below the kernels, and the rest of `providers` above them.
-KERNEL_INTERFACE = {"providers.arguments", "providers.base"}
-#: What else each part imports.
+SHARED = {"", "errors", "evaluation", "files", "folders", "package", "printing", "toolchain"}
+#: What else each part of the build side imports.
 ALLOWED = {
     "shared": set(),
-    "kernel interface": set(),
-    "hopper": {"kernel interface"},
-    "upstream": {"hopper", "kernel interface"},
-    "providers": {"hopper", "upstream", "kernel interface"},
+    "interface": set(),
+    "hopper": {"interface"},
+    "upstream": {"hopper", "interface"},
+    "providers": {"hopper", "upstream", "interface"},
     "manifest": {"providers"},
-    "compiler": {"providers", "upstream", "kernel interface"},
-    "building": {"compiler", "manifest", "providers", "kernel interface"},
+    "compiler": {"providers", "upstream", "interface"},
+    "building": {"compiler", "manifest", "providers", "interface"},
     "verify": set(),
     "wheel": {"building", "verify"},
     "bench": {"verify"},
@@ -33,27 +36,44 @@ ALLOWED = {
     "cli": {"bench", "building", "export_c", "manifest", "report", "trace", "tune", "verify", "wheel"},
     "__main__": {"cli"},
 }
+MODULES = {
+    ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+    for package, root in PACKAGES.items()
+    for path in (root / package).rglob("*.py")
+}
 
 
 def imported(path):
+    """Also inside functions, and for type checkers."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import, which these tests cannot follow"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
+
+
+IMPORTS = {module: set(imported(path)) for module, path in MODULES.items()}
 
 
 def part_of(module):
-    top = module.partition(".")[0]
-    return "kernel interface" if module in KERNEL_INTERFACE else "shared" if top in {*SHARED, "__init__"} else top
+    package, part, *_ = *module.split("."), ""
+    return "shared" if package == "cubinery_aot" and part in SHARED else part
 
 
-def files_by_part():
-    parts = {}
-    for path in AOT.rglob("*.py"):
-        parts.setdefault(part_of(".".join(path.relative_to(AOT).with_suffix("").parts)), []).append(path)
-    return parts
+def parts_imported(package):
+    found = {}
+    for module, names in IMPORTS.items():
+        if module.partition(".")[0] == package:
+            own = (part_of(name) for name in names if name.partition(".")[0] == package)
+            found.setdefault(part_of(module), set()).update(own)
+    return found
+
+
+def test_no_module_is_part_of_a_cycle():
+    TopologicalSorter(IMPORTS).prepare()
+    assert len(IMPORTS) > 100
 
 
 def test_the_runtime_imports_neither_the_build_side_nor_the_compiler():
@@ -61,17 +81,18 @@ def test_the_runtime_imports_neither_the_build_side_nor_the_compiler():
     assert "cubinery" in found and not found & {"cubinery_aot", "cutlass", "yaml", "jinja2", "click"}
 
 
+def test_a_part_of_the_runtime_imports_only_what_comes_before_it():
+    found = parts_imported("cubinery")
+    assert found.keys() == set(LAYERS)
+    for at, part in enumerate(LAYERS):
+        assert found[part] <= set(LAYERS[: at + 1]), part
+
+
 def test_every_part_of_the_build_side_has_a_place_in_one_order():
-    assert files_by_part().keys() == ALLOWED.keys()
+    assert parts_imported("cubinery_aot").keys() == ALLOWED.keys()
     TopologicalSorter(ALLOWED).prepare()  # Raises on a cycle.
 
 
 @pytest.mark.parametrize("part", ALLOWED)
 def test_a_part_of_the_build_side_imports_only_what_comes_before_it(part):
-    found = set()
-    for path in files_by_part()[part]:
-        for top, *inner in (name.split(".") for name in imported(path)):
-            module = ".".join(inner[:2])
-            if top == "cubinery_aot":
-                found.add(part_of(module))
-    assert found - {"shared", part} == ALLOWED[part]
+    assert parts_imported("cubinery_aot")[part] - {"shared", part} == ALLOWED[part]

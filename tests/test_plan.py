@@ -5,13 +5,15 @@ import pickle
 import random
 import struct
 from fractions import Fraction
+from functools import partial
 
 import pytest
 
 from cubinery._plan.plan import LaunchShape, Plan
-from cubinery.errors import ArgumentError
+from cubinery.errors import ArgumentError, ArtifactError
+from cubinery_aot.evaluation import evaluate
 from json_support import paths, replaced
-from plan_support import awkward, patched, random_inputs, random_nodes, storing
+from plan_support import awkward, input_names, launched, patched, random_inputs, random_nodes, storing
 
 #: `first(p, 2 * m)` if `p` is not null, then `second(q, alpha)` on `m / n` blocks.
 RECORD = {
@@ -68,17 +70,17 @@ def plan():
 
 
 def test_evaluate(plan):
-    first, second = plan.evaluate(INPUTS)
+    first, second = evaluate(plan, INPUTS)
     assert first[:5] == ("first", (2, 1, 1), (2, 1, 1), 0, 9)
     assert first.attributes == ((4, struct.pack("<3I52x", 2, 1, 1)),)
     assert first.params == struct.pack("<QI", 0x1000, 14)
     assert second[:6] == ("second", (3, 1, 1), (2, 1, 1), 7, 9, ())
     assert second[6:] == (struct.pack("<8xQ4xf", 0x2000, 0.5), (8, 16), (8, 8))
-    assert plan.evaluate({**INPUTS, "p": 0}) == [second]
+    assert evaluate(plan, {**INPUTS, "p": 0}) == [second]
 
 
 def test_static_description(plan):
-    assert plan.inputs == ("p", "q", "m", "n", "alpha", "stream")
+    assert plan.deciding_inputs == {"p", "m", "n"}
     assert plan.launches == (
         LaunchShape("first", (2, 1, 1), (2, 1, 1), 0),
         LaunchShape("second", (1, 1, 1), None, None),
@@ -86,15 +88,15 @@ def test_static_description(plan):
 
 
 def test_round_trips(plan):
-    plan.specialise(["q"])
     assert json.loads(json.dumps(plan.to_json())) == RECORD
     assert pickle.loads(pickle.dumps(plan)) == plan
 
 
-def test_a_guard_refuses_on_both_paths(plan):
-    for evaluate in (plan.evaluate, plan.specialise(["q"])):
+@pytest.mark.parametrize("sizes", [(), ("n",)])
+def test_a_guard_refuses_on_both_paths(plan, sizes):
+    for path in (evaluate, partial(patched, varying=["q"], sizes=sizes)):
         with pytest.raises(ArgumentError, match="divides by zero"):
-            evaluate({**INPUTS, "n": 0})
+            path(plan, {**INPUTS, "n": 0})
 
 
 @pytest.mark.parametrize(
@@ -108,45 +110,41 @@ def test_a_guard_refuses_on_both_paths(plan):
 )
 def test_a_float_overflows_to_infinity(plan, alpha, stored):
     inputs = {**INPUTS, "alpha": alpha}
-    for launches in (plan.evaluate(inputs), patched(plan, inputs, ["alpha"]), patched(plan, inputs, [])):
+    for launches in (evaluate(plan, inputs), patched(plan, inputs, ["alpha"]), patched(plan, inputs, [])):
         assert launches[1].params[20:] == struct.pack("<f", stored)
 
 
 @pytest.mark.parametrize(("p", "varying"), [(0, ["q", "alpha"]), (0x1000, ["alpha", "unused", "p", "q"])])
 def test_patch_follows_the_launches_that_happen(plan, p, varying):
     inputs = {**INPUTS, "p": p, "unused": 1}
-    assert patched(plan, inputs, varying, nonnull=["p", "q"]) == plan.evaluate(inputs)
+    assert patched(plan, inputs, varying, nonnull={"p", "q"}.intersection(varying)) == evaluate(plan, inputs)
 
 
 @pytest.mark.parametrize("mask", [2**57 - 16, 2**64 - 1, 2**57 - 32, 2**48 - 16])
 @pytest.mark.parametrize(("address", "aligned"), [(2**57 - 16, ["p"]), (2**57 - 8, [])])
 def test_an_address_loses_its_mask_only_where_that_changes_nothing(mask, address, aligned):
     plan, inputs = storing([("input", 64, "p"), ("const", 64, mask), ("and", 64, 0, 1)], [2]), {"p": address}
-    assert patched(plan, inputs, ["p"], ["p"], aligned) == plan.evaluate(inputs)
+    assert patched(plan, inputs, ["p"], ["p"], aligned) == evaluate(plan, inputs)
 
 
-def test_patch_writes_only_what_varies(plan):
-    buffers = [bytearray(b"." * 16), bytearray(b"." * 24)]
-    plan.specialise(["q"])(INPUTS).patch([memoryview(it).cast("Q") for it in buffers], [0x4141414141414141])
-    assert buffers == [b"." * 16, b"........AAAAAAAA........"]
+@pytest.mark.parametrize(("now", "before"), [({"p": 0}, {"m": 90}), ({"m": 90, "n": 3}, {"p": 0}), ({}, {"m": 0})])
+def test_a_frame_takes_other_sizes_and_the_launches_that_follow_from_them(plan, now, before):
+    now, before = {**INPUTS, **now}, {**INPUTS, "q": 8, **before}
+    assert patched(plan, now, ["q"], sizes=["p", "m", "n"], before=before) == evaluate(plan, now)
 
 
 @pytest.mark.parametrize("name", ["p", "m", "n"])
 def test_a_configuration_cannot_vary(plan, name):
-    with pytest.raises(ValueError, match=f"'{name}' cannot vary"):
-        plan.specialise([name])
-
-
-def test_specialise_compiles_once(plan):
-    assert plan.specialise(["p"], {"p"}) is plan.specialise(("p",), ["p"])
+    with pytest.raises(ArtifactError, match=f"'{name}' cannot vary"):
+        patched(plan, INPUTS, [name])
 
 
 def test_names_stay_text():
     name = "'\"]); raise SystemExit #\n{0}"
     plan = Plan.from_json(json.loads(json.dumps(RECORD).replace('"q"', json.dumps(name)).replace("first", "a'b")))
     inputs = {**INPUTS, name: 5}
-    assert patched(plan, inputs, [name]) == patched(plan, inputs, []) == plan.evaluate(inputs)
-    assert plan.evaluate(inputs)[0].kernel == "a'b"
+    assert patched(plan, inputs, [name]) == patched(plan, inputs, []) == evaluate(plan, inputs)
+    assert evaluate(plan, inputs)[0].kernel == "a'b"
 
 
 @pytest.mark.parametrize(
@@ -168,7 +166,7 @@ def test_names_stay_text():
 def test_operations(op, bits, operands, expected):
     nodes = [("input", 64 if op == "sitofp" else bits, str(i)) for i in range(len(operands))]
     plan = storing([*nodes, (op, bits, *range(len(nodes)))], [len(nodes)])
-    (launch,) = plan.evaluate({str(i): value for i, value in enumerate(operands)})
+    (launch,) = evaluate(plan, {str(i): value for i, value in enumerate(operands)})
     assert launch.params == struct.pack("<i", expected)
 
 
@@ -178,10 +176,12 @@ def test_the_fast_path_agrees_with_evaluate(seed):
     for _ in range(40):
         nodes = random_nodes(rng, 120)
         plan = storing(nodes, range(len(nodes)))
-        varying = rng.sample(plan.inputs[:-1], rng.randrange(5))
+        names = rng.sample(input_names(plan), 9)
+        varying, sizes = names[: rng.randrange(5)], names[4 : 4 + rng.randrange(6)]
         for _ in range(10):
             inputs = random_inputs(rng)
-            assert patched(plan, inputs, varying) == plan.evaluate(inputs)
+            before = {**inputs, **{name: value for name, value in random_inputs(rng).items() if name in names}}
+            assert patched(plan, inputs, varying, sizes=sizes, before=before) == evaluate(plan, inputs)
 
 
 def _truncated(x, y):
@@ -219,13 +219,13 @@ def test_integer_operations_follow_their_definitions(op):
             x, y = (awkward(rng, bits) % 2**bits for _ in range(2))
             y = y or 3
             s, t = (int.from_bytes(value.to_bytes(bits // 8, "big"), "big", signed=True) for value in (x, y))
-            for launches in (plan.evaluate({"x": s, "y": y}), patched(plan, {"x": s, "y": y}, ["x"])):
+            for launches in (evaluate(plan, {"x": s, "y": y}), patched(plan, {"x": s, "y": y}, ["x"])):
                 assert int.from_bytes(launches[0].params, "little") == DEFINITIONS[op](x, y, s, t, bits) % 2**width
 
 
 def test_an_integer_overflows_a_double_to_infinity():
     plan, inputs = storing([("float_input", 64, "x")], [0]), {"x": -(10**400)}
-    assert patched(plan, inputs, ["x"])[0].params == plan.evaluate(inputs)[0].params == struct.pack("<d", -math.inf)
+    assert patched(plan, inputs, ["x"])[0].params == evaluate(plan, inputs)[0].params == struct.pack("<d", -math.inf)
 
 
 def test_repeated_squaring_stays_small():
@@ -271,9 +271,9 @@ def test_any_damage_is_refused_or_harmless():
                 plan = Plan.from_json(replaced(RECORD, path, value))
             except ValueError:
                 continue
-            inputs = dict.fromkeys(plan.inputs, 3)
+            inputs = dict.fromkeys(input_names(plan), 3)
             with contextlib.suppress(ArgumentError):
-                assert patched(plan, inputs, []) == plan.evaluate(inputs)
+                assert patched(plan, inputs, []) == launched(plan, inputs)
             assert not plan.steps or len(plan.launches) == len(plan.steps)
             accepted += 1
     assert accepted

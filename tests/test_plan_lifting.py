@@ -22,9 +22,10 @@ from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.lowering import compile_source
 from cubinery_aot.compiler.oracle import comparisons, draw_inputs
 from cubinery_aot.errors import BuildError
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.evaluation import evaluate
+from cubinery_aot.interface.base import KernelSource
 from cubinery_aot.toolchain import toolchain
-from plan_support import patched, random_inputs, random_nodes, storing
+from plan_support import launched, patched, random_inputs, random_nodes, storing
 
 ONE = {"grid": (1, 1, 1), "block": (32, 1, 1)}
 
@@ -72,7 +73,7 @@ def build(function, notes=None, arch="sm_90a", **arguments):
 
 def stored(compiled, code, **inputs):
     """The values that `keep` receives, in each launch."""
-    launches = compiled.plan.evaluate({"out": 8, **inputs})
+    launches = evaluate(compiled.plan, {"out": 8, **inputs})
     return [struct.unpack_from("<" + code, launch.params, 8) for launch in launches]
 
 
@@ -138,7 +139,7 @@ def test_a_descriptor_is_patched_with_one_mask(compiled):
     rng = random.Random(0)
     for _ in range(200):
         inputs = draw_inputs(compiled.signature, rng)
-        assert patched(compiled.plan, inputs, ["a.ptr", "out"], ["a.ptr", "out"]) == compiled.plan.evaluate(inputs)
+        assert patched(compiled.plan, inputs, ["a.ptr", "out"], ["a.ptr", "out"]) == launched(compiled.plan, inputs)
 
 
 @pytest.mark.parametrize("part", ["fields", "grid", "attributes", "condition"])
@@ -281,7 +282,7 @@ def test_a_host_function_that_takes_no_stream_is_launched_on_the_callers():
 
     compiled = compile_source(KernelSource(host, {"out": pointer()}), "sm_90a")
     assert check_plan(compiled, trials=10) == 10
-    assert compiled.plan.evaluate({"out": 8, "stream": 5})[0].stream == 5
+    assert evaluate(compiled.plan, {"out": 8, "stream": 5})[0].stream == 5
 
 
 def test_a_side_that_is_not_taken_may_divide_by_zero():
@@ -338,7 +339,7 @@ def test_conditional_launches():
     assert stored(compiled, "i", extra=0, n=11) == [(12,), (14,)]
     assert stored(compiled, "i", extra=4, n=1) == [(1,), (3,), (4,)]
     inputs = {"out": 8, "extra": 4, "n": 20}
-    assert patched(compiled.plan, inputs, ["out", "extra"], ["extra"]) == compiled.plan.evaluate(inputs)
+    assert patched(compiled.plan, inputs, ["out", "extra"], ["extra"]) == launched(compiled.plan, inputs)
 
 
 def test_too_much_shared_memory_is_a_guard():
@@ -440,4 +441,4 @@ def test_simplifying_changes_no_value(ops):
         before, after = storing(nodes, range(len(nodes))), storing(graph.nodes, new)
         for _ in range(8):
             inputs = random_inputs(rng)
-            assert after.evaluate(inputs) == before.evaluate(inputs)
+            assert evaluate(after, inputs) == evaluate(before, inputs)

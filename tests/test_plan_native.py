@@ -13,7 +13,7 @@ from cubinery_aot.compiler.lowering import compile_source
 from cubinery_aot.compiler.oracle import comparisons, draw_inputs
 from cubinery_aot.providers.registry import PROVIDERS, resolve
 from cubinery_aot.toolchain import toolchain
-from plan_support import patched
+from plan_support import launched, patched
 
 VARIANTS = {
     "plain": {"op": "gemm", "dtype": "bf16", "cluster": (2, 1)},
@@ -44,7 +44,7 @@ def test_a_native_plan(name):
         names = [kinds[item.kind].format(item.name) for item in compiled.signature.arguments if item.kind in kinds]
         addresses = [name for name in names if inputs[name]]
         scalars = [item.name for item in compiled.signature.arguments if item.kind == "scalar"]
-        assert patched(compiled.plan, inputs, addresses + scalars, addresses) == compiled.plan.evaluate(inputs)
+        assert patched(compiled.plan, inputs, addresses + scalars, addresses) == launched(compiled.plan, inputs)
 
 
 def test_compile_kernel_gives_an_artifact_that_can_be_stored():

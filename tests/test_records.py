@@ -3,7 +3,7 @@ from dataclasses import FrozenInstanceError, asdict, replace
 
 import pytest
 
-from cubinery.records import Record
+from cubinery._spec.record import Record
 
 
 class Point(Record):

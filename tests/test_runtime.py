@@ -11,7 +11,6 @@ import pytest
 
 import cubinery
 from cubinery import ArgumentError, Config, NoKernelError
-from cubinery._launch import caches
 from cubinery_aot import manifest
 from stand_in import MULTIPROCESSORS, Array, bindings
 
@@ -297,14 +296,6 @@ def test_the_drivers_refusal_is_raised(lib, gpu):
     a, b, out = operands()
     with pytest.raises(cubinery.DriverError, match="cuLaunchKernelEx failed with CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
         lib.gemm(a, b, out=out)
-
-
-def test_the_shape_cache_is_bounded(lib, gpu, monkeypatch):
-    monkeypatch.setattr(caches, "ENTRIES", 8)
-    for m in range(1, 30):
-        a, b, out = operands(m=m)
-        lib.gemm(a, b, out=out)
-    assert len(lib._launchers) == 8 and len(gpu.launches) == 29
 
 
 def test_cubinery_path_names_the_folders(folder, monkeypatch, tmp_path):

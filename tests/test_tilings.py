@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from cubinery._spec.variant import CHOICES, TERMS, Variant
+from cubinery._spec.variant import CHOICES, LISTED_TERMS, Variant
 from cubinery._store.artifact import Index
 from cubinery_aot import manifest
-from cubinery_aot.hopper.geometry import SMEM_BYTES, Geometry
+from cubinery_aot.hopper.geometry import Geometry
 from cubinery_aot.hopper.smem import SmemLayout
 from cubinery_aot.providers.registry import resolve
 
@@ -66,8 +66,8 @@ def test_the_wide_manifest_has_every_value_of_every_axis(wide):
     assert not any(wide.dropped.values())
     for key in CHOICES.keys() - {"arch", "provider"}:
         assert {getattr(variant, key) for variant in wide.variants} - {None} == set(CHOICES[key]), key
-    assert {term for variant in wide.variants for term in variant.epilogue} == set(TERMS)
-    assert all(Geometry(variant).smem_bytes <= SMEM_BYTES for variant in wide.variants)
+    assert {term for variant in wide.variants for term in variant.epilogue} == set(LISTED_TERMS)
+    assert all(Geometry(variant).smem_bytes <= 227 * 1024 for variant in wide.variants)
 
 
 def test_the_default_manifest_stays_small():

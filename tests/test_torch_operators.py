@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,11 +12,15 @@ from torch._subclasses import FakeTensorMode  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 import cubinery  # noqa: E402
-from cubinery import ArgumentError, Config, Library  # noqa: E402
-from cubinery._gemm import calls  # noqa: E402
+from cubinery import ArgumentError, Config, tracing  # noqa: E402
+from cubinery._device.allocators import torch_dtype  # noqa: E402
+from cubinery._gemm.dispatcher import Dispatcher  # noqa: E402
+from cubinery._gemm.problem import Problem, describe  # noqa: E402
+from cubinery._launch.guards import _expect_no_tangent  # noqa: E402
+from cubinery._traced import operators  # noqa: E402
 from cubinery.compat import cudnn  # noqa: E402
 from cubinery.errors import gradient_refusal  # noqa: E402
-from cubinery.torch import GatedMLP, Linear, _operands, _operators, convert  # noqa: E402
+from cubinery.torch import GatedMLP, Linear, _operands, convert  # noqa: E402
 from torch_twin import Twin  # noqa: E402
 
 BF16 = torch.bfloat16
@@ -28,26 +31,24 @@ def launches(monkeypatch):
     """The problems that were launched."""
     problems = []
 
-    def first_call(library, form, values, options, stream, key):
-        problem = calls.check_with(_operators._describe, form, values, options)
+    def first_call(library, operation, arguments, keywords, tried=None):
+        named = operation.name_arguments(arguments, keywords)
+        if tracing.has_no_memory(named):
+            return library._trace(operation, arguments, keywords)
+        problem = Problem(operation, describe(operation, {**named, "stream": 0}, describe=operators._describe))
+        _expect_no_tangent(*((name, named[name]) for name in problem.arrays.keys() & named.keys()))
+        if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in named.values()):
+            raise gradient_refusal("it")
+        problems.append(problem)
+        for name, array in problem.allocations.items():
+            named[name] = torch.empty_strided(array.shape, array.strides, dtype=torch_dtype(array.dtype))
+        if "b_up" in named:
+            named.update(b=(named["b"], named.pop("b_up")), gate_layout="concat")
+        with torch.autocast("cpu", enabled=False):
+            return getattr(Twin(), operation.name)(**{key: value for key, value in named.items() if value is not None})
 
-        def run(values, given, stream):
-            problems.append(problem)
-            named = {name: value for name, value in zip(form.values, values, strict=True) if value is not None}
-            if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values):
-                raise gradient_refusal("it")
-            for name, array in problem.allocations.items():
-                named[name] = torch.empty_strided(array.shape, array.strides, dtype=_operators._DTYPES[array.dtype])
-            if "b_up" in named:
-                named["b"] = (named["b"], named.pop("b_up"))
-            with torch.autocast("cpu", enabled=False):
-                return getattr(Twin(), form.op)(**named, **dict(zip(form.options, options, strict=True)))
-
-        return SimpleNamespace(run=run)
-
-    monkeypatch.setattr(Library, "_first_call", first_call)
-    monkeypatch.setattr(Library, "_add_shortcut", lambda *arguments: None)
-    monkeypatch.setattr(cubinery.library.DEFAULT, "_launchers", {})
+    monkeypatch.setattr(Dispatcher, "_first_call", first_call)
+    monkeypatch.setattr(cubinery.library.DEFAULT, "_prepared", {})
     monkeypatch.setattr(_operands, "on_device", lambda x: True)
     torch._dynamo.reset()
     torch.manual_seed(0)
@@ -118,7 +119,7 @@ def test_compile_only_gives_the_results_of_a_real_call_and_launches_nothing(name
     real = results(CALLS[name](x, w))
     for found in (meta, fake):
         assert [(it.shape, it.stride(), it.dtype) for it in found] == [(it.shape, it.stride(), it.dtype) for it in real]
-    assert (recorded[0].m, recorded[0].entry["op"]) == (launches[0].m, launches[0].op)
+    assert (recorded[0].m, recorded[0].entry["op"]) == (launches[0].m, launches[0].operation.name)
 
 
 def operator_call(name):
@@ -140,18 +141,6 @@ def operator_call(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_an_operator_keeps_torchs_contract(name):
     torch.library.opcheck(*operator_call(name))
-
-
-def test_an_operator_s_write_is_noticed_by_autograd(monkeypatch):
-    operator, (a, b, out, *rest) = operator_call("into out")
-    # The twin writes through torch, which would count the write itself.
-    monkeypatch.setattr(Library, "_dispatch", lambda *arguments: None)
-    loss = (out * torch.ones(1, requires_grad=True)).sum()
-    operator(a, b, out, *rest)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-    with torch.inference_mode():
-        operator(a, b, out.clone(), *rest)
 
 
 def test_compile_only_needs_no_artifacts_to_load_preload_or_bind(tmp_path):

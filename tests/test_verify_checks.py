@@ -7,7 +7,8 @@ pytest.importorskip("torch")
 import torch
 
 from cubinery._spec import rules
-from cubinery._spec.variant import ACTIVATIONS, CHOICES, GATES, VECTORS, Variant
+from cubinery._spec.operations import ACTIVATIONS, GATES
+from cubinery._spec.variant import CHOICES, VECTORS, Variant
 from cubinery_aot.verify import formats, reference
 from cubinery_aot.verify.call import Call
 from cubinery_aot.verify.cases import Case, cases

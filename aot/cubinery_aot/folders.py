@@ -30,6 +30,9 @@ folder_argument = click.argument(
 
 def indexes_in(folder: Path | None) -> list[Index]:
     if indexes := load().indexes if folder is None else [Index.read(folder)]:
+        for index in indexes:
+            if index.unknown:
+                click.echo(f"warning: {index.needs_upgrade}", err=True)
         return indexes
     raise ArtifactError("found no kernels. Run `cubinery build`, name a folder, or install a kernel wheel.")
 

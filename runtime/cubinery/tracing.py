@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import field
 from typing import Any
 
-from cubinery._device.arrays import is_torch
-from cubinery._gemm.problem import Problem
+from cubinery._device import torch_private
+from cubinery._device.frameworks import is_torch
+from cubinery._spec.record import Record
 from cubinery._spec.variant import Variant
 from cubinery.config import Config
-from cubinery.records import Record
 
 
 class RecordedCall(Record):
@@ -23,7 +23,7 @@ class RecordedCall(Record):
     n: int
     k: int
     config: Config
-    _problem: Problem = field(repr=False, compare=False)
+    _problem: Any = field(repr=False, compare=False)
 
     @property
     def entry(self) -> dict[str, str]:
@@ -54,9 +54,14 @@ def diverts(value: Any) -> bool:
     return bool(recordings) and is_torch(value) and (value.is_meta or value.untyped_storage().device.type == "meta")
 
 
-def record(problem: Problem) -> None:
+def has_no_memory(named: Mapping[str, Any]) -> bool:
+    """Whether a GEMM with these values is one that only torch's dispatcher can take."""
+    return diverts(named["a"]) or any(is_torch(value) and torch_private.is_fake(value) for value in named.values())
+
+
+def record(problem: Any) -> None:
     if not problem.empty:
         sizes = {name: getattr(problem, name) for name in "lmnk"}
-        call = RecordedCall(op=problem.op, **sizes, config=problem.config, _problem=problem)
+        call = RecordedCall(op=problem.operation.name, **sizes, config=problem.config, _problem=problem)
         for calls in list(recordings.values()):
             calls.append(call)

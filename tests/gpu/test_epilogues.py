@@ -9,7 +9,7 @@ pytest.importorskip("torch")
 import torch
 
 import cubinery
-from cubinery._spec.variant import ACTIVATIONS, GATES
+from cubinery._spec.operations import ACTIVATIONS, GATES
 from cubinery_aot.verify import reference
 
 from .support import DEVICE, TILE, assert_exact, full, int32, ints, nans, product

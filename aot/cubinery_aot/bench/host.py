@@ -15,6 +15,9 @@ import torch
 import torch.nn.functional as F
 
 from cubinery._device import driver
+from cubinery._gemm.problem import Problem as Checked
+from cubinery._gemm.problem import describe
+from cubinery._spec.operations import OPERATIONS
 from cubinery.errors import Error
 from cubinery_aot.bench.contests import Contest, Contests, mismatch
 from cubinery_aot.bench.race import HOST_CALLS, HOST_ROUNDS, Timing, race_host
@@ -89,10 +92,11 @@ def _new_rows(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contender
 def _bound(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
     """The peer launches the same kernel, from bytes that are ready."""
     library, out = contests.library, x.new_empty(len(x), len(w))
-    alone = library.only(library.explain("gemm", x, w, out=out).chosen)
-    alone.gemm(x, w, out=out)
-    ((frame,),) = (launcher._route.idle[0].live for launcher in alone._launchers.values())
-    launch, config, function, pointers = driver.api().cuLaunchKernelEx, frame.config, frame.function, frame.pointers
+    operation, alone = OPERATIONS["gemm"], library.only(library.explain("gemm", x, w, out=out).chosen)
+    call = describe(operation, {"a": x, "b": w, "out": out})
+    frame = alone._launcher(Checked(operation, call), call).frame_for(())
+    frame.patch(list(call.given.values()))
+    launch, ((config, function, pointers, _),) = driver.api().cuLaunchKernelEx, frame.launches
 
     def bare(_kept: Any = (frame, out)) -> None:
         launch(config, function, pointers, 0)

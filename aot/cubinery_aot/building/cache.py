@@ -17,7 +17,7 @@ from cubinery._store.artifact import sha256
 from cubinery_aot.building.imports import Imports
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import PARTIAL, write_atomically
-from cubinery_aot.providers import base
+from cubinery_aot.interface import base
 from cubinery_aot.providers.registry import PROVIDERS
 
 _SWITCH_PREFIX = "CUTE_DSL_"
@@ -71,6 +71,8 @@ def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
         *sorted(path for path in compiler.rglob("*.py") if path.stem != "oracle"),
         *sorted(runtime.glob("_plan/*.py")),
         runtime / "_spec/signature.py",
+        runtime / "_spec/record.py",
+        compiler.with_name("evaluation.py"),
         *(runtime / f"_store/{name}.py" for name in ("artifact", "contract", "fields")),
     ]
     switches = {

@@ -97,6 +97,8 @@ def _check_kernels(found: _Findings, folder: Path | None) -> None:
 
 def _package(found: _Findings, index: Index) -> dict[str, Any]:
     versions, tuned_for = set(), []
+    if index.unknown:
+        found.problems.append(index.needs_upgrade)
     for kernel in index.kernels:
         try:
             versions.add(index.artifact(kernel).toolchain.get("cuda", "unknown"))
@@ -104,7 +106,7 @@ def _package(found: _Findings, index: Index) -> dict[str, Any]:
         except Error as error:
             found.problems.append(str(error))
     for name in index.tuning:
-        tuned_for.append(str(tuning.parse(index.table(name), index.folder / name)[0]))
+        tuned_for.append(str(tuning.parse(index.table(name), index.folder / name, skips_unknown=True)[0]))
     for version in sorted(versions):
         if found.driver and (reason := driver.too_old(index.package, version, found.driver)):
             found.problems.append(reason)

@@ -11,7 +11,7 @@ from cutlass import compiler
 
 from cubinery._spec.signature import Argument, Signature, Symbol
 from cubinery_aot.errors import BuildError
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.base import KernelSource
 
 #: Every other type is named as the DSL names it, in lower case.
 _DTYPES = {

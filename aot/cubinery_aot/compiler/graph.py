@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from cubinery._plan.ops import OPS, function
+from cubinery._plan.ops import OPS
 from cubinery._plan.records import Node
+from cubinery_aot.evaluation import function
 
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor", "eq", "umin", "umax", "smin", "smax")
 _CHOICES = ("select", "umin", "umax", "smin", "smax")

@@ -17,7 +17,7 @@ from cubinery_aot.compiler.elf import Cubin, read_fatbin
 from cubinery_aot.compiler.lift import lift
 from cubinery_aot.compiler.mlir import read_module
 from cubinery_aot.errors import BuildError
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.base import KernelSource
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from typing import Any
 from cutlass.compiler import Abi, ArtifactType, CompiledMlirArtifact, CuteCompiler
 
 from cubinery._plan.ops import HELPERS
-from cubinery._plan.plan import Launch, Plan
+from cubinery._plan.plan import Plan
 from cubinery._plan.records import ATTRIBUTE_BYTES, Field, field_bytes
 from cubinery._spec.signature import Signature
 from cubinery.errors import ArgumentError
@@ -25,6 +25,7 @@ from cubinery_aot.compiler.arguments import Input
 from cubinery_aot.compiler.lowering import Compiled
 from cubinery_aot.compiler.mlir import module_text
 from cubinery_aot.errors import BuildError
+from cubinery_aot.evaluation import Launch, evaluate, node_values
 
 _CONFIG = struct.Struct("<6I3QI")
 _ATTRIBUTE = struct.Struct(f"<I4x{ATTRIBUTE_BYTES}s")
@@ -58,7 +59,7 @@ def comparisons(compiled: Compiled) -> Iterator[bool]:
         if not takes_stream:
             inputs[plan.stream] = 0
         try:
-            planned = plan.evaluate(inputs)
+            planned = evaluate(plan, inputs)
         except ArgumentError:
             yield False
             continue
@@ -70,7 +71,7 @@ def comparisons(compiled: Compiled) -> Iterator[bool]:
 
 def _is_undefined(plan: Plan, inputs: Mapping[str, Any]) -> bool:
     """Whether an operation meets operands for which LLVM leaves the result's bits open."""
-    values = plan.values(inputs)
+    values = node_values(plan, inputs)
 
     def number(index: int) -> float:
         return HELPERS[f"float{plan.nodes[index][1]}"](values[index])

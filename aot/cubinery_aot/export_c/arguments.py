@@ -12,6 +12,8 @@ from cubinery._device import views
 from cubinery._device.arrays import item_bytes
 from cubinery._launch.binding import SCRATCH_ALIGNMENT
 from cubinery._spec import limits
+from cubinery._spec.formats import per_unit
+from cubinery._spec.operations import TERMS
 from cubinery._spec.signature import Argument, Signature
 from cubinery._spec.user_variant import AnyVariant
 from cubinery._spec.variant import Variant
@@ -19,7 +21,10 @@ from cubinery.config import Config
 from cubinery_aot.export_c.names import distinct, literal
 
 _OWN_FIELDS = ("workspace", "workspace_bytes")
-_GEMM_DEFAULTS = {"alpha": 1, "beta": 1, "max_swizzle_size": Config.max_swizzle_size}
+_GEMM_DEFAULTS = {
+    **{term.scalar.name: term.scalar.default for term in TERMS.values() if term.scalar},
+    "max_swizzle_size": Config.max_swizzle_size,
+}
 _TYPES = {"fp32": "float", "fp64": "double", "bool": "int"}
 
 
@@ -53,8 +58,8 @@ class Arguments:
         #: Addresses and sizes.
         self.zeroed: list[tuple[str, str]] = []
         self._read_inputs(signature)
-        #: For a GEMM, when there is nothing to compute, and then which sums are zero.
-        self.nothing_to_do, self.zeroed_sums = self._emptiness()
+        #: For a GEMM, when there is nothing to compute, and then the results that are zero, with their sizes.
+        self.nothing_to_do, self.zeroed_results = self._emptiness()
 
     def _field(self, argument: Argument, name: str) -> Field:
         traits = [argument.dtype or ""]
@@ -122,14 +127,14 @@ class Arguments:
         if v.gathers:
             picked = self._symbol("a_rows" if v.ragged_axis == "m" else "a_cols")
             checks.append(_refuse(f"!{picked} && {self._symbol(v.ragged[0])}", "a has nothing for a_idx to pick"))
-        for name in names.intersection(("out", "preact")):
+        for name in ("out", *(term.name for term in v.terms if term.role == "output")):
             checks.append(_refuse(f"x->{name}.data && overlaps(&x->{name})", f"the strides of {name} overlap"))
         if "b_up" in names and not limits.takes_weight_pair(v):
             follows = f"(const char *)x->b.data + x->b.shape[1] * x->b.stride[1] * {item_bytes(v.b_dtype)}"
             checks.append(
                 _refuse(f"x->b.shape[1] > 1 && x->b_up.data != {follows}", "b_up must follow b in one tensor")
             )
-        if least := -(-limits.least_depth(v) // (2 if v.dtype == "e2m1" else 1)):
+        if least := -(-limits.least_depth(v) // per_unit(v.dtype)):
             checks.append(_refuse(f"{self._symbol('k')} < {least}", f"k must be at least {least}"))
         # An empty operand is never read, but a descriptor needs a real address.
         operands = sorted(names.intersection(("a", "b", "b_up")))
@@ -166,11 +171,12 @@ class Arguments:
                 size = f"scratch.size[{scratch.index(argument)}]" if argument.kind == "scratch" else "4"
                 self.zeroed.append((self.inputs[name], size))
 
-    def _emptiness(self) -> tuple[str | None, str | None]:
+    def _emptiness(self) -> tuple[str | None, dict[str, str]]:
         if not self._gemm:
-            return None, None
-        sums = "4 * (size_t)(x->out.shape[0] * x->out.shape[1])" if "sum_sq" in self.inputs else None
-        return f"is_empty(&x->out, 3) || !{self._symbol('l')}", sums
+            return None, {}
+        rows = "4 * (size_t)(x->out.shape[0] * x->out.shape[1])"
+        results = {term.name: rows if term.axes else "4" for term in self._gemm.terms if term.role == "result"}
+        return f"is_empty(&x->out, 3) || !{self._symbol('l')}", results
 
 
 def _refuse(condition: str, message: str) -> str:

@@ -15,26 +15,15 @@ from cubinery_aot.hopper.work_tile import WorkTile
 
 
 def _formula(ctx: Context, pipeline: Pipeline, staging: Staging) -> Iterator[terms.Term]:
-    v = ctx.g.variant
-
-    def vectors(*names: str) -> Iterator[terms.Term]:
-        return (terms.VectorTerm(ctx, name) for name in names if name in v.epilogue)
-
-    yield terms.Amax(ctx) if v.op == "gemm_amax" else terms.Alpha(ctx)
-    if v.op != "gemm_sq_reduce":
-        yield from vectors("colvec_scale", "rowvec_scale")
-    if ctx.g.sources:
-        yield AddSources(ctx, pipeline)
-    yield from vectors("rowvec_bias", "colvec_bias")
-    if v.op == "gemm_sq_reduce":
-        yield terms.SquareSum(ctx)
-        yield from vectors("rowvec_scale")
-    if "preact" in v.epilogue:
-        yield Write(ctx, staging, "preact")
-    if v.activation:
-        yield terms.Gate(ctx) if v.gate_layout else terms.Activation(ctx)
-    if "stochastic" in v.epilogue:
-        yield terms.StochasticRounding(ctx)
+    """The operation's terms, in its order. Those that read whole matrices are added in one step."""
+    sources = [term for term in ctx.g.variant.terms if term.reads_out or (term.axes, term.role) == ("mn", "input")]
+    for term in ctx.g.variant.terms:
+        if term in sources:
+            yield from [AddSources(ctx, pipeline)] if term is sources[0] else []
+        elif term.role == "output":
+            yield Write(ctx, staging, term.name)
+        else:
+            yield terms.BY_NAME[term.name](ctx)
     yield Write(ctx, staging, "out")
 
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import gcd
 
-from cubinery._spec.variant import BITS, FP8, VECTORS, Variant
+from cubinery._spec.formats import BITS, FP8
+from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper.smem import SmemAllocator, SmemLayout
 
-SMEM_BYTES = 227 * 1024
 MAX_STAGES = 16
 GATHER_WARPS = 2
 #: Registers that a consumer needs beside its accumulators: the minimum, and enough never to spill.
@@ -119,9 +119,9 @@ class Geometry:
         self.parts = 2 if v.gate_layout == "concat" else 1
         self.part_n = self.tile_n // self.parts
 
-        self.promotes = v.dtype in FP8 and v.op != "gemm_amax" and v.accumulate == "exact"
+        self.promotes = v.dtype in FP8 and not v.block_scaled and v.accumulate == "exact"
         #: Block-scaled B is widened to bf16 in registers. Other CTA-scaled operands get a launch of their own.
-        self.widens = v.op == "gemm_amax" and self.swap
+        self.widens = v.block_scaled and self.swap
         self.operand_a, self.operand_b = self._operands()[::order]
         self.scales = self._scales()
         stage = SmemAllocator()
@@ -139,7 +139,7 @@ class Geometry:
     def _operands(self) -> tuple[Operand, Operand]:
         v = self.variant
         assert v.tile and v.cluster
-        scaled = v.op == "gemm_amax"
+        scaled = v.block_scaled
 
         def operand(names: tuple[str, ...], dtype: str, extent: int, major: str, multicast: int) -> Operand:
             bits = BITS[dtype]
@@ -189,7 +189,13 @@ class Geometry:
         inbox_bytes = -(-self.tile_warpgroups // self.splits) * (self.splits - 1) * self.partial_bytes
         # The MMA of a tile below 64 rows can read past the end of the last stage.
         overrun = max(0, (64 - self.tile_m) * self.operand_a.layout.swizzle_bytes - self.operand_b.layout.footprint)
-        free = SMEM_BYTES - CONTROL_BYTES - self.consumers * self.vector_bytes - inbox_bytes - overrun
+        free = (
+            self.variant.architecture.shared_bytes
+            - CONTROL_BYTES
+            - self.consumers * self.vector_bytes
+            - inbox_bytes
+            - overrun
+        )
         narrowest = 32 if self.variant.gate_layout == "interleaved" or self.variant.out_dtype == "e2m1" else 16
         # A step's C and vectors need registers beside the accumulators.
         widest = 32 if self.variant.epilogue and self.m_blocks * self.tile_n > 320 else 64

@@ -6,15 +6,16 @@ from typing import Any
 
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
-from cubinery._spec.variant import BITS, Variant
+from cubinery._spec.formats import BITS
+from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import kernel, partials, ptx, widen
 from cubinery_aot.hopper.control import ceil_div, min_, select, when
 from cubinery_aot.hopper.geometry import Geometry, Subtile
 from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector
 from cubinery_aot.hopper.scheduler import cluster_tiles
 from cubinery_aot.hopper.tensor_map import TensorMap, View, unit_bytes
-from cubinery_aot.providers.arguments import GemmArguments
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.arguments import GemmArguments
+from cubinery_aot.interface.base import KernelSource
 
 #: A widened operand is padded to multiples of this in both dimensions.
 WIDENED_PADDING = 64
@@ -23,25 +24,14 @@ WIDENED_PADDING = 64
 def source(variant: Variant) -> KernelSource:
     geometry = Geometry(variant)
     arguments = GemmArguments(variant)
-    if variant.op == "gemm_amax":
+    if variant.block_scaled:
         for name, rows in [("widened_a", "m"), ("widened_b", "n")][: 1 if geometry.widens else 2]:
             factors = (("l", 1), (rows, WIDENED_PADDING), ("k", WIDENED_PADDING * BITS[variant.dtype] // 8))
             arguments.scratch(name, BFloat16, 128, unit=2 * WIDENED_PADDING**2, factors=factors)
     if variant.scheduler == "dynamic":
         arguments.scratch("tile_counter", Int32, unit=4, zeroed=True)
 
-    # fmt: off
-    @cute.jit(preprocess=False)
-    def gemm(  # type: ignore[no-untyped-def]
-        a, b, b_up, out, c, preact, rowvec_bias, colvec_bias, rowvec_scale, colvec_scale,
-        alpha, alpha_ptr, beta, beta_ptr, sr_seed, sr_seed_ptr, cu_seqlens, a_idx, batch_idx_permute,
-        sum_sq, partials, sfa, sfb, amax, widened_a, widened_b, tile_counter,
-        max_swizzle_size, resident_clusters, stream,
-    ) -> None:
-        _Host(geometry, {name: value for name, value in locals().items() if value is not None}).launch()
-    # fmt: on
-
-    return arguments.source(gemm)
+    return arguments.whole(lambda given: _Host(geometry, given).launch())
 
 
 def _view(tensor: cute.Tensor) -> View:
@@ -74,7 +64,7 @@ class _Host:
 
     def launch(self) -> None:
         g, v = self.g, self.v
-        if v.op == "gemm_amax":
+        if v.block_scaled:
             self._widen("a", v.dtype, v.layout[0] == "k")
             if not g.widens:
                 self._widen("b", v.b_dtype, v.layout[1] == "k")
@@ -93,7 +83,7 @@ class _Host:
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
         options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": 1}
         self._launch(gemm(parameters), clusters * g.cluster_size, g.threads, **options)
-        if v.op == "gemm_sq_reduce":
+        if v.has("sum_sq"):
             partials.add_up(v, self.arguments, self.n, self.batches)
 
     def _parameters(self) -> Parameters:
@@ -122,7 +112,8 @@ class _Host:
             size = tensor.element_type.width // 8
             return Vector(tensor.iterator.toint(), Int64(tensor.stride[1]) * size, Int64(tensor.stride[0]) * size)
 
-        pointers = ("batch_idx_permute", "cu_seqlens", "a_idx", "tile_counter", "partials", "amax")
+        reduced = (term.partials or term.name for term in v.terms if term.role == "result")
+        pointers = ("batch_idx_permute", "cu_seqlens", "a_idx", "tile_counter", *reduced)
         return Parameters(
             m=self.n if g.swap else self.m,
             n=self.m if g.swap else self.n,
@@ -131,7 +122,7 @@ class _Host:
             swizzle=arguments["max_swizzle_size"],
             maps=self.maps,
             edges=self.edges,
-            scalars={name: scalar(name) for name in ("alpha", "beta", "sr_seed") if name in arguments},
+            scalars={term.scalar.name: scalar(term.scalar.name) for term in v.terms if term.scalar},
             vectors={name: vector(arguments[name]) for name in g.vectors},
             pointers={name: self._address(name) for name in pointers if name in arguments},
             gathered=self.views["a"] if v.gathers else None,

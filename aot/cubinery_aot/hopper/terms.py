@@ -1,13 +1,16 @@
-"""The epilogue's arithmetic. A term changes or observes the values of one step; `epilogue` lists them in order."""
+"""The epilogue's arithmetic. A term changes or observes the values of one step."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
-from cubinery._spec.variant import BITS
+from cubinery._spec.formats import BITS
+from cubinery._spec.variant import VECTORS
 from cubinery_aot.hopper import formats, fragments, ptx, wgmma
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.context import Context
@@ -231,3 +234,14 @@ class Amax(_RowReduction):
         bits = ptx.asm("redux.sync.max.s32 $0, $1, 0xffffffff;", [Int32], [ptx.as_bits(self.largest.get())])[0]
         with when(self.ctx.lane == 0):
             ptx.run("red.relaxed.gpu.global.max.s32 [$0], $1;", self.ctx.p.pointers["amax"], bits)
+
+
+BY_NAME: dict[str, Callable[[Context], Term]] = {
+    "alpha": Alpha,
+    **{name: partial(VectorTerm, name=name) for name in VECTORS},
+    "stochastic": StochasticRounding,
+    "activation": Activation,
+    "gate": Gate,
+    "sum_sq": SquareSum,
+    "amax": Amax,
+}

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubinery._spec.variant import FP8, Variant, spell
+from cubinery._spec.formats import FP8
+from cubinery._spec.variant import Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
-from cubinery_aot.providers.base import Tiling, settle_auto
+from cubinery_aot.interface.base import Tiling, settle_auto
 
 _PAIR = (2, 1)
 _LARGE = [Tiling((128, 256), _PAIR), Tiling((128, 128), _PAIR, pingpong=True)]
@@ -29,7 +30,7 @@ _FINER = [
 
 
 def _auto_set(v: Variant) -> list[Tiling]:
-    if v.op == "gemm_amax":
+    if v.block_scaled:
         return [_LARGE[0], Tiling((64, 128), swap_ab=True), Tiling((16, 64), swap_ab=True, split_k=2)]
     if v.ragged_axis == "k":
         # Its tiles differ in length.
@@ -46,18 +47,16 @@ def _auto_set(v: Variant) -> list[Tiling]:
         return [*_LARGE, Tiling((128, 64), _PAIR)]
     if v.layout[1] == "n":
         return [*_LARGE, *_MEDIUM, Tiling((128, 64), _PAIR), _DECODE[1]]
-    others = _FINER if v.op == "gemm" else [Tiling((128, 192), _PAIR, pingpong=True)]
+    others = _FINER if not (v.activation or v.has("sum_sq")) else [Tiling((128, 192), _PAIR, pingpong=True)]
     return sorted([*_LARGE, *_MEDIUM, *_DECODE, few_rows, *others], key=lambda it: it.tile, reverse=True)
 
 
 def resolve(variant: Variant) -> list[Variant | str]:
-    if variant.arch != "sm_90a":
-        return [f"the native provider's kernels are for sm_90a, not {variant.arch}"]
     return settle_auto(variant, _auto_set(variant), _settle)
 
 
 def _can_swap(v: Variant) -> bool:
-    return not v.ragged_axis and v.op not in ("gemm_gated", "gemm_sq_reduce")
+    return not v.ragged_axis and not (v.has("gate") or v.has("sum_sq"))
 
 
 def _settle(v: Variant) -> Variant | str:
@@ -65,7 +64,7 @@ def _settle(v: Variant) -> Variant | str:
     assert v.tile
     m, n = v.tile[:2]
     swap_ab = m < 64 and _can_swap(v) if v.swap_ab is None else v.swap_ab
-    depth = 256 if v.op == "gemm_amax" and swap_ab else 128 if v.dtype in FP8 and v.op != "gemm_amax" else 64
+    depth = 256 if v.block_scaled and swap_ab else 128 if v.dtype in FP8 and not v.block_scaled else 64
     large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.ragged_axis and (v.split_k or 1) == 1
     v = replace(
         v,
@@ -96,9 +95,9 @@ def _faults(v: Variant) -> Iterator[str]:
     heights = (64, 128, 192, 256) if v.swap_ab else (16, 32, 64, 128, 192, 256)
     if rows not in heights:
         yield f"tile {rows_name} must be {', '.join(map(str, heights[:-1]))} or 256"
-    if rows < 64 and "m" in (v.layout[0], v.layout[2], v.c_major, v.preact_major):
+    if rows < 64 and "m" in (v.layout[0], v.layout[2], v.major_of("c"), v.major_of("preact")):
         yield "without swap_ab, a tile M below 64 needs A contiguous in k, and the results and C in n"
-    multiple = 32 if v.op == "gemm_gated" or (v.out_dtype == "e2m1" and not v.swap_ab) else 16
+    multiple = 32 if v.has("gate") or (v.out_dtype == "e2m1" and not v.swap_ab) else 16
     if cols % multiple or not 0 < cols <= 256:
         yield f"tile {cols_name} must be a multiple of {multiple}, up to 256"
     if depth not in (32, 64, 128, 256):

@@ -6,7 +6,7 @@ from typing import Any
 
 from cutlass import Float32, Int32
 
-from cubinery._spec.variant import BITS, HALF
+from cubinery._spec.formats import BITS, HALF
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.geometry import Operand
 

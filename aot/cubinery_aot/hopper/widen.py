@@ -10,7 +10,8 @@ from typing import Any
 
 from cutlass import Int32, Int64, cute
 
-from cubinery._spec.variant import BITS, Variant
+from cubinery._spec.formats import BITS
+from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import formats, ptx
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, clamp, divide, max_, when

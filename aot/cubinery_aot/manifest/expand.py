@@ -7,18 +7,11 @@ from collections.abc import Iterator
 from itertools import product
 
 from cubinery._spec import rules
-from cubinery._spec.variant import Variant
+from cubinery._spec.operations import having
+from cubinery._spec.variant import TERM_KEYS, Variant
 from cubinery_aot.manifest.entries import Entry
 from cubinery_aot.manifest.values import Choice
 from cubinery_aot.providers import registry
-
-#: What makes a key apply, for the keys that are not named after an epilogue term.
-_APPLIES_TO = {
-    "activation": "gemm_act and gemm_gated",
-    "gate_layout": "gemm_gated",
-    "sf_dtype": "gemm_amax",
-    "sf_vec_size": "gemm_amax",
-}
 
 
 def expand(name: str, entry: Entry) -> tuple[list[Variant], Counter[str]]:
@@ -64,7 +57,8 @@ def _outcomes(entry: Entry, asked: Variant) -> Iterator[Variant | str]:
 def _why_ignored(choice: Choice, variant: Variant) -> str:
     if getattr(variant, choice.key) is not None:
         return f"the {variant.provider} provider does not offer it"
-    needs = _APPLIES_TO.get(choice.key) or f"an epilogue with {choice.key.rpartition('_')[0]}"
+    term, option = choice.key.rpartition("_")[0], choice.key.replace("sf_dtype", "sf_vec_size")
+    needs = f"an epilogue with {term}" if choice.key in TERM_KEYS else having(option)
     return f"{choice.key} applies only to {needs}"
 
 

@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import dataclass, fields
 from typing import Any
 
-from cubinery._spec.variant import CHOICES, TERMS, TILING, Variant, spell
+from cubinery._spec.variant import CHOICES, LISTED_TERMS, TILING, Variant, spell
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 
@@ -119,9 +119,11 @@ def _parse(key: str, word: str) -> Any:
 def _terms(word: str) -> tuple[str, ...]:
     terms = [] if word == "none" else word.split("+")
     for term in terms:
-        if term not in TERMS:
-            raise ValueError(f"{did_you_mean(term, TERMS)} Write none, or terms joined by +: {', '.join(TERMS)}.")
-    return tuple(term for term in TERMS if term in terms)
+        if term not in LISTED_TERMS:
+            raise ValueError(
+                f"{did_you_mean(term, LISTED_TERMS)} Write none, or terms joined by +: {', '.join(LISTED_TERMS)}."
+            )
+    return tuple(term for term in LISTED_TERMS if term in terms)
 
 
 def _choice(key: str, word: str) -> Any:

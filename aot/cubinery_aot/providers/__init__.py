@@ -1,1 +1,1 @@
-"""Providers turn variants into DSL functions. `hopper` and `upstream` build on `base` and `arguments`."""
+"""Providers turn variants into DSL functions."""

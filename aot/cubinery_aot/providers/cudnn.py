@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from cubinery._spec.variant import Variant
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.base import KernelSource
 from cubinery_aot.upstream import cudnn_tilings, packages
 
 resolve = cudnn_tilings.resolve

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cubinery._spec import variant as variant_module
 from cubinery._spec.variant import Variant
 from cubinery_aot import hopper
 from cubinery_aot.hopper import tilings
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.base import GEMM_FILES, KernelSource
 
 resolve = tilings.resolve
 
@@ -22,4 +21,4 @@ def source(variant: Variant) -> KernelSource:
 def files() -> list[Path]:
     # The choice of tiles is already in the variant, so editing it alone recompiles nothing.
     kernels = [path for path in Path(hopper.__file__).parent.glob("*.py") if path != Path(tilings.__file__)]
-    return sorted([*kernels, Path(__file__).with_name("arguments.py"), Path(variant_module.__file__)])
+    return sorted([*kernels, *GEMM_FILES])

@@ -6,7 +6,7 @@ import os
 from functools import partial
 
 from cubinery._spec.variant import Variant
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.base import KernelSource
 from cubinery_aot.upstream import packages, quack_tilings
 
 resolve = quack_tilings.resolve

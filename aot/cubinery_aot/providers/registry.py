@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-from cubinery._spec.variant import Variant
+from cubinery._spec.architectures import ARCHITECTURES
+from cubinery._spec.variant import TAKES, Variant
+from cubinery_aot.interface.base import Provider
 from cubinery_aot.providers import cudnn, native, quack, user
-from cubinery_aot.providers.base import Provider
 
 PROVIDERS: dict[str, Provider] = {"native": native, "quack": quack, "cudnn": cudnn, "user": user}
 
 
 def resolve(variant: Variant) -> list[Variant | str]:
     """Settle a variant's `auto` keys: each result is a variant to build, or the reason why one is dropped."""
+    name, others = variant.provider, variant.architecture.providers
+    able = " or ".join(it for it in others if TAKES[it][variant.block_scaled])
+    instead = f"; on {variant.arch}, use {able}" * bool(able)
+    if not TAKES[name][variant.block_scaled]:
+        return [f"the {name} provider has no {variant.op}{instead}"]
+    if name not in others:
+        archs = ", ".join(arch for arch, it in ARCHITECTURES.items() if name in it.providers)
+        return [f"the {name} provider's kernels are for {archs}, not {variant.arch}{instead}"]
     return PROVIDERS[variant.provider].resolve(variant)

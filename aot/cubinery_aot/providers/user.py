@@ -15,7 +15,7 @@ from cubinery._spec.user_variant import UserVariant
 from cubinery._user import arguments as user_arguments
 from cubinery._user.arguments import members
 from cubinery_aot.errors import BuildError, did_you_mean
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.base import KernelSource
 
 #: An integer argument with one of these names gets the number of clusters that the GPU can hold at once.
 RESIDENT_CLUSTERS = ("resident_clusters", "max_active_clusters")

@@ -13,6 +13,7 @@ import click
 import cubinery
 from cubinery._gemm import selection
 from cubinery._gemm.problem import Problem
+from cubinery._spec import architectures
 from cubinery._spec.variant import CHOICES
 from cubinery._store import tuning
 from cubinery._store.artifact import TUNING, Index
@@ -39,7 +40,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     "archs",
     type=click.Choice(CHOICES["arch"]),
     multiple=True,
-    show_default="sm_90a, or DIR's",
+    show_default=f"{architectures.DEFAULT}, or DIR's",
     help="Repeatable.",
 )
 @click.option("--package", "name", default="traced-kernels", show_default=True, help="The package's name.")
@@ -67,7 +68,11 @@ def trace(
     if output and output.exists() and not output.read_bytes().startswith(_FIRST_LINE.encode()):
         raise BuildError(f"{output} is not as `cubinery trace` left it. Remove it, or choose another file with -o.")
     index = Index.read(folder) if folder else None
-    archs = archs or (index and tuple(sorted({kernel.variant.arch for kernel in index.kernels}))) or ("sm_90a",)
+    archs = (
+        archs
+        or (index and tuple(sorted({kernel.variant.arch for kernel in index.kernels})))
+        or (architectures.DEFAULT,)
+    )
     problems = _run(script, arguments)
     served = cover.smallest(problems, archs)
     text = cover.manifest(name, archs, [variant for variant, _ in served])

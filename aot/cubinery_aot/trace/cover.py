@@ -10,7 +10,7 @@ from typing import Any
 from cubinery._gemm import selection
 from cubinery._gemm.problem import Problem
 from cubinery._spec import architectures
-from cubinery._spec.variant import NULLABLE_TERMS, Variant
+from cubinery._spec.variant import NULLABLE_TERMS, TERM_KEYS, Variant
 from cubinery._store.artifact import Index
 from cubinery_aot.printing import as_entry
 from cubinery_aot.providers import registry
@@ -38,10 +38,9 @@ def _join(one: Variant, other: Variant) -> Variant | None:
     """A call with no pinned tile keeps an entry of its own, so that it gets every tile of `auto`."""
     ours, theirs = one.keys(), other.keys()
     terms = {*ours.pop("epilogue"), *theirs.pop("epilogue")}
-    optional = {f"{term}_{key}" for term in NULLABLE_TERMS for key in ("dtype", "major")}
     if (
         any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys())
-        or (ours.keys() ^ theirs.keys()) - optional
+        or (ours.keys() ^ theirs.keys()) - TERM_KEYS.keys()
         or (set(one.epilogue) ^ set(other.epilogue)) - set(NULLABLE_TERMS)
     ):
         return None
@@ -81,7 +80,8 @@ def misses(problems: Sequence[Problem], index: Index, archs: Sequence[str]) -> d
     """For each architecture, the calls that no artifact would serve on such a GPU."""
     candidates, found = selection.candidates_of([index]), {}
     for arch in archs:
-        fits = ((it, selection.fitting(candidates, it, architectures.capability(arch))) for it in problems)
+        gpu = architectures.capability(arch)
+        fits = ((it, selection.fitting(candidates, it.requests, it.config, gpu)) for it in problems)
         if missed := [it for it, some in fits if all(selection.refusal(one.variant, it) for one in some)]:
             found[arch] = missed
     return found

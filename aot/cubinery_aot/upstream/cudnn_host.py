@@ -9,8 +9,8 @@ from cudnn.gemm.cutedsl.dense.amax.dense_blockscaled_gemm_persistent_amax import
 from cutlass import cute
 
 from cubinery._spec.variant import Variant
-from cubinery_aot.providers.arguments import GemmArguments
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.arguments import GemmArguments
+from cubinery_aot.interface.base import KernelSource
 
 _SCALES = {"e8m0": cutlass.Float8E8M0FNU, "e4m3": cutlass.Float8E4M3FN}
 

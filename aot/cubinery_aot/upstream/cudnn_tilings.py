@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubinery._spec.variant import WIDE, Variant, spell
-from cubinery_aot.providers.base import Tiling, settle_auto
+from cubinery._spec.formats import WIDE
+from cubinery._spec.variant import Variant, spell
+from cubinery_aot.interface.base import Tiling, settle_auto
 
 
 def resolve(variant: Variant) -> list[Variant | str]:
-    if variant.op != "gemm_amax":
-        return [f"the cudnn provider has only gemm_amax; {variant.op} comes from the quack provider"]
-    if variant.arch == "sm_90a":
-        return ["cuDNN's block-scaled kernel needs Blackwell; on sm_90a, the native provider has gemm_amax"]
     if variant.dtype != variant.b_dtype:
         return [f"cuDNN's kernel does not mix {variant.dtype} with {variant.b_dtype}"]
     if variant.pingpong or variant.swap_ab or variant.stages or (variant.split_k or 1) > 1:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from importlib import metadata
 from pathlib import Path
 
-from cubinery._spec import limits, variant
 from cubinery_aot import hopper
 from cubinery_aot.errors import BuildError
+from cubinery_aot.interface.base import GEMM_FILES
 
 #: Each provider's distribution and release, as the `upstream` extra pins them.
 PINS = {"quack": ("quack-kernels", "0.6.5"), "cudnn": ("nvidia-cudnn-frontend", "1.35.1")}
@@ -38,5 +38,4 @@ def files(provider: str) -> list[Path]:
     here = Path(__file__)
     adapter = [path for path in here.parent.glob(f"{provider}_*.py") if not path.stem.endswith("tilings")]
     borrowed = [Path(hopper.__file__).with_name(f"{name}.py") for name in _BORROWED]
-    shared = [here, here.parents[1] / "providers" / "arguments.py", Path(variant.__file__), Path(limits.__file__)]
-    return sorted([*adapter, *borrowed, *shared])
+    return sorted([here, *adapter, *borrowed, *GEMM_FILES])

@@ -12,8 +12,8 @@ from quack.varlen_utils import VarlenArguments
 from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper import partials, ptx
 from cubinery_aot.hopper.control import ceil_div, select
-from cubinery_aot.providers.arguments import GemmArguments
-from cubinery_aot.providers.base import KernelSource
+from cubinery_aot.interface.arguments import GemmArguments
+from cubinery_aot.interface.base import KernelSource
 from cubinery_aot.upstream import quack_edges, quack_kernel
 from cubinery_aot.upstream.quack_terms import Number
 
@@ -22,7 +22,7 @@ def source(variant: Variant) -> KernelSource:
     assert variant.cluster
     arguments = GemmArguments(variant)
     # Blackwell steals work in hardware.
-    if variant.scheduler == "dynamic" and variant.arch == "sm_90a":
+    if variant.scheduler == "dynamic" and variant.architecture.generation == "Hopper":
         arguments.scratch("tile_counter", Int32, unit=4, zeroed=True)
     if variant.split_k != 1:
         (rows, cols), (down, across) = variant.block_tile, variant.cluster
@@ -95,7 +95,7 @@ class _Host:
         quack_kernel.create(v)(
             *operands, mapped.get(main or ""), c, epilogue, schedule, self._groups(), arguments["stream"]
         )
-        if v.op == "gemm_sq_reduce":
+        if v.has("sum_sq"):
             partials.add_up(v, arguments, self.n, self.batches)
 
     def _flat(self, tensor: cute.Tensor) -> cute.Tensor:
@@ -137,7 +137,7 @@ class _Host:
         return VarlenArguments(**{f"mCuSeqlens{v.ragged_axis.upper()}": offsets}, mAIdx=picks)
 
     def _partials(self) -> dict[str, cute.Tensor]:
-        if self.v.op != "gemm_sq_reduce":
+        if not self.v.has("sum_sq"):
             return {}
         tiles = ceil_div(self.n, self.v.block_tile[1])
         shape, stride = (self.batches, self.m, tiles), (Int64(self.m) * Int64(tiles), Int64(tiles), 1)

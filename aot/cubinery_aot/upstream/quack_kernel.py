@@ -17,7 +17,7 @@ from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.control import select, when
-from cubinery_aot.providers.arguments import STORED
+from cubinery_aot.interface.arguments import STORED
 from cubinery_aot.upstream import quack_edges
 from cubinery_aot.upstream.quack_terms import Scalar, Vector
 
@@ -31,7 +31,7 @@ EpilogueArguments = cast(Any, namedtuple)("EpilogueArguments", _FIELDS, defaults
 def outputs(v: Variant) -> tuple[str | None, tuple[str, ...]]:
     """The output that takes the place of quack's D, and those that it stores beside D."""
     if "preact" not in v.epilogue:
-        return (None, ("out",)) if v.op == "gemm_gated" else ("out", ())
+        return (None, ("out",)) if v.has("gate") else ("out", ())
     return (None, _STORES) if v.gate_layout == "concat" else ("preact", ("out",))
 
 
@@ -40,12 +40,12 @@ def create(v: Variant) -> Any:
     assert v.tile and v.cluster
     terms = [Scalar("alpha"), Scalar("beta"), Scalar("sr_seed", Int32), ops.ColVecReduce("partials", scaled=True)]
     terms += [Vector(name, v) for name in VECTORS if name in v.epilogue]
-    terms += [ops.TileStore(name, gated=v.op == "gemm_gated") for name in outputs(v)[1]]
+    terms += [ops.TileStore(name, gated=v.has("gate")) for name in outputs(v)[1]]
     members = {"variant": v, "_epi_ops": tuple(terms), "_extra_param_fields": [(it, object, None) for it in _PLAIN]}
     options: dict[str, Any] = {"gather_A": v.gathers, "split_k": v.split_k}
     if v.gate_layout == "concat":
         options["concat_layout"] = ("B",)
-    if v.arch == "sm_90a":
+    if v.architecture.generation == "Hopper":
         base, fast = GemmSm90, v.accumulate == "fast"
         options.update(pingpong=v.pingpong, is_persistent=v.scheduler != "grid", fp8_fast_accum=fast)
     else:
@@ -115,7 +115,7 @@ class _Epilogue(ComposableEpiMixin):
         # With no K, quack leaves the accumulators as they were. The usual call takes neither step.
         with when((terms["alpha"] != 1.0) | (params.k == 0)):
             _assign(x, [select(params.k == 0, Float32(0), value) * terms["alpha"] for value in _values(x)])
-        if v.op != "gemm_sq_reduce":
+        if not v.has("sum_sq"):
             apply("colvec_scale")
             apply("rowvec_scale")
         if c is not None:
@@ -125,16 +125,16 @@ class _Epilogue(ComposableEpiMixin):
         apply("colvec_bias")
 
         values = _values(x)
-        if v.op == "gemm_sq_reduce":
+        if v.has("sum_sq"):
             dense = _assign(cute.make_rmem_tensor(x.shape, Float32), values)
             ops.colvec_reduce_accumulate(self, terms["partials"], dense, rScale=dense)
             apply("rowvec_scale")
-        if v.op == "gemm_gated":
+        if v.has("gate"):
             gate, up = values[0::2], values[1::2]
             results = {"preact_gate": gate, "preact_up": up, "out": map(GATES[str(v.activation)], gate, up)}
             shape = cute.recast_layout(2, 1, x.layout).shape
             return tuple(_assign(cute.make_rmem_tensor(shape, Float32), results[name]) for name in outputs(v)[1])
-        if v.op == "gemm_act":
+        if v.has("activation"):
             beside = "preact" in v.epilogue
             target = cute.make_rmem_tensor(x.shape, Float32) if beside else x
             _assign(target, map(ACTIVATIONS[str(v.activation)], values))

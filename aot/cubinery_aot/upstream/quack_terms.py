@@ -9,7 +9,8 @@ from cutlass import Float32, Int32, Int64, cute
 from quack.cute_dsl_utils import ParamsBase
 from quack.epilogue import ops
 
-from cubinery._spec.variant import BITS, Variant
+from cubinery._spec.formats import BITS
+from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import formats, ptx
 from cubinery_aot.hopper.control import when
 

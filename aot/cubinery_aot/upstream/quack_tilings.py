@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from cubinery._spec.variant import FP8, HALF, Variant, spell
-from cubinery_aot.providers.base import Tiling, settle_auto
+from cubinery._spec.formats import FP8, HALF
+from cubinery._spec.variant import Variant, spell
+from cubinery_aot.interface.base import Tiling, settle_auto
 
 #: The widest tile N for each tile M, and what it must be a multiple of.
 _COOPERATIVE = {64: (256, 16), 128: (256, 16), 192: (256, 32), 256: (208, 16), 320: (160, 32)}
 _PINGPONG = {64: (256, 16), 128: (208, 16), 192: (128, 16)}
+_TERMS = (
+    *("alpha", "c", "rowvec_bias", "colvec_bias", "rowvec_scale", "colvec_scale"),
+    *("add_to_output", "stochastic", "preact", "activation", "gate", "sum_sq"),
+)
 _BLACKWELL = dict.fromkeys((64, 128, 256), (256, 32))
 
 
 def _auto_set(v: Variant) -> list[Tiling]:
-    if v.arch != "sm_90a":
+    if v.architecture.generation == "Blackwell":
         return [Tiling((256, 256), (2, 1)), Tiling((128, 128))]
     if v.dtype in FP8 and v.accumulate == "exact":
         return [Tiling((128, 128), (2, 1)), Tiling((64, 128), pingpong=True)]
@@ -28,9 +33,9 @@ def resolve(variant: Variant) -> list[Variant | str]:
 
 
 def _lacks(v: Variant) -> Iterator[str]:
-    blackwell = v.arch != "sm_90a"
-    if v.op == "gemm_amax":
-        yield "the quack provider has no gemm_amax; on Blackwell the cudnn provider does"
+    blackwell = v.architecture.generation == "Blackwell"
+    if lacking := [term.name for term in v.terms if term.name not in _TERMS]:
+        yield f"the quack provider has no {lacking[0]} term"
     if v.stages:
         yield "quack chooses its own number of stages"
     if blackwell and v.dtype != v.b_dtype:
@@ -45,13 +50,13 @@ def _lacks(v: Variant) -> Iterator[str]:
         yield "with gate_layout concat, quack needs B contiguous in k, and takes no C"
     if {"add_to_output", "stochastic"} <= set(v.epilogue):
         yield "quack adds to the output after rounding, so it cannot round the sum stochastically"
-    if "preact" in v.epilogue and not (v.out_dtype in HALF and v.layout[2] == v.preact_major):
+    if "preact" in v.epilogue and not (v.out_dtype in HALF and v.layout[2] == v.major_of("preact")):
         yield "beside a pre-activation, quack needs a 16-bit output with the same layout"
-    if "preact" in v.epilogue and v.gate_layout == "concat" and v.preact_dtype != v.out_dtype:
+    if "preact" in v.epilogue and v.gate_layout == "concat" and v.dtype_of("preact") != v.out_dtype:
         yield "with gate_layout concat, quack needs the pre-activation in the output's dtype"
-    if v.swap_ab and (v.ragged_axis or v.op not in ("gemm", "gemm_act")):
+    if v.swap_ab and (v.ragged_axis or v.has("gate") or v.has("sum_sq")):
         yield "swap_ab is for dense gemm and gemm_act"
-    if (v.split_k or 1) > 1 and (v.ragged_axis or v.op not in ("gemm", "gemm_act") or "preact" in v.epilogue):
+    if (v.split_k or 1) > 1 and (v.ragged_axis or v.has("gate") or v.has("sum_sq") or "preact" in v.epilogue):
         yield "quack splits K only for dense gemm and gemm_act, with no pre-activation"
 
 
@@ -59,7 +64,11 @@ def _settle(v: Variant) -> Variant | str:
     assert v.tile
     m, n = v.tile[:2]
     swap_ab = m < 64 if v.swap_ab is None else v.swap_ab
-    paired = (n if swap_ab else m) == 256 if v.arch != "sm_90a" else m >= 128 and n >= 128 and m * n > 128 * 128
+    paired = (
+        (n if swap_ab else m) == 256
+        if v.architecture.generation == "Blackwell"
+        else m >= 128 and n >= 128 and m * n > 128 * 128
+    )
     v = replace(
         v,
         tile=(*v.tile, 128 if v.dtype in FP8 else 64)[:3],
@@ -78,15 +87,15 @@ def _faults(v: Variant) -> Iterator[str]:
     assert v.tile and v.cluster
     order = -1 if v.swap_ab else 1
     (rows, cols), (down, across), (rows_name, cols_name) = v.tile[:2][::order], v.cluster[::order], ("M", "N")[::order]
-    blackwell = v.arch != "sm_90a"
+    blackwell = v.architecture.generation == "Blackwell"
     shapes = _BLACKWELL if blackwell else _PINGPONG if v.pingpong else _COOPERATIVE
     if rows not in shapes:
         yield f"quack's tile {rows_name} is one of {', '.join(map(str, shapes))}"
     widest, multiple = shapes[rows]
-    multiple = 32 if v.op == "gemm_gated" else multiple
+    multiple = 32 if v.has("gate") else multiple
     if cols % multiple or cols > widest:
         yield f"quack's tile {cols_name} is a multiple of {multiple}, up to {widest}"
-    if v.op == "gemm_gated" and not v.pingpong and rows in (192, 320):
+    if v.has("gate") and not v.pingpong and rows in (192, 320):
         yield "quack's gates need tile M 64, 128 or 256"
     if v.tile[2] * (1 if v.dtype in FP8 else 2) not in (64, 128, 256):
         yield "quack's tile K holds 64, 128 or 256 bytes"

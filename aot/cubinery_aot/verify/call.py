@@ -10,15 +10,13 @@ import torch
 
 import cubinery
 from cubinery._spec import limits
+from cubinery._spec.operations import TERMS
 from cubinery._spec.variant import Variant
 from cubinery.torch import pack_scales
 from cubinery_aot.verify import formats
 from cubinery_aot.verify.buffers import GUARD, POISON, Buffer
 from cubinery_aot.verify.cases import Case
 from cubinery_aot.verify.data import Data
-
-#: The top bit is set, so that a seed taken as signed somewhere shows.
-SEED = 0x9E37_79B9
 
 
 class Call:
@@ -31,7 +29,7 @@ class Call:
         self.batched = bool(case.groups or case.l)
         self.l = len(data.a)
         self.args = [self._a(), self._b()]
-        if variant.op == "gemm_amax":
+        if variant.block_scaled:
             self.args += [self._scales(data.sfa, case.m), self._scales(data.sfb, case.n)]
         self._terms()
         self._outputs()
@@ -49,7 +47,7 @@ class Call:
         return torch.cat((cut[..., 0::2], cut[..., 1::2]), -1) if self.variant.gate_layout == "concat" else cut
 
     def output_columns(self, dense: torch.Tensor) -> torch.Tensor:
-        return dense[..., : self.case.n // 2 if self.variant.op == "gemm_gated" else self.case.n]
+        return dense[..., : self.case.n // self.variant.operation.merges]
 
     def _joined(self, dense: torch.Tensor, fill: float) -> torch.Tensor:
         parts = [dense[group, :size] for group, size in enumerate(self.case.groups)]
@@ -103,17 +101,16 @@ class Call:
 
     def _terms(self) -> None:
         variant, case = self.variant, self.case
-        for term, dense in self.data.terms.items():
-            if term == "add_to_output":
+        for name, dense in self.data.terms.items():
+            if not (term := TERMS[name]).array:
                 continue
-            if term == "c":
+            if term.axes == "mn":
                 values = self.rows(self.columns(dense))
             else:
-                values = self.columns(dense[:, 0]) if term.startswith("row") else self.rows(dense[..., 0])
+                values = self.columns(dense[:, 0]) if term.axes == "n" else self.rows(dense[..., 0])
                 if values.dim() == 2 and (case.broadcast or not self.batched):
                     values = values[0]
-            transposed = term == "c" and variant.c_major == "m"
-            self.options[term] = self._input(values, getattr(variant, f"{term}_dtype"), transposed)
+            self.options[term.array] = self._input(values, variant.dtype_of(name), variant.major_of(name) == "m")
 
     def _outputs(self) -> None:
         variant, case = self.variant, self.case
@@ -124,40 +121,32 @@ class Call:
             self.outputs[name], self.options[name] = buffer, buffer.tensor
             return buffer
 
-        width = case.n // 2 if variant.op == "gemm_gated" else case.n
-        out = add("out", (*rows, width), variant.out_dtype, variant.layout[2])
-        if "add_to_output" in self.data.terms:
-            out.write(self.rows(self.columns(self.data.terms["add_to_output"])))
-        if "preact" in case.present(variant):
-            assert variant.preact_dtype
-            add("preact_out", (*rows, case.n), variant.preact_dtype, variant.preact_major)
-        if variant.op == "gemm_sq_reduce":
-            self.options["sum_sq_out"] = add("sum_sq_out", (math.prod(rows),), "fp32", None).tensor.view(rows)
-        if variant.op == "gemm_amax":
-            # A finite value, because a maximum that was not reset would drop a NaN unseen.
-            add("amax_out", (1,), "fp32", None).tensor.fill_(3e38)
+        out = add("out", (*rows, case.n // variant.operation.merges), variant.out_dtype, variant.layout[2])
+        for term in variant.terms:
+            name = str(term.array)
+            if term.reads_out:
+                out.write(self.rows(self.columns(self.data.terms[term.name])))
+            elif term.role == "output" and term.name in case.present(variant):
+                add(name, (*rows, case.n), variant.dtype_of(term.name), variant.major_of(term.name))
+            elif term.role == "result" and term.axes:
+                self.options[name] = add(name, (math.prod(rows),), "fp32", None).tensor.view(rows)
+            elif term.role == "result":
+                # A finite value, because a maximum that was not reset would drop a NaN unseen.
+                add(name, (1,), "fp32", None).tensor.fill_(3e38)
 
     def _options(self) -> None:
         variant, case, options = self.variant, self.case, self.options
-        if case.scalars != "absent":
-            scalars = {"alpha": self.data.alpha, **({"beta": self.data.beta} if "c" in options else {})}
-            for name, value in scalars.items():
-                options[name] = torch.full((1,), value, device=self.device) if case.scalars == "tensors" else value
-        if "stochastic" in variant.epilogue:
-            seed = self._integers([SEED - 2**32]) if case.scalars == "tensors" else SEED
-            options.update(rounding="stochastic", sr_seed=seed)
-        if "add_to_output" in variant.epilogue:
-            options["add_to_output"] = True
+        for term in variant.terms:
+            if term.scalar and case.scalars != "absent" and (not term.array or term.array in options):
+                value = self.data.scalars[term.scalar.name]
+                if case.scalars == "tensors":
+                    integral = isinstance(value, int)
+                    value = self._integers([value - 2**32]) if integral else torch.full((1,), value, device=self.device)
+                options[term.scalar.name] = value
         if variant.ragged_axis:
             options[f"cu_seqlens_{variant.ragged_axis}"] = self._integers([0, *itertools.accumulate(case.groups)])
         if case.permute:
             options["batch_idx_permute"] = self._integers([*range(1, self.l, 2), *range(0, self.l, 2)])
         if case.max_swizzle_size:
             options["config"] = cubinery.Config(max_swizzle_size=case.max_swizzle_size)
-        if variant.activation:
-            options["activation"] = None if variant.activation == "none" else variant.activation
-        if variant.accumulate == "fast":
-            options["accumulate"] = "fast"
-        for key in ("gate_layout", "sf_vec_size"):
-            if value := getattr(variant, key):
-                options[key] = value
+        options.update(variant.options())

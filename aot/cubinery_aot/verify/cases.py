@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cubinery._spec import limits
-from cubinery._spec.variant import BITS, NULLABLE_TERMS, Variant
+from cubinery._spec.formats import BITS, per_unit
+from cubinery._spec.variant import NULLABLE_TERMS, Variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ class Case:
     #: Strides have only the padding that alignment demands.
     tight: bool = False
     max_swizzle_size: int | None = None
-    #: For `gemm_amax`: scales over a wide range, or a negative largest value in the last element.
+    #: With block scales: those over a wide range, or a negative largest value in the last element.
     scales: Literal["narrow", "wide", "peak"] = "narrow"
 
     def present(self, variant: Variant) -> list[str]:
@@ -139,12 +140,12 @@ def cases(variant: Variant, multiprocessors: int, *, quick: bool = False) -> lis
 
 def _fit(case: Case, variant: Variant) -> Case:
     """Round up the extents that come in pairs, and drop what the operation does not have."""
-    if variant.op == "gemm_gated" or variant.out_dtype == "e2m1":
+    if variant.operation.merges * per_unit(variant.out_dtype) == 2:
         # Twice an odd number, so that the narrower output also ends inside 16 bytes.
         case = replace(case, n=case.n if case.n % 2 == 0 else 2 * (case.n // 2 | 1))
     if variant.dtype == "e2m1":
         case = replace(case, k=case.k + case.k % 2)
-    if variant.op == "gemm_amax":
+    if variant.block_scaled:
         case = replace(case, broadcast=False, permute=False, scalars="absent")
     # An upstream kernel refuses other sizes.
     case = replace(case, k=max(case.k, limits.least_depth(variant)))

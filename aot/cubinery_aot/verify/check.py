@@ -21,7 +21,8 @@ from typing import Any
 
 import torch
 
-from cubinery._spec.variant import BITS, Variant
+from cubinery._spec.formats import BITS
+from cubinery._spec.variant import Variant
 from cubinery_aot.verify import formats, reference
 from cubinery_aot.verify.buffers import box
 from cubinery_aot.verify.call import Call
@@ -158,5 +159,5 @@ def _arguments(call: Call) -> str:
             return str(value.tolist())
         return f"{tuple(value.shape)}:{value.stride()}".replace(" ", "")
 
-    named = {**dict(zip(("a", "b", "sfa", "sfb"), call.args, strict=False)), **call.options}
+    named = {**dict(zip(call.variant.operation.positional, call.args, strict=True)), **call.options}
     return ", ".join(f"{name}={show(value)}" for name, value in named.items())

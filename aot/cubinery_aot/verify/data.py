@@ -7,17 +7,25 @@ elements of like data, even when the call has a single one.
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from cubinery._spec.variant import FP8, VECTORS, Variant
+from cubinery._spec.formats import FP8
+from cubinery._spec.operations import TERMS
+from cubinery._spec.variant import Variant
 from cubinery_aot.verify import formats
 from cubinery_aot.verify.cases import Case
 
 BLOCK = 64
+#: A variant's float scalars take these in turn.
+_FACTORS = (1.375, -0.625, 0.875, -1.125)
+#: The top bit is set, so that a seed taken as signed somewhere shows.
+_SEED = 0x9E37_79B9
 
 
 @dataclass
@@ -27,8 +35,7 @@ class Data:
     #: `(l, M, k)` and `(l, N, k)`. With ragged k, zero past each group's length.
     a: torch.Tensor
     b: torch.Tensor
-    alpha: float = 1.0
-    beta: float = 1.0
+    scalars: dict[str, Any] = field(default_factory=dict)
     #: `c` and `add_to_output` are `(l, M, N)`, row vectors `(l, 1, N)` and column vectors `(l, M, 1)`.
     terms: dict[str, torch.Tensor] = field(default_factory=dict)
     #: Block scales, `(l, M, blocks)` and `(l, N, blocks)`.
@@ -59,9 +66,9 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
     random = _Random(case, device)
     l = len(case.groups) or case.l or 1
     m = _whole(max(case.groups) if variant.ragged_axis == "m" else case.m, BLOCK)
-    n = _whole(case.n, 2 * BLOCK if variant.op == "gemm_gated" else BLOCK)
+    n = _whole(case.n, BLOCK * variant.operation.merges)
     k = max(case.groups) if variant.ragged_axis == "k" else case.k
-    if variant.op == "gemm_amax":
+    if variant.block_scaled:
         return _block_scaled(variant, case, random, l, m, n, k)
 
     # Products of about 1 keep every term of the epilogue visible, and activations in their curved range.
@@ -87,17 +94,21 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
         a, b = torch.where(inside, a, 0.0), torch.where(inside, b, 0.0)
 
     data = Data(a, b, source=source, picks=picks)
-    if case.scalars != "absent":
-        data.alpha, data.beta = 1.375, -0.625
-    for term in case.present(variant):
-        if term in VECTORS:
-            shape = (1, n) if term.startswith("row") else (m, 1)
-            values = (random.near_one if term.endswith("scale") else random.normal)(own, *shape).expand(l, *shape)
-        elif term in ("c", "add_to_output"):
+    factors = itertools.cycle(_FACTORS)
+    for term in variant.terms:
+        if scalar := term.scalar:
+            drawn = next(factors) if scalar.dtype == "fp32" else _SEED
+            data.scalars[scalar.name] = scalar.default if case.scalars == "absent" else drawn
+    for name in case.present(variant):
+        term = TERMS[name]
+        if term.reads_out or (term.axes, term.role) == ("mn", "input"):
             values = random.normal(l, m, n)
+        elif term.array and term.role == "input":
+            shape = (1, n) if term.axes == "n" else (m, 1)
+            values = (random.near_one if name.endswith("scale") else random.normal)(own, *shape).expand(l, *shape)
         else:
             continue
-        data.terms[term] = formats.rounded(values, getattr(variant, f"{term}_dtype", variant.out_dtype))
+        data.terms[name] = formats.rounded(values, variant.dtype_of(name) or variant.out_dtype)
     return data
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from cubinery._spec.variant import FP8, Variant
+from cubinery._spec.formats import FP8
+from cubinery._spec.variant import Variant
 from cubinery_aot.verify.data import Data
 from cubinery_aot.verify.formats import FORMATS
 
@@ -56,11 +57,11 @@ def epilogue(variant: Variant, data: Data, acc: torch.Tensor) -> tuple[torch.Ten
     """`x` and the output, in `acc`'s precision. A gate's columns are always interleaved here."""
     terms = data.terms
     scale_last = variant.op == "gemm_sq_reduce"
-    x = data.alpha * acc
+    x = data.scalars.get("alpha", 1.0) * acc
     for name in ("colvec_scale", "rowvec_scale"):
         if name in terms and not scale_last:
             x *= terms[name]
-    for name, factor in (("c", data.beta), ("rowvec_bias", 1), ("colvec_bias", 1), ("add_to_output", 1)):
+    for name, factor in (("c", data.scalars.get("beta")), ("rowvec_bias", 1), ("colvec_bias", 1), ("add_to_output", 1)):
         if name in terms:
             x += factor * terms[name].to(acc.dtype)
     if variant.activation in GATES:

@@ -10,57 +10,66 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from cubinery._device import arrays
+from cubinery._device import arrays, streams
 from cubinery._device.arrays import Array
+from cubinery._device.frameworks import is_cupy, is_torch
 from cubinery.errors import ArgumentError
 
 _TORCH_NAMES = {ours: theirs for theirs, ours in arrays.TORCH_DTYPES.items()}
 
 
 class Allocator(NamedTuple):
-    #: From a result's name and description, a function that makes a new one each time.
-    recipe: Callable[[str, Array], Callable[[], Any]]
+    #: From a result's name and description, a function that makes one like it with any shape and strides.
+    maker: Callable[[str, Array], Callable[[tuple, tuple], Any]]
     address: Callable[[Any], int]
     #: From a stream and a device: within it, what is allocated belongs to that stream.
     on: Callable[[int, int], AbstractContextManager]
 
 
 def of(operand: Any) -> Allocator:
-    if arrays.is_torch(operand):
-        return Allocator(_torch_recipe, sys.modules["torch"].Tensor.data_ptr, arrays.allocating_on)
-    recipe = _cupy_recipe if arrays.is_cupy(operand) else _refuse
-    return Allocator(recipe, operator.attrgetter("data.ptr"), _on_cupy_stream)
+    if is_torch(operand):
+        return Allocator(_torch_maker, sys.modules["torch"].Tensor.data_ptr, _on_torch_stream)
+    maker = _cupy_maker if is_cupy(operand) else _refuse
+    return Allocator(maker, operator.attrgetter("data.ptr"), _on_cupy_stream)
 
 
 def torch_dtype(name: str) -> Any:
     return getattr(sys.modules["torch"], _TORCH_NAMES.get(name, name))
 
 
-def _torch_recipe(name: str, array: Array) -> Callable[[], Any]:
+def _torch_maker(name: str, array: Array) -> Callable[[tuple, tuple], Any]:
     torch = sys.modules["torch"]
     device = torch.device("cuda", array.device)
-    return partial(torch.empty_strided, array.shape, array.strides, dtype=torch_dtype(array.dtype), device=device)
+    return partial(torch.empty_strided, dtype=torch_dtype(array.dtype), device=device)
 
 
 def _refuse(name: str, array: Array, cause: str = "cubinery allocates only for torch tensors and CuPy arrays") -> Any:
     raise ArgumentError(f"{cause}: pass {name}= with the shape {array.shape} and dtype {array.dtype}")
 
 
-def _cupy_recipe(name: str, array: Array) -> Callable[[], Any]:
+def _cupy_maker(name: str, array: Array) -> Callable[[tuple, tuple], Any]:
     cupy = sys.modules["cupy"]
     try:
         # NumPy knows bfloat16 once ml_dtypes is imported.
         dtype = cupy.dtype("uint8" if array.dtype == "e2m1" else _TORCH_NAMES.get(array.dtype, array.dtype))
     except TypeError:
         _refuse(name, array, f"CuPy has no type for {array.dtype}")
-    padded = (*array.shape[:-1], array.strides[-2]) if len(array.shape) > 1 else array.shape
 
-    def make() -> Any:
+    def make(shape: tuple, strides: tuple) -> Any:
+        padded = (*shape[:-1], strides[-2]) if len(shape) > 1 else shape
         with cupy.cuda.Device(array.device):
             made = cupy.empty(padded, dtype)
-        return made if padded == array.shape else made[..., : array.shape[-1]]
+        return made if padded == shape else made[..., : shape[-1]]
 
     return make
+
+
+def _on_torch_stream(stream: int, ordinal: int) -> AbstractContextManager:
+    """Torch reuses freed memory at once on the stream that it was allocated for, so that must be the launch's."""
+    cuda = sys.modules["torch"].cuda
+    # Torch takes no odd handle as an external one.
+    is_default = stream in (0, streams.LEGACY)
+    return cuda.stream(cuda.default_stream(ordinal) if is_default else cuda.ExternalStream(stream, ordinal))
 
 
 @contextmanager

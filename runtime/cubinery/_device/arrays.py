@@ -1,14 +1,14 @@
-"""Arrays and streams of other libraries, in our terms. No framework is imported here: the caller already has."""
+"""Other libraries' arrays, in our terms."""
 
 from __future__ import annotations
 
-import math
+import numbers
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from cubinery._device import dlpack, driver
+from cubinery._device import dlpack, driver, streams
+from cubinery._device.frameworks import is_jax, is_torch
 from cubinery.errors import ArgumentError
 
 #: Our name for each of torch's. A packed pair of e2m1 values is one element.
@@ -27,8 +27,6 @@ _NUMBERS = [
 ]
 _TYPESTRS = {"b1": "bool", **{f"{letter}{size}": f"{kind}{8 * size}" for letter, kind, size in _NUMBERS}}
 _ITEM_BYTES = {"bf16": 2, **{f"{kind}{8 * size}": size for _, kind, size in _NUMBERS}}
-#: The arguments that the operations write.
-WRITTEN = ("out", "preact_out", "sum_sq_out", "amax_out", "workspace")
 
 
 class Array(NamedTuple):
@@ -45,7 +43,11 @@ def item_bytes(dtype: str) -> int:
 
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    strides, step = [], 1
+    for extent in shape[::-1]:
+        strides.append(step)
+        step = step * extent
+    return tuple(strides[::-1])
 
 
 def dtype_name(dtype: Any) -> str:
@@ -54,23 +56,21 @@ def dtype_name(dtype: Any) -> str:
     return TORCH_DTYPES.get(name, name)
 
 
-def is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+def number(value: Any) -> int | float | None:
+    """Also from NumPy's scalars."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else None
 
 
-def is_cupy(value: Any) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(value, cupy.ndarray)
-
-
-def describe(name: str, value: Any, stream: int) -> Array:
+def describe(name: str, value: Any, stream: int, written: bool) -> Array:
+    """Work on `stream` then waits for the array, if its interface offers that."""
     if is_torch(value):
         return _from_torch(name, value)
     if hasattr(value, "__dlpack__"):
-        return _from_dlpack(name, value, stream)
+        return _from_dlpack(name, value, stream, written)
     if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
-        return _from_interface(name, interface)
+        return _from_interface(name, interface, stream, written)
     raise ArgumentError(
         f"{name} is of type {type(value).__name__}; it must be a torch tensor, or offer DLPack or the CUDA array "
         "interface"
@@ -85,12 +85,12 @@ def _from_torch(name: str, value: Any) -> Array:
         raise ArgumentError(f"{name} is a sparse or nested tensor; it must be a dense one")
     if value.is_neg():
         raise ArgumentError(f"{name} is negated lazily, so its memory has the other sign; pass {name}.resolve_neg()")
-    if not _has_memory(value):
+    if not has_memory(value):
         raise ArgumentError(f"{name} has no memory: its storage was freed, or it only wraps other tensors")
     return Array(tuple(value.shape), value.stride(), dtype_name(value.dtype), value.get_device(), value.data_ptr())
 
 
-def _has_memory(tensor: Any) -> bool:
+def has_memory(tensor: Any) -> bool:
     try:
         # Torch adds a view's offset to a null address too.
         return tensor.data_ptr() != tensor.storage_offset() * tensor.element_size() or not tensor.numel()
@@ -99,32 +99,41 @@ def _has_memory(tensor: Any) -> bool:
         return False
 
 
-def _from_dlpack(name: str, value: Any, stream: int) -> Array:
+def _from_dlpack(name: str, value: Any, stream: int, written: bool) -> Array:
     kind, ordinal = value.__dlpack_device__()
     if kind not in (dlpack.CUDA, dlpack.MANAGED):
         raise ArgumentError(f"{name} is not in GPU memory; move it to a CUDA device")
     try:
-        address, shape, strides, dtype = dlpack.read(value, stream)
+        address, shape, strides, dtype, read_only = dlpack.read(value, stream)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name} cannot be exported through DLPack: {error}") from error
+    # JAX's arrays are immutable, but it exports them in the old form, which has no flag for that.
+    _expect_writable(name, written, read_only or is_jax(value))
     if kind == dlpack.MANAGED:
         # DLPack gives all managed memory the device 0.
         ordinal = _device_of(address)
     return Array(shape, strides or row_major(shape), dtype, ordinal, address)
 
 
-def _from_interface(name: str, interface: Mapping[str, Any]) -> Array:
+def _from_interface(name: str, interface: Mapping[str, Any], stream: int, written: bool) -> Array:
     typestr, shape, (address, read_only) = interface["typestr"], tuple(interface["shape"]), interface["data"]
     if interface.get("mask") is not None:
         raise ArgumentError(f"{name} has a mask, which kernels would ignore; fill in its masked elements")
-    if read_only and name in WRITTEN:
-        raise ArgumentError(f"{name} is read-only, and the call writes it; pass a writable array")
+    _expect_writable(name, written, read_only)
     size = int(typestr[2:])
     if any(stride % size for stride in interface.get("strides") or ()):
         raise ArgumentError(f"{name} has the byte strides {interface['strides']}, which split its elements; copy it")
     strides = tuple(stride // size for stride in interface.get("strides") or ()) or row_major(shape)
     dtype = typestr if typestr[0] == ">" else _TYPESTRS.get(typestr[1:], typestr)
-    return Array(shape, strides, dtype, _device_of(address), address)
+    ordinal = _device_of(address)
+    if (producer := interface.get("stream")) is not None:
+        streams.wait_for(producer, stream, ordinal)
+    return Array(shape, strides, dtype, ordinal, address)
+
+
+def _expect_writable(name: str, written: bool, read_only: bool) -> None:
+    if written and read_only:
+        raise ArgumentError(f"{name} is read-only, and the call writes it; pass a writable array")
 
 
 def _device_of(address: int) -> int:
@@ -137,38 +146,3 @@ def common_device(found: Mapping[str, Array]) -> int:
         if array.device != one.device:
             raise ArgumentError(f"{first} is on device {one.device} and {name} on {array.device}; use one device")
     return one.device
-
-
-def stream_handle(stream: Any) -> int:
-    """From an integer, or a stream of torch, CuPy, cuda.core or cuda.bindings."""
-    if hasattr(stream, "__cuda_stream__"):
-        return stream.__cuda_stream__()[1]
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    integral = hasattr(handle, "__int__") and not isinstance(handle, (bool, float)) and not hasattr(handle, "__len__")
-    if integral and 0 <= int(handle) < 2**64:
-        return int(handle)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(stream, torch.Stream) and stream.device.type == "cuda":
-        # What torch.accelerator gives. Older releases tell its handle only through CUDA's own class.
-        identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
-        return torch.cuda.Stream(**identity).cuda_stream
-    raise ArgumentError(f"stream is {stream!r}; it must be a stream object or its handle as an integer")
-
-
-def allocating_on(stream: int, ordinal: int) -> AbstractContextManager:
-    """Torch reuses freed memory at once on the stream that it was allocated for, so that must be the launch's."""
-    cuda = sys.modules["torch"].cuda
-    # 1 is CU_STREAM_LEGACY, another name for torch's default stream. Torch takes no odd handle as an external one.
-    return cuda.stream(cuda.default_stream(ordinal) if stream in (0, 1) else cuda.ExternalStream(stream, ordinal))
-
-
-def owner_stream(value: Any) -> int:
-    """The current stream of the library that made an array; the legacy default stream if it does not say."""
-    if is_torch(value):
-        return sys.modules["torch"].cuda.current_stream(value.device).cuda_stream if value.is_cuda else 0
-    if is_cupy(value):
-        with value.device:
-            return sys.modules["cupy"].cuda.get_current_stream().ptr
-    if hasattr(value, "__dlpack__"):
-        return 0
-    return getattr(value, "__cuda_array_interface__", {}).get("stream") or 0

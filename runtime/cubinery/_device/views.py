@@ -41,7 +41,7 @@ def padded(extent: int, element_bytes: int) -> int:
 
 def expect_shape(name: str, array: Array, *shapes: tuple[int, ...]) -> None:
     if array.shape not in shapes:
-        wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+        wanted = " or ".join(dict.fromkeys(map(str, shapes)))
         raise ArgumentError(f"{name} has the shape {array.shape}; with these operands it must be {wanted}")
 
 
@@ -90,7 +90,9 @@ def majors(view: View, array: Array, letters: str) -> str:
     contiguous = [i for i in (2, 1) if real.get(i, 1) == 1]
     aligned = [i for i in contiguous if all(stride * size % ALIGNMENT == 0 for j, stride in real.items() if j != i)]
     described = f"{view.source} has the shape {array.shape} and the strides {array.strides}"
-    if max(view.shape) > MAX_EXTENT or not all(0 <= stride * size < MAX_STRIDE for stride in real.values()):
+    if any(extent > MAX_EXTENT for extent in view.shape) or not all(
+        0 <= stride * size < MAX_STRIDE for stride in real.values()
+    ):
         raise ArgumentError(f"{described}; extents go up to {MAX_EXTENT}, and strides from 0 to 2**40 bytes")
     if not contiguous:
         raise ArgumentError(f"{described}; one of its last two dimensions must have stride 1. Make it contiguous.")
@@ -115,7 +117,7 @@ def majors(view: View, array: Array, letters: str) -> str:
 def expect_distinct_elements(view: View) -> None:
     """For a result."""
     reach = 1
-    for stride, extent in sorted(zip(view.strides, view.shape, strict=True)):
+    for stride, extent in sorted(zip(view.strides, view.shape, strict=True), key=lambda it: it[0]):
         if extent > 1 and stride < reach and not view.empty:
             raise ArgumentError(f"{view.source} is written, but its strides {view.strides} overlap its elements")
         reach += stride * (extent - 1) if extent > 1 else 0

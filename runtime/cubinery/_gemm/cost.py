@@ -8,7 +8,8 @@ describes.
 from __future__ import annotations
 
 from cubinery._device.driver import Device
-from cubinery._spec.variant import BITS, FP8, Variant
+from cubinery._spec.formats import BITS, FP8
+from cubinery._spec.variant import Variant
 
 #: For each microsecond, in one block.
 _PRODUCTS = 3e6
@@ -51,9 +52,9 @@ def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -
     rows, cols = (tile_n, tile_m) if variant.swap_ab else (max(tile_m, 64), tile_n)
     a_size = b_size = BITS[variant.dtype] / 8
     products, speed, widening, before = depth * rows * cols, 1, 0.0, 0.0
-    if variant.op == "gemm_amax" and variant.swap_ab:
+    if variant.block_scaled and variant.swap_ab:
         a_size, widening = 2, depth * tile_n / _WIDENED_VALUES
-    elif variant.op == "gemm_amax":
+    elif variant.block_scaled:
         a_size, b_size, before = 2, 2, l * n * k * (b_size + 2) / memory_rate
     elif variant.dtype in FP8:
         speed = 2

@@ -1,4 +1,7 @@
-"""From a call's arguments to what a kernel must compute: every check that does not depend on which kernel runs."""
+"""From a call's arguments to what a kernel must compute: every check that does not depend on which kernel runs.
+
+Sizes may be symbols (`_launch.sizes`), so they are only compared and computed with.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +11,16 @@ from functools import lru_cache
 from typing import Any
 
 from cubinery._device import views
-from cubinery._device.arrays import Array, common_device, dtype_name, item_bytes, row_major
+from cubinery._device.arrays import Array, dtype_name, item_bytes, number
 from cubinery._device.views import View, expect_dtype, expect_shape
+from cubinery._gemm import shapes
+from cubinery._launch.call import Call
 from cubinery._spec import rules
-from cubinery._spec.variant import CHOICES, VECTORS, WIDE, Variant, default_out_dtype
+from cubinery._spec.formats import WIDE, format_of, per_unit
+from cubinery._spec.operations import Operation, Term
+from cubinery._spec.variant import CHOICES, Variant
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
-
-SCALARS = ("alpha", "beta", "sr_seed")
 
 
 class Problem:
@@ -25,25 +30,33 @@ class Problem:
     tiling, that would serve it: more than one where a dimension of size 1 leaves a layout open.
     """
 
-    def __init__(self, op: str, arrays: dict[str, Array], numbers: dict[str, Any], options: dict[str, Any]) -> None:
-        self.op, self.arrays, self.options = op, dict(arrays), options
+    def __init__(self, operation: Operation, call: Call) -> None:
+        self.operation, self.arrays, self.device = operation, dict(call.arrays), call.device
+        self.numbers = {it.name: call.numbers.get(it.name, it.default) for it in operation.scalars}
         self.views: dict[str, View] = {}
         #: The results that the caller did not give.
         self.allocations: dict[str, Array] = {}
-        self.device = common_device(arrays)
-        self.config = Config() if options["config"] is None else options["config"]
+        #: What the caller may not have meant.
+        self.warnings: list[str] = []
+        self._options = {name: call.values.get(name, default) for name, default in operation.options.items()}
+        self.config = Config() if self._options["config"] is None else self._options["config"]
         if not isinstance(self.config, Config):
             raise ArgumentError(f"config is {self.config!r}; it must be a cubinery.Config")
 
-        self._keys: dict[str, Any] = {}
-        self._read_options()
-        self._read_scalars(numbers)
+        #: The variant's keys, and the terms of its epilogue.
+        self._keys: dict[str, Any] = {"op": operation.name}
+        self._terms: list[str] = []
+        self._read_formats()
+        for term in operation.terms:
+            self._read_options(term)
+            self._read_scalar(term)
         self._read_operands()
+        self._read_groups()
+        self._read_weights()
         self._read_results()
         self._fold_leading_dimensions()
-        if op == "gemm_amax":
-            self._read_scales()
-        self.requests = self._requests()
+        # After the rules, which explain a wrong scale type better than the shape that follows from it.
+        self._read_scales()
 
     @property
     def empty(self) -> bool:
@@ -51,46 +64,66 @@ class Problem:
 
     def _choose(self, key: str, value: Any, name: str | None = None) -> Any:
         if value not in CHOICES[key]:
-            raise ArgumentError(f"{name or key} is {value!r}; it must be one of {', '.join(map(str, CHOICES[key]))}")
+            keys = [{"dtype": it, **self._keys, key: it} for it in CHOICES[key]]
+            valid = [it[key] for it in keys if not rules.violation(Variant.create(**it))] or CHOICES[key]
+            listed = ", ".join("None" if it == "none" else str(it) for it in valid)
+            raise ArgumentError(f"{name or key} is {value!r}; it must be one of {listed}")
         self._keys[key] = value
         return value
 
-    def _read_options(self) -> None:
-        options = self.options
-        for key in ("accumulate", "activation", "gate_layout"):
-            if key in options:
-                self._choose(key, "none" if key == "activation" and options[key] is None else options[key])
-        if (rounding := options.get("rounding", "nearest")) not in ("nearest", "stochastic"):
-            raise ArgumentError(f"rounding is {rounding!r}; it must be 'nearest' or 'stochastic'")
-        if (adds := options.get("add_to_output", False)) not in (True, False):
-            raise ArgumentError(f"add_to_output is {adds!r}; it must be True or False")
-        if adds and "out" not in self.arrays:
-            raise ArgumentError("add_to_output adds to out, so out must be given")
-        self._terms = ["stochastic"] * (rounding == "stochastic") + ["add_to_output"] * bool(adds)
+    def _unpacked(self, dtype: str) -> str:
+        return "e2m1" if dtype == "uint8" and self.operation.scales else dtype
 
-    def _read_scalars(self, numbers: dict[str, Any]) -> None:
-        self.numbers = numbers
-        if not isinstance(seed := numbers.get("sr_seed", 0), int):
-            raise ArgumentError(f"sr_seed is {seed!r}; it must be an int or a one-element int32 tensor")
-        for name in SCALARS:
-            if array := self.arrays.get(name):
-                if math.prod(array.shape) != 1:
-                    raise ArgumentError(f"{name} has the shape {array.shape}; it must be a number or have one element")
-                dtypes = ("int32", "uint32", "int64") if name == "sr_seed" else ("fp32",)
-                self.views[f"{name}_ptr"] = views.packed(name, array, *dtypes)
+    def _read_formats(self) -> None:
+        self._choose("dtype", self._unpacked(self.arrays["a"].dtype), "a's dtype")
+        self._choose("b_dtype", self._unpacked(self.arrays["b"].dtype), "b's dtype")
+        self._choose("accumulate", self._options.get("accumulate", "exact"))
+        if not (names := self.operation.scales):
+            return
+        stored = [self.arrays[name].dtype for name in names]
+        ours, theirs = ("e8m0" if dtype in ("int8", "uint8") else dtype for dtype in stored)
+        self._choose("sf_dtype", ours, f"{names[0]}'s dtype")
+        expect_dtype(names[1], theirs, ours)
+        if (size := self._options["sf_vec_size"]) is not None:
+            self._choose("sf_vec_size", size)
+        if size == 16 and self._keys["dtype"] == "e2m1" and "uint8" in stored:
+            raise ArgumentError(
+                "uint8 scales with sf_vec_size 16 could be NVFP4's e4m3 or e8m0; "
+                "view them as float8_e4m3fn or float8_e8m0fnu"
+            )
 
-    def _operand(self, name: str) -> Array:
-        array = self.arrays[name]
-        if array.dtype == "uint8" and self.op == "gemm_amax":
-            array = self.arrays[name] = array._replace(dtype="e2m1")
-        return array
+    def _read_options(self, term: Term) -> None:
+        unset = {"activation": "none", "gate_layout": "concat" if "b_up" in self.arrays else "interleaved"}
+        for key in term.keys:
+            self._choose(key.name, unset.get(key.name) if self._options[key.name] is None else self._options[key.name])
+        if switch := term.switch:
+            if (value := self._options[switch.name]) not in switch.values:
+                raise ArgumentError(f"{switch.name} is {value!r}; it must be {' or '.join(map(repr, switch.values))}")
+            if value == switch.values[1]:
+                self._terms.append(term.name)
+                if term.reads_out and "out" not in self.arrays:
+                    raise ArgumentError(f"{switch.name} adds to out, so out must be given")
+
+    def _read_scalar(self, term: Term) -> None:
+        if not term.scalar:
+            return
+        name, integral = term.scalar.name, term.scalar.dtype != "fp32"
+        if array := self.arrays.get(name):
+            if math.prod(array.shape) != 1:
+                raise ArgumentError(f"{name} has the shape {array.shape}; it must be a number or have one element")
+            dtypes = ("int32", "uint32", "int64") if integral else ("fp32",)
+            self.views[f"{name}_ptr"] = views.packed(name, array, *dtypes)
+        elif integral and not isinstance(self.numbers[name], int):
+            raise ArgumentError(f"{name} is {self.numbers[name]!r}; it must be an int or a one-element int32 tensor")
+        if term.array and term.array not in self.arrays and (array or self.numbers[name] != term.scalar.default):
+            start = " To start a sum, leave add_to_output out." * bool(self._options.get("add_to_output"))
+            self.warnings.append(
+                f"{name} needs {term.array}, which it multiplies, and has no effect without it.{start}"
+            )
 
     def _read_operands(self) -> None:
-        """Finds n, k and `lead`: the output's dimensions before n."""
-        a, b = self._operand("a"), self._operand("b")
-        self._choose("dtype", a.dtype, "a's dtype")
-        self._choose("b_dtype", b.dtype, "b's dtype")
-        by_m, by_k, indices = (self.arrays.get(name) for name in ("cu_seqlens_m", "cu_seqlens_k", "a_idx"))
+        a, b, by_m, by_k, indices = map(self.arrays.get, ("a", "b", "cu_seqlens_m", "cu_seqlens_k", "a_idx"))
+        assert a and b
         if by_m and by_k:
             raise ArgumentError("cu_seqlens_m and cu_seqlens_k cannot be given together")
         if indices and not (by_m or by_k):
@@ -98,199 +131,190 @@ class Problem:
                 "a_idx needs cu_seqlens_m or cu_seqlens_k; one group with the offsets [0, total] will do"
             )
         ranks = (len(a.shape), len(b.shape))
+        alike = ranks in ((2, 2), (3, 3)) and a.shape[:-2] == b.shape[:-2]
         if by_m:
             valid, wanted = ranks == (2, 3), "with cu_seqlens_m they must be (total_m, k) and (l, n, k)"
         elif by_k:
             valid, wanted = ranks == (2, 2), "with cu_seqlens_k they must be (m, total_k) and (n, total_k)"
-        elif self.op == "gemm_amax":
-            valid = ranks in ((2, 2), (3, 3)) and a.shape[:-2] == b.shape[:-2]
-            wanted = "they must be (m, k) and (n, k), or (l, m, k) and (l, n, k)"
+        elif self.operation.scales:
+            valid, wanted = alike, "they must be (m, k) and (n, k), or (l, m, k) and (l, n, k)"
         else:
-            valid = (
-                (ranks[0] >= 1 and ranks[1] == 2) or ranks == (2, 3) or (ranks == (3, 3) and a.shape[0] == b.shape[0])
-            )
+            valid = alike or (ranks[0] >= 1 and ranks[1] == 2) or ranks == (2, 3)
             wanted = "they must be (..., k) and (n, k), or (l, m, k) and (l, n, k)"
         # A packed operand beside an unpacked one has a rule of its own, which says more than their shapes do.
-        any_depth = (by_k and indices) or (a.dtype == "e2m1") != (b.dtype == "e2m1")
+        any_depth = (by_k and indices) or per_unit(self._keys["dtype"]) != per_unit(self._keys["b_dtype"])
         if not valid or not (any_depth or a.shape[-1] == b.shape[-1]):
             raise ArgumentError(f"a has the shape {a.shape} and b {b.shape}; {wanted}")
-
-        self.k = b.shape[-1]
-        self.lead = (b.shape[0], a.shape[0]) if ranks == (2, 3) else a.shape[:-1]
+        self.k = b.shape[-1] * per_unit(self._keys["b_dtype"])
         self._axis = "m" if by_m else "k" if by_k else None
         self._keys["ragged"] = f"{self._axis or 'none'}{'+gather' * bool(indices)}"
-        #: The number of batches or groups that an argument can tell apart. More leading dimensions count as rows.
-        self._batches = self.lead[0] if len(self.lead) == 2 else 1
-        if offsets := by_m or by_k:
-            name = f"cu_seqlens_{self._axis}"
-            self._batches = b.shape[0] if by_m else max(math.prod(offsets.shape) - 1, 0)
-            expect_shape(name, offsets, (self._batches + 1,))
+
+    def _read_groups(self) -> None:
+        """Also finds `lead`, the output's dimensions before n."""
+        a, b, by_m, name = self.arrays["a"], self.arrays["b"], self._axis == "m", f"cu_seqlens_{self._axis}"
+        if offsets := self.arrays.get(name):
+            expect_shape(name, offsets, (b.shape[0] + 1 if by_m else max(math.prod(offsets.shape), 1),))
             self.views["cu_seqlens"] = views.packed(name, offsets, "int32")
-            total = math.prod(indices.shape) if indices else a.shape[0]
-            self.lead = (total,) if by_m else (self._batches, a.shape[0])
-            if (extent := total if by_m else self.k) > views.MAX_RAGGED_EXTENT:
-                raise ArgumentError(f"total_{self._axis} is {extent}; it goes up to {views.MAX_RAGGED_EXTENT}")
-        if indices:
-            expect_shape("a_idx", indices, self.lead if by_m else (self.k,))
+        if indices := self.arrays.get("a_idx"):
+            expect_shape("a_idx", indices, (math.prod(indices.shape) if by_m else self.k,))
             self.views["a_idx"] = views.packed("a_idx", indices, "int32")
             if indices.shape[0] and not a.shape[0 if by_m else 1]:
                 raise ArgumentError(f"a has the shape {a.shape}, so there is nothing for a_idx to pick")
+        self._shapes = {name: array.shape for name, array in self.arrays.items()}
+        self.lead, self.n = shapes.leading(self._shapes), shapes.columns(self._shapes)
+        if offsets and (total := self.lead[0] if by_m else self.k) > views.MAX_RAGGED_EXTENT:
+            raise ArgumentError(f"total_{self._axis} is {total}; it goes up to {views.MAX_RAGGED_EXTENT}")
+        #: The number of batches or groups that an argument can tell apart. More leading dimensions count as rows.
+        self._batches = b.shape[0] if by_m else self.lead[0] if len(self.lead) == 2 else 1
         if permute := self.arrays.get("batch_idx_permute"):
             expect_shape("batch_idx_permute", permute, (self._batches,))
             order = views.packed("batch_idx_permute", permute, "int32")
             # One batch has one order, and folding may yet cut it into several.
             if self._batches > 1:
                 self.views["batch_idx_permute"] = order
-        self._read_weights(b)
 
-    def _read_weights(self, b: Array) -> None:
-        self.n = b.shape[-2]
+    def _read_weights(self) -> None:
+        b, concat = self.arrays["b"], self._keys.get("gate_layout") == "concat"
         self._weights = {"b": View("b", b.shape, b.strides, b.dtype)}
-        concat = self._keys.get("gate_layout") == "concat"
         if up := self.arrays.get("b_up"):
             if not concat:
                 raise ArgumentError("b is a pair of gate and up weights, which needs gate_layout='concat'")
             expect_shape("the up weight", up, b.shape)
             expect_dtype("the up weight", up.dtype, b.dtype)
             self._weights["b_up"] = View("b_up", up.shape, up.strides, up.dtype)
-            self.n *= 2
-        elif self.op == "gemm_gated" and self.n % 2:
-            raise ArgumentError(f"b has {self.n} rows; gemm_gated needs as many up rows as gate rows")
+        elif self.n % self.operation.merges:
+            raise ArgumentError(f"b has {self.n} rows; {self.operation.name} needs as many up rows as gate rows")
         elif concat:
-            half = self._weights["b"]._replace(shape=(*b.shape[:-2], self.n // 2, self.k))
+            half = self._weights["b"]._replace(shape=(*b.shape[:-2], self.n // 2, b.shape[-1]))
             self._weights = {"b": half, "b_up": half._replace(offset=self.n // 2 * b.strides[-2] * item_bytes(b.dtype))}
 
-    def _result(self, name: str, shape: tuple[int, ...], dtype: str, padded: bool = False) -> Array:
-        if name not in self.arrays:
-            strides = row_major((*shape[:-1], views.padded(shape[-1], item_bytes(dtype))) if padded else shape)
-            self.arrays[name] = self.allocations[name] = Array(shape, strides, dtype, self.device, 0)
-        return self.arrays[name]
-
     def _read_results(self) -> None:
-        asked = None if self.options["out_dtype"] is None else dtype_name(self.options["out_dtype"])
-        asked = "e2m1" if asked == "uint8" and self.op == "gemm_amax" else asked
-        given = "out" in self.arrays and self._operand("out").dtype
+        asked = None if self._options["out_dtype"] is None else self._unpacked(dtype_name(self._options["out_dtype"]))
+        given = "out" in self.arrays and self._unpacked(self.arrays["out"].dtype)
         if given and asked and given != asked:
             raise ArgumentError(f"out is {given}, but out_dtype is {asked}; leave out_dtype out")
-        default = default_out_dtype(self.op, self._keys["dtype"])
+        default = self.operation.out_dtype(self._keys["dtype"])
         dtype = self._choose("out_dtype", given or asked or default, "the output's dtype")
-        if dtype == "e2m1" and self.n % 2:
-            raise ArgumentError(f"b has {self.n} rows, but an e2m1 output holds columns in pairs")
-        shape = (*self.lead, self.n // 2 if self.op == "gemm_gated" or dtype == "e2m1" else self.n)
-        expect_shape("out", self._result("out", shape, dtype, padded=True), shape)
-        if partials := self.arrays.get("partials"):
-            assert self.config.tile
-            expect_shape("colvec_reduce", partials, (*self.lead, -(-self.n // self.config.tile[1])))
-            self.views["partials"] = views.packed("partials", partials, "fp32")
-        elif self.op == "gemm_sq_reduce":
-            expect_shape("sum_sq_out", self._result("sum_sq_out", self.lead, "fp32"), self.lead)
-            self.views["sum_sq"] = views.packed("sum_sq_out", self.arrays["sum_sq_out"], "fp32")
-        if self.op == "gemm_amax":
-            expect_shape("amax_out", self._result("amax_out", (1,), "fp32"), (1,), (), (1, 1), (1, 1, 1))
-            self.views["amax"] = views.packed("amax_out", self.arrays["amax_out"], "fp32")
+        if self.n % per_unit(dtype):
+            raise ArgumentError(f"b has {self.n} rows, but an {dtype} output holds columns in pairs")
+        for name, described in shapes.results(self.operation, self._shapes, dtype).items():
+            if name not in self.arrays:
+                self.arrays[name] = self.allocations[name] = Array(*described, self.device, 0)
+            is_single = any(term.array == name and not term.axes for term in self.operation.terms)
+            expect_shape(name, self.arrays[name], described[0], *[(), (1, 1), (1, 1, 1)] * is_single)
+        for term in self.operation.terms:
+            if term.role == "parts":
+                assert term.array and term.partials and self.config.tile
+                expect_shape(term.array, self.arrays[term.array], (*self.lead, -(-self.n // self.config.tile[1])))
+                self.views[term.partials] = views.packed(term.array, self.arrays[term.array], "fp32")
+            elif term.array and not term.nullable:
+                self.views[term.name] = views.packed(term.array, self.arrays[term.array], "fp32")
 
     def _along_lead(self) -> dict[str, View]:
         """The arguments that share the output's leading dimensions, each with one more dimension after those."""
-        lead, n, out = self.lead, self.n, self.arrays["out"]
+        lead, n, a, out = self.lead, self.n, self.arrays["a"], self.arrays["out"]
         found = {"out": views.broadcast("out", out, out.shape)}
         if not self._axis:
-            found["a"] = views.broadcast("a", self.arrays["a"], (*lead, self.k))
+            found["a"] = views.broadcast("a", a, (*lead, a.shape[-1]))
         unbatched = lead[1:] if len(lead) == 2 else lead
-        for term, name in (("c", "c"), ("preact", "preact_out"), *zip(VECTORS, VECTORS, strict=True)):
-            if not (array := self.arrays.get(name)):
+        for term in self.operation.terms:
+            if not (term.nullable and (array := self.arrays.get(name := str(term.array)))):
                 continue
             expect_dtype(name, array.dtype, *WIDE)
-            if term.startswith("rowvec"):
+            if term.axes == "n":
                 expect_shape(name, array, (n,), (self._batches, n))
                 view = views.broadcast(name, array, (self._batches, n))
-            elif term.startswith("colvec"):
+            elif term.axes == "m":
                 expect_shape(name, array, lead, unbatched, (1, *lead) if len(lead) == 1 else lead)
                 array = array._replace(shape=(*array.shape[-len(lead) :], 1), strides=(*array.strides[-len(lead) :], 0))
                 view = views.broadcast(name, array, (*lead, 1))
             else:
-                expect_shape(name, array, (*lead, n), (*(unbatched if term == "c" else lead), n))
+                expect_shape(name, array, (*lead, n), (*(unbatched if term.role == "input" else lead), n))
                 view = views.broadcast(name, array, (*lead, n))
-            if term == "c" and self.numbers.get("beta") == 0:
-                continue
-            (self.views if term.startswith("rowvec") else found)[term] = view
-            self._terms.append(term)
-            self._keys[f"{term}_dtype"] = array.dtype
+            if not (term.scalar and self.numbers[term.scalar.name] == 0):
+                (self.views if term.axes == "n" else found)[term.name] = view
+                self._terms.append(term.name)
+                self._keys[f"{term.name}_dtype"] = array.dtype
         return found
 
     def _fold_leading_dimensions(self) -> None:
         """Leading dimensions become rows, which tile best, unless strides or per-batch arguments need batches."""
         found = self._along_lead()
-        rowvecs = {name: view for name, view in self.views.items() if name.startswith("rowvec")}
+        rowvecs = {
+            it.name: self.views[it.name] for it in self.operation.terms if it.axes == "n" and it.name in self._terms
+        }
         per_batch = len(self.arrays["b"].shape) == 3 or self._axis == "k" or "batch_idx_permute" in self.views
         per_batch = per_batch or any(view.strides[0] for view in rowvecs.values())
-        for split in [1] if per_batch and len(self.lead) == 2 else range(max(len(self.lead), 1)):
+        unmerged, refusals = [], []
+        for split in [1] if per_batch and len(self.lead) == 2 else range(len(self.lead) + 1):
             folded = {name: part for name, view in found.items() if (part := views.fold(view, split, 1))}
+            unmerged += [found[name].source for name in found if name not in folded]
             if len(folded) == len(found):
-                break
-        else:
-            name = next(found[name].source for name in found if name not in folded)
-            raise ArgumentError(f"the strides of {name} do not let its leading dimensions merge; make it contiguous")
+                try:
+                    return self._use_folded(folded, rowvecs)
+                except ArgumentError as error:
+                    refusals.append(error)
+        raise (
+            refusals[0]
+            if refusals
+            else ArgumentError(
+                f"the strides of {unmerged[0]} do not let its leading dimensions merge; make it contiguous"
+            )
+        )
+
+    def _use_folded(self, folded: dict[str, View], rowvecs: dict[str, View]) -> None:
         self.l, self.m = folded["out"].shape[:2]
         self.l = self._batches if self._axis else self.l
-        for name, view in folded.items():
-            self.views[name] = view._replace(shape=view.shape[:2], strides=view.strides[:2]) if "vec" in name else view
-        for name, view in rowvecs.items():
-            self.views[name] = view._replace(shape=(self.l, self.n))
+        self.views.update(folded)
+        for term in self.operation.terms:
+            if term.axes == "m" and (view := folded.get(term.name)):
+                self.views[term.name] = view._replace(shape=view.shape[:2], strides=view.strides[:2])
+        self.views.update({name: view._replace(shape=(self.l, self.n)) for name, view in rowvecs.items()})
         if self._axis:
             self.views["a"] = views.broadcast("a", self.arrays["a"], (1, *self.arrays["a"].shape))
         for name, view in self._weights.items():
             batches = 1 if self._axis == "k" else self.l
             self.views[name] = view._replace(shape=(batches, *view.shape[-2:]), strides=(0, *view.strides)[-3:])
-
-    def _read_scales(self) -> None:
-        sfa, sfb = (
-            "e8m0" if (dtype := self.arrays[name].dtype) in ("int8", "uint8") else dtype for name in ("sfa", "sfb")
-        )
-        self._choose("sf_dtype", sfa, "sfa's dtype")
-        expect_dtype("sfb", sfb, sfa)
-        size = self.options["sf_vec_size"]
-        size = self._choose("sf_vec_size", (16 if sfa == "e4m3" else 32) if size is None else size)
-        if size == 16 and self._keys["dtype"] == "e2m1" and "uint8" in (self.arrays[it].dtype for it in ("sfa", "sfb")):
-            raise ArgumentError(
-                "uint8 scales with sf_vec_size 16 could be NVFP4's e4m3 or e8m0; "
-                "view them as float8_e4m3fn or float8_e8m0fnu"
-            )
-        self.k *= 2 if self._keys["dtype"] == "e2m1" else 1
-
-    def _check_scale_shapes(self) -> None:
-        for name, rows in (("sfa", self.m), ("sfb", self.n)):
-            shape = (self.l, -(-rows // 128), -(-self.k // (4 * self._keys["sf_vec_size"])), 32, 4, 4)
-            expect_shape(name, self.arrays[name], shape, shape[1:] if self.l == 1 else shape)
-            self.views[name] = views.packed(name, self.arrays[name], self.arrays[name].dtype)
+        self.requests = self._requests()
 
     def _requests(self) -> tuple[Variant, ...]:
         def majors(name: str, letters: str) -> str:
             view = self.views.get(name)
             return views.majors(view, self.arrays[view.source], letters) if view else letters[::-1]
 
-        for name in ("out", "preact"):
-            if name in self.views:
-                views.expect_distinct_elements(self.views[name])
+        for view in self.views.values():
+            if view.source in self.operation.written:
+                views.expect_distinct_elements(view)
         b_majors = "".join(major for major in majors("b", "nk") if major in majors("b_up", "nk"))
         if not b_majors:
             raise ArgumentError("the gate and up weights must be contiguous in the same dimension")
-        layouts = tuple(map("".join, itertools.product(majors("a", "mk"), b_majors, majors("out", "mn"))))
-        others = tuple(majors(name, "mn") if name in self.views else "n" for name in ("c", "preact"))
-        keys = (("op", self.op), ("epilogue", tuple(self._terms)), *self._keys.items())
-        requests = _valid_requests(keys, layouts, others)
-        if self.op == "gemm_amax":
-            # After the rules, which explain a wrong scale type better than the shape that follows from it.
-            self._check_scale_shapes()
-        return requests
+        choices = {"layout": tuple(map("".join, itertools.product(majors("a", "mk"), b_majors, majors("out", "mn"))))}
+        for term in self.operation.terms:
+            if term.axes == "mn" and term.name in self._terms:
+                choices[f"{term.name}_major"] = tuple(majors(term.name, "mn"))
+        return _valid_requests((*self._keys.items(), ("epilogue", tuple(self._terms))), tuple(choices.items()))
+
+    def _read_scales(self) -> None:
+        for name, rows, dtype in zip(self.operation.scales, (self.m, self.n), ("dtype", "b_dtype"), strict=False):
+            scaled = format_of(self._keys[dtype], self._keys["sf_dtype"], self._keys.get("sf_vec_size"))
+            shape = scaled.scale_shape(self.l, rows, self.k)
+            expect_shape(name, self.arrays[name], shape, shape[1:] if self.l == 1 else shape)
+            self.views[name] = views.packed(name, self.arrays[name], self.arrays[name].dtype)
 
 
 @lru_cache(maxsize=1024)
-def _valid_requests(keys: tuple, layouts: tuple[str, ...], others: tuple[str, ...]) -> tuple[Variant, ...]:
-    candidates = [
-        Variant.create(**dict(keys), layout=layout, c_major=c_major, preact_major=preact_major)
-        for layout, c_major, preact_major in itertools.product(layouts, *others)
-    ]
+def _valid_requests(keys: tuple, choices: tuple) -> tuple[Variant, ...]:
+    names, values = zip(*choices, strict=True)
+    candidates = [Variant.create(**dict((*keys, *zip(names, it, strict=True)))) for it in itertools.product(*values)]
     valid = tuple(variant for variant in candidates if rules.violation(variant) is None)
     if not valid:
         raise ArgumentError(rules.violation(candidates[0]))
     return valid
+
+
+def describe(operation: Operation, named: dict[str, Any], **how: Any) -> Call:
+    """A call with these values, which `Operation.name_arguments` gives."""
+    scalars = [it.name for it in operation.scalars if it.name in named]
+    numbers = [name for name in scalars if number(named[name]) is not None]
+    given = [name for name in operation.arrays if named.get(name) is not None or name in operation.positional]
+    return Call(named, [*given, *(name for name in scalars if name not in numbers)], numbers, operation.written, **how)

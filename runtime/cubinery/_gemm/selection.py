@@ -9,13 +9,15 @@ from typing import NamedTuple
 from cubinery._device.driver import Device
 from cubinery._gemm import cost
 from cubinery._gemm.problem import Problem
+from cubinery._launch.sizes import value_of
 from cubinery._spec import architectures, limits
+from cubinery._spec.record import Record
 from cubinery._spec.variant import CHOICES, NULLABLE_TERMS, TILING, Variant, spell
 from cubinery._store import tuning
 from cubinery._store.artifact import Index, IndexEntry
 from cubinery._store.tuning import Shape, Times
+from cubinery.config import Config
 from cubinery.errors import NoKernelError
-from cubinery.records import Record
 
 _COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILING, "provider", "epilogue", "arch")]
 
@@ -47,15 +49,15 @@ def candidates_of(indexes: Sequence[Index]) -> list[Candidate]:
 
 
 def shape_of(problem: Problem) -> Shape:
-    return Shape(problem.requests[0], problem.l, problem.m, problem.n, problem.k)
+    return Shape(problem.requests[0], *map(value_of, (problem.l, problem.m, problem.n, problem.k)))
 
 
-def misfits(variant: Variant, problem: Problem, capability: tuple[int, int]) -> list[str]:
-    """Every way in which a variant differs from the nearest of a problem's requests, whatever the sizes."""
-    found = min((differences(variant, request) for request in problem.requests), key=len)
+def misfits(variant: Variant, requests: Sequence[Variant], config: Config, capability: tuple[int, int]) -> list[str]:
+    """Every way in which a variant differs from the nearest of a call's requests, whatever the sizes."""
+    found = min((differences(variant, request) for request in requests), key=len)
     if not architectures.runs_on(variant.arch, capability):
         found.insert(0, f"it is for {variant.arch}, and the GPU is {architectures.name(capability)}")
-    for key, wanted in problem.config.tiling().items():
+    for key, wanted in config.tiling().items():
         value = getattr(variant, key)
         if (value[: len(wanted)] if key == "tile" else value) != wanted:
             found.append(f"{key} is {spell(key, value)}, and the config asks for {spell(key, wanted)}")
@@ -77,16 +79,23 @@ def refusal(variant: Variant, problem: Problem) -> str | None:
     return limits.refusal(variant, problem.m, problem.n, problem.k, "b_up" in problem.arrays)
 
 
-def fitting(candidates: Sequence[Candidate], problem: Problem, capability: tuple[int, int]) -> list[Candidate]:
+def fitting(
+    candidates: Sequence[Candidate], requests: Sequence[Variant], config: Config, capability: tuple[int, int]
+) -> list[Candidate]:
     """In the order that breaks ties: fewest unused terms, the static scheduler, our own kernels, the GPU's own
     architecture, then the folders' order."""
 
     def precedence(it: Candidate) -> tuple:
         v = it.variant
-        return len(v.epilogue), CHOICES["scheduler"].index(v.scheduler), v.provider != "native", v.arch[-1]
+        return (
+            len(v.epilogue),
+            CHOICES["scheduler"].index(v.scheduler),
+            v.provider != "native",
+            architectures.precedence(v.arch),
+        )
 
-    alike = (it for it in candidates if (it.variant.op, it.variant.dtype) == (problem.op, problem.requests[0].dtype))
-    return sorted((it for it in alike if not misfits(it.variant, problem, capability)), key=precedence)
+    alike = (it for it in candidates if (it.variant.op, it.variant.dtype) == (requests[0].op, requests[0].dtype))
+    return sorted((it for it in alike if not misfits(it.variant, requests, config, capability)), key=precedence)
 
 
 def ranked(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> list[tuple[Candidate, str, float]]:
@@ -102,40 +111,47 @@ def ranked(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times
     return sorted(map(rated, fits), key=lambda it: (it[1] != "measured", it[2]))
 
 
-def explain(candidates: Sequence[Candidate], problem: Problem, device: Device, table: Times) -> Explanation:
-    fits = [it for it in fitting(candidates, problem, device.capability) if not refusal(it.variant, problem)]
+def best(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> Candidate:
+    return ranked(fits, shape, device, table)[0][0]
+
+
+def explain(indexes: Sequence[Index], problem: Problem, device: Device, table: Times) -> Explanation:
+    candidates, wanted = candidates_of(indexes), (problem.requests, problem.config, device.capability)
+    fits = [it for it in fitting(candidates, *wanted) if not refusal(it.variant, problem)]
     chosen, rejected, ranking = None, {}, ranked(fits, shape_of(problem), device, table)
     if ranking:
-        (chosen, known, best), *others = ranking
+        (chosen, known, least), *others = ranking
         for other, how, time in others:
             rejected[other.entry.name] = (
                 "it fits as well, but is no simpler and comes later"
-                if (how, time) == (known, best)
-                else f"it fits, but is {how} at {time:.1f} µs against {best:.1f} {known}"
+                if (how, time) == (known, least)
+                else f"it fits, but is {how} at {time:.1f} µs against {least:.1f} {known}"
             )
     reasons = {}
     for it in candidates:
-        found = misfits(it.variant, problem, device.capability) or list(filter(None, [refusal(it.variant, problem)]))
-        reasons[it.entry.name] = it.variant.op != problem.op, len(found), "; ".join(found)
+        found = misfits(it.variant, *wanted) or list(filter(None, [refusal(it.variant, problem)]))
+        reasons[it.entry.name] = it.variant.op != problem.operation.name, len(found), "; ".join(found)
     rejected.update({name: why for name, (*_, why) in sorted(reasons.items(), key=lambda it: it[1][:2]) if why})
     microseconds = {it.entry.name: time for it, _, time in ranking}
     return Explanation(chosen=chosen.entry.name if chosen else None, rejected=rejected, microseconds=microseconds)
 
 
-def miss(candidates: Sequence[Candidate], problem: Problem, device: Device) -> NoKernelError:
-    nearest = list(explain(candidates, problem, device, {}).rejected.items())[:3]
-    lines = [f"no kernel serves this call of {problem.op} on {architectures.name(device.capability)}."]
+def miss(indexes: Sequence[Index], problem: Problem, device: Device) -> NoKernelError:
+    candidates, op = candidates_of(indexes), problem.operation.name
+    nearest = list(explain(indexes, problem, device, {}).rejected.items())[:3]
+    lines = [f"no kernel serves this call of {op} on {architectures.name(device.capability)}."]
     if nearest:
         built = ", ".join(sorted({it.variant.arch for it in candidates}))
         lines += [f"There are kernels for {built}. The nearest are:", *(f"  {name}: {why}" for name, why in nearest)]
-    else:
+    elif not any(index.unknown for index in indexes):
         lines.append("No kernels were found: install a kernel wheel, or set CUBINERY_PATH to an artifact folder.")
+    lines += [index.needs_upgrade for index in indexes if index.unknown]
     archs = [arch for arch in CHOICES["arch"] if architectures.runs_on(arch, device.capability)]
     if not archs:
         lines.append(f"cubinery has no kernels for this GPU; it builds for {', '.join(CHOICES['arch'])}.")
-    elif not fitting(candidates, problem, device.capability):
-        arch = min(archs, key=lambda arch: arch[-1])
+    elif not fitting(candidates, problem.requests, problem.config, device.capability):
+        arch = min(archs, key=architectures.precedence)
         keys = {**problem.requests[0].keys(), **problem.config.tiling(), "arch": arch, "provider": None}
         listed = ", ".join(f"{key}: {value}" for key, value in Variant.create(**keys).entry().items())
-        lines += ["Add this under `kernels:` in the manifest, and build again:", f"  my_{problem.op}: {{{listed}}}"]
+        lines += ["Add this under `kernels:` in the manifest, and build again:", f"  my_{op}: {{{listed}}}"]
     return NoKernelError("\n".join(lines))

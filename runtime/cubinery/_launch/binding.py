@@ -1,9 +1,9 @@
-"""Matching views to a kernel's signature: which plan inputs a shape fixes, and which change from call to call."""
+"""Matching a call's views to a kernel's signature, which gives the inputs of its plan."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from cubinery._device.views import View
@@ -17,20 +17,27 @@ WORKSPACE = "workspace"
 
 class Binding:
     def __init__(
-        self, kernel: str, signature: Signature, views: Mapping[str, View], scalars: Mapping[str, Any]
+        self,
+        kernel: str,
+        signature: Signature,
+        views: Mapping[str, View],
+        scalars: Mapping[str, Any],
+        varying: Collection[str] = (),
     ) -> None:
-        """`scalars` are the fixed numbers and bare addresses. Any other is 0 unless the caller lets it vary."""
+        """`scalars` are numbers and bare addresses, and 0 where absent. Those in `varying` come anew with each call."""
+        self.varying = varying
+        #: The other inputs. They may be symbolic sizes.
         self.fixed: dict[str, Any] = {}
         #: For each plan input that is an address: the call's argument, the offset in it, and the alignment it needs.
         self.addresses: dict[str, tuple[str, int, int]] = {}
         #: The plan input and the size of what must be zeroed first.
         self.zeroed: list[tuple[str, int]] = []
         self.workspace_bytes = 0
-        #: The inputs that take the number of resident clusters, and those that hold each symbol.
+        #: The inputs that take the number of resident clusters.
         self.cluster_counts: list[str] = []
-        self.inputs_of: dict[str, list[str]] = {}
         self._kernel = kernel
-        self._extents: dict[str, int] = {}
+        #: Each symbol's value, and the input that first gave it.
+        self._extents: dict[str, tuple[int, str]] = {}
         self._symbols = {symbol.name: symbol for symbol in signature.symbols}
         # What is absent takes its extents from what is present.
         for argument in sorted(signature.arguments, key=lambda argument: argument.name not in views):
@@ -69,13 +76,13 @@ class Binding:
         shared = ""
         if isinstance(wanted, str):
             symbol = self._symbols[wanted]
-            if value % symbol.divisibility or value.bit_length() >= symbol.bits:
+            limit = 1 << symbol.bits - 1
+            if value % symbol.divisibility or not -limit < value < limit:
                 raise ArgumentError(
                     f"{key} is {value}; {self._kernel} needs an int{symbol.bits} multiple of {symbol.divisibility}"
                 )
-            self.inputs_of.setdefault(wanted, []).append(key)
-            shared = f", as {self.inputs_of[wanted][0]} is" if self._extents.get(wanted, value) != value else ""
-            wanted = self._extents.setdefault(wanted, value)
+            wanted, first = self._extents.setdefault(wanted, (value, key))
+            shared = f", as {first} is"
         if value != wanted:
             raise ArgumentError(f"{key} is {value}; {self._kernel} needs {wanted}{shared}")
         self.fixed[key] = value
@@ -83,15 +90,14 @@ class Binding:
     def _absent(self, argument: Argument) -> None:
         self.fixed[f"{argument.name}.ptr" if argument.kind == "tensor" else argument.name] = 0
         for i, extent in enumerate(argument.shape):
-            if isinstance(extent, str):
-                self.inputs_of.setdefault(extent, []).append(f"{argument.name}.shape.{i}")
-                extent = self._extents.get(extent, 1)
+            extent = self._extents.get(extent, (1,))[0] if isinstance(extent, str) else extent
             self.fixed[f"{argument.name}.shape.{i}"] = extent
             self.fixed[f"{argument.name}.stride.{i}"] = 0
 
     def _scratch(self, argument: Argument) -> None:
-        size = argument.unit * math.prod(-(-self._extents[symbol] // divisor) for symbol, divisor in argument.factors)
-        offset = -(-self.workspace_bytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        counts = ((self._extents[symbol][0] + divisor - 1) // divisor for symbol, divisor in argument.factors)
+        size = argument.unit * math.prod(counts)
+        offset = (self.workspace_bytes + SCRATCH_ALIGNMENT - 1) // SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT
         self.addresses[argument.name] = (WORKSPACE, offset, argument.align)
         self.workspace_bytes = offset + max(size, 1)
         if argument.zeroed:

@@ -1,93 +1,91 @@
-"""The memory through which the driver reads launches."""
+"""The memory through which the driver reads launches. Writing its bytes is much quicker than filling in objects."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from itertools import compress
 from typing import Any
 
 from cubinery._device import driver
-from cubinery._plan.plan import Launch
+from cubinery._plan.plan import Plan
+from cubinery._plan.records import ATTRIBUTE_BYTES, CLUSTER_ATTRIBUTE, field_bytes
+from cubinery._plan.source import Inputs, compile_plan
 
 #: `CUlaunchConfig`: grid, block, shared bytes, stream, the attributes' address and their count.
 _CONFIG = struct.Struct("<7I4xQQI4x")
-_STREAM_OFFSET = 32
-#: `CUlaunchAttribute`: its number and its value.
-_ATTRIBUTE = struct.Struct("<I4x64s")
-_pack_sizes = struct.Struct("<7I").pack_into
-_pack_address = struct.Struct("<Q").pack_into
+_STREAM_WORD, _ATTRIBUTES_WORD = 4, 5
+#: `CUlaunchAttribute`: its number, and then its value.
+_ATTRIBUTE = struct.Struct(f"<I4x{ATTRIBUTE_BYTES}x")
 
 
-@lru_cache(maxsize=256)
-def _head(attributes: tuple[tuple[int, bytes], ...], parameters: int) -> tuple[struct.Struct, bytes, int]:
-    """The layout of the configuration, the attributes and the parameters' addresses; the attributes; and the size."""
-    packed = b"".join(_ATTRIBUTE.pack(*attribute) for attribute in attributes)
-    layout = struct.Struct(f"{_CONFIG.format}{len(packed)}s{parameters}Q")
-    return layout, packed, layout.size
+def _address(block: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(block))
+
+
+@contextmanager
+def cluster_config(shape: Any) -> Iterator[Any]:
+    """For asking the driver about a launch of one cluster with this `LaunchShape`."""
+    block = bytearray(_CONFIG.size + _ATTRIBUTE.size)
+    _CONFIG.pack_into(block, 0, *shape.cluster, *shape.block, shape.shared_bytes, 0, _address(block) + _CONFIG.size, 1)
+    struct.pack_into("<I4x3I", block, _CONFIG.size, CLUSTER_ATTRIBUTE, *shape.cluster)
+    yield driver.api().CUlaunchConfig(_address(block))
+
+
+class Layout:
+    """Where a plan's values lie in a frame. Each launch has its configuration, its attributes, its parameters'
+    addresses and its parameters."""
+
+    def __init__(self, plan: Plan, functions: Mapping[str, Any]) -> None:
+        #: With the plan's constants, and with offsets where `pointers` says that there are addresses.
+        self.template = block = bytearray(8)
+        self.pointers: list[int] = []
+        #: For each launch: its function, and the offsets of its configuration and of its parameters' addresses.
+        self.launches: list[tuple[Any, int, int]] = []
+        fields: list[tuple[int, int, int]] = []
+        for step in plan.steps:
+            config = len(block)
+            block += _CONFIG.pack(*[0] * 8, config + _CONFIG.size, len(step.attributes))
+            fields += [(config + 4 * i, 4, node) for i, node in enumerate((*step.grid, *step.block, step.shared_bytes))]
+            for number, values in step.attributes:
+                block += _ATTRIBUTE.pack(number)
+                fields += [(len(block) - ATTRIBUTE_BYTES + at, field_bytes(plan.nodes[i]), i) for at, i in values]
+            table, params = len(block), len(block) + 8 * len(step.param_offsets)
+            block += struct.pack(f"<{len(step.param_offsets)}Q", *(params + at for at in step.param_offsets))
+            block += bytes(step.params_bytes + -step.params_bytes % 8)
+            fields += [(params + at, field_bytes(plan.nodes[i]), i) for at, i in step.fields]
+            self.pointers += [config // 8 + _ATTRIBUTES_WORD, *range(table // 8, params // 8)]
+            self.launches.append((functions[step.kernel], config, table))
+        for at, size, i in fields:
+            if plan.nodes[i][0] == "const":
+                block[at : at + size] = min(plan.nodes[i][2], 256**size - 1).to_bytes(size, "little")
+        computed = [field for field in fields if plan.nodes[field[2]][0] != "const"]
+        self.compiled: Callable[[Inputs], Any] = lru_cache(maxsize=256)(partial(compile_plan, plan, computed))
 
 
 class Frame:
-    """One launch as the driver reads it. Packing these bytes is much quicker than filling the bindings' objects."""
+    """All the launches of one call. The driver reads it with the interpreter's lock released, so one thread has it."""
 
-    __slots__ = ("_block", "_layout", "_params_at", "config", "function", "params", "pointers")
-
-    def __init__(self, function: Any, launch: Launch) -> None:
-        head, attributes, params_at = _head(launch.attributes, len(launch.param_offsets))
-        self._block = block = bytearray(params_at) + launch.params + bytes(-len(launch.params) % 8)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(block))
-        sizes = (*launch.grid, *launch.block, launch.shared_bytes)
-        addresses = map((base + params_at).__add__, launch.param_offsets)
-        head.pack_into(block, 0, *sizes, 0, base + _CONFIG.size, len(launch.attributes), attributes, *addresses)
-        self._layout = launch.kernel, launch.attributes, launch.param_offsets, len(launch.params)
-        self._params_at = slice(params_at, params_at + len(launch.params))
-        self.function = function
-        self.config = driver.api().CUlaunchConfig(base)
-        self.pointers = base + _CONFIG.size + len(attributes)
-        self.params = memoryview(block)[params_at:].cast("Q")
-
-    def refill(self, launch: Launch) -> bool:
-        """Takes another launch's sizes and parameters, unless it differs in more than those."""
-        if (launch.kernel, launch.attributes, launch.param_offsets, len(launch.params)) != self._layout:
-            return False
-        _pack_sizes(self._block, 0, *launch.grid, *launch.block, launch.shared_bytes)
-        self._block[self._params_at] = launch.params
-        return True
-
-    def set_stream(self, stream: int) -> None:
-        _pack_address(self._block, _STREAM_OFFSET, stream)
-
-
-class Frames:
-    """Those of one route. Its calls of every size share them, one at a time, so that a new size makes none."""
-
-    __slots__ = ("_all", "_functions", "buffers", "launches", "live", "lone", "stream", "tries_first")
-
-    def __init__(self, functions: Mapping[str, Any], tries_first: bool) -> None:
-        self._functions = functions
-        self._all: list[Frame] = []
-        #: What the frames hold, each one's parameters, and the frames to launch.
-        self.launches: list[Launch] = []
-        self.buffers: list[memoryview] = []
-        self.live: list[Frame] = []
+    def __init__(self, layout: Layout, inputs: Inputs, fixed: Mapping[str, Any]) -> None:
+        block = bytearray(layout.template)
+        base, self._words = _address(block), memoryview(block).cast("Q")
+        for at in layout.pointers:
+            self._words[at] += base
+        config = driver.api().CUlaunchConfig
+        self._all = [(config(base + at), function, base + table, 0) for function, at, table in layout.launches]
+        self._streams = [at // 8 + _STREAM_WORD for _, at, _ in layout.launches]
+        self._resize = layout.compiled(inputs)(self._words, fixed)
         self.stream = 0
-        #: Asking for the thread's context costs a tenth of a launch. So with `tries_first`, a launch that is the only
-        #: one is `lone`: it is just tried, and repeated with the context pushed if the driver refuses it.
-        self.tries_first = tries_first
-        self.lone: Frame | None = None
 
-    def hold(self, launches: list[Launch]) -> None:
-        frames = self._all
-        if len(frames) != len(launches) or not all(map(Frame.refill, frames, launches)):
-            frames = [Frame(self._functions[launch.kernel], launch) for launch in launches]
-            self._all, self.buffers, self.stream = frames, [frame.params for frame in frames], 0
-        # The driver refuses an empty grid.
-        self.live = [frame for frame, launch in zip(frames, launches, strict=True) if 0 not in launch.grid]
-        self.lone = frames[0] if self.tries_first and len(self.live) == len(frames) == 1 else None
-        self.launches = launches
+    def resize(self, sizes: tuple) -> None:
+        """Then `patch` takes the varying inputs, and `launches` has `cuLaunchKernelEx`'s arguments for each launch."""
+        self.patch, launched = self._resize(sizes)
+        self.launches = list(compress(self._all, launched))
 
     def set_stream(self, stream: int) -> None:
-        for frame in self._all:
-            frame.set_stream(stream)
+        for at in self._streams:
+            self._words[at] = stream
         self.stream = stream

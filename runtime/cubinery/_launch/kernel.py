@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import struct
 import threading
 from typing import Any
 
 from cubinery._device import driver
-from cubinery._launch.frames import Frame
-from cubinery._plan.records import CLUSTER_ATTRIBUTE, Launch
+from cubinery._launch.frames import Layout, cluster_config
 from cubinery._store.artifact import Index, IndexEntry
 from cubinery.errors import DriverError
 
@@ -24,6 +22,7 @@ class Kernel:
         with device.current():
             module = driver.load_module(cubin, entry.name, self.artifact.toolchain.get("cuda"))
             self.functions = {launch.kernel: _function(module, launch.kernel, device) for launch in launches}
+            self.layout = Layout(self.artifact.plan, self.functions)
             #: Of the launch that takes the most shared memory, which is the persistent one; 0 if nothing asks.
             self.resident_clusters = 0
             if any(argument.kind == "resident_clusters" for argument in self.artifact.signature.arguments):
@@ -35,10 +34,8 @@ class Kernel:
             query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
             count = driver.call(query, function, math.prod(shape.block), shape.shared_bytes) * device.multiprocessors
         else:
-            attributes = ((CLUSTER_ATTRIBUTE, struct.pack("<3I", *shape.cluster)),)
-            launch = Launch(shape.kernel, shape.cluster, shape.block, shape.shared_bytes, 0, attributes, b"", (), ())
-            frame = Frame(function, launch)
-            count = driver.call("cuOccupancyMaxActiveClusters", function, frame.config)
+            with cluster_config(shape) as config:
+                count = driver.call("cuOccupancyMaxActiveClusters", function, config)
         if count < 1:
             raise DriverError(f"device {device.ordinal} has no room for one cluster of {self.name}")
         return count

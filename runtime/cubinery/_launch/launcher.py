@@ -1,139 +1,257 @@
-"""A call whose shapes are settled. Running it allocates, writes addresses and scalars into frames, and launches."""
+"""Launching a checked call: its sizes pick a frame, into which its addresses and scalars are written."""
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Callable, Mapping
-from itertools import starmap
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
-from cubinery._device import driver
+from cubinery._device import allocators, arrays, driver, streams, torch_private, views
 from cubinery._device.arrays import Array
-from cubinery._launch.binding import WORKSPACE
-from cubinery._launch.frames import Frame
-from cubinery._launch.route import Route
-from cubinery._launch.summaries import default_stream
-from cubinery.errors import gradient_refusal
+from cubinery._launch import overlap
+from cubinery._launch.binding import WORKSPACE, Binding
+from cubinery._launch.call import Call
+from cubinery._launch.frames import Frame, Layout
+from cubinery._launch.kernel import Kernel
+from cubinery._launch.sizes import Size
+from cubinery._plan.plan import Plan
+from cubinery._plan.source import SMALL, Inputs
+from cubinery.errors import ArgumentError, gradient_refusal
 
-#: A bound call keeps a frame for each of this many streams.
-_MOST_STREAMS = 64
+#: For each kernel of a signature, so many sizes keep a frame. A new size takes the oldest over.
+_KEPT_SIZES = 4
+#: Frames that threads have put back late, and those of a bound call's streams, are dropped beyond this.
+_MOST_FRAMES = 256
+
+
+class SizedFrame(Frame):
+    """A frame, and what else depends on a call's sizes."""
+
+    sizes: tuple
+    #: Each is a function, and the shape and strides to call it with.
+    allocations: tuple
+    #: Each is a place in the launch's list, and an offset from that address or a number of bytes to zero there.
+    derived: tuple
+    zeroed: tuple
+    #: See `overlap.pairs`.
+    apart: tuple
+    #: The launch that is just tried, if there is one.
+    only: tuple | None
+
+
+class KernelCall:
+    """A signature's way into one kernel.
+
+    A launch takes one list: the call's addresses and numbers, then the allocations' addresses, then derived ones.
+    """
+
+    def __init__(self, launcher: Launcher, kernel: Kernel | None, binding: Binding) -> None:
+        found, allocations = dict(launcher.arrays), dict(launcher.allocations)
+        workspace = found.pop(WORKSPACE, None)
+        if binding.workspace_bytes:
+            scratch = Array((binding.workspace_bytes,), (1,), "uint8", launcher.device.ordinal, 0)
+            if workspace:
+                _check_workspace(workspace, binding.workspace_bytes)
+                found[WORKSPACE] = scratch._replace(address=workspace.address)
+            else:
+                allocations[WORKSPACE] = scratch
+        places = [*launcher.given, *allocations]
+        varying = [name if name in binding.varying else f"unused {i}" for i, name in enumerate(places)]
+        derived = []
+        for name, (source, offset, alignment) in binding.addresses.items():
+            if source in found and 0 in found[source].shape:
+                # An empty array may be null. It is never read, but a descriptor needs a real address.
+                source, offset = "out", 0
+            elif source in found and (found[source].address + offset) % alignment:
+                raise ArgumentError(f"{source} is misaligned: its address must be a multiple of {alignment}. Clone it.")
+            at = places.index(source)
+            if offset or varying[at] in binding.addresses:
+                derived.append((at, offset))
+                varying.append(name)
+            else:
+                varying[at] = name
+
+        self._fixed = {**binding.fixed, **dict.fromkeys(binding.cluster_counts, kernel and kernel.resident_clusters)}
+        sized: dict[str, list[str]] = {}
+        for name, value in self._fixed.items():
+            if isinstance(value, Size):
+                sized.setdefault(value.text, []).append(name)
+        groups = tuple(map(tuple, sized.values()))
+        extents = (name for group in groups for name in group if ".shape." in name)
+        small = frozenset(name for name in extents if 0 <= self._fixed[name] < SMALL)
+        aligned = frozenset(name for name, (_, _, alignment) in binding.addresses.items() if alignment % 16 == 0)
+        self._inputs = Inputs(groups, tuple(varying), small, frozenset(binding.addresses), aligned)
+        self._layout = kernel.layout if kernel else Layout(Plan(nodes=(), guards=(), steps=(), stream=""), {})
+        used = {source for source, _, _ in binding.addresses.values()}
+        self.resolve = launcher.sizes.function(
+            (
+                tuple(self._fixed[group[0]] for group in groups),
+                tuple((launcher.allocator.maker(name, array), *array[:2]) for name, array in allocations.items()),
+                tuple(derived),
+                tuple((varying.index(name), size) for name, size in binding.zeroed),
+                tuple(overlap.pairs({name: found[name] for name in found if name in used}, launcher.written, places)),
+            )
+        )
+        self.frames: deque[SizedFrame] = deque()
+
+    def new_frame(self) -> SizedFrame:
+        return SizedFrame(self._layout, self._inputs, self._fixed)
+
+
+def _check_workspace(given: Array, size: int) -> None:
+    views.packed(WORKSPACE, given, given.dtype)
+    if (held := math.prod(given.shape) * arrays.item_bytes(given.dtype)) < size:
+        raise ArgumentError(f"workspace has {held} bytes; this call needs {size}")
 
 
 class Launcher:
-    """All calls with one key."""
+    """All calls with one signature, from any thread. It keeps none of their arrays."""
 
-    __slots__ = ("_completes", "_differentiable", "_launches", "_patch", "_recipes", "_route", "repeats")
+    #: From a call's sizes, or `None` if they need another run of the checks. Whoever has checked the call sets it.
+    select: Callable[[tuple], KernelCall | None]
 
-    def __init__(self, route: Route, fixed: Mapping[str, Any], allocations: Mapping[str, Array]) -> None:
-        """`fixed` and `allocations` are the route's own, or those of a call that differs only in its sizes."""
-        self._route = route
-        self._recipes = list(starmap(route.allocator.recipe, allocations.items()))
-        self._completes = bool(allocations or route.derived)
-        self._differentiable = route.differentiable
-        self._launches, self._patch = route.prepare(fixed)
-        #: How often a call has found this object by its key.
-        self.repeats = 0
+    def __init__(self, call: Call, allocations: Mapping[str, Array] | None = None) -> None:
+        self.sizes, self.arrays, self.allocations = call.sizes, call.arrays, allocations or {}
+        self.given, self.written = list(call.given), call.written
+        self.device, self.allocator = driver.device(call.device), allocators.of(call.owning_array)
+        wanting = [
+            name for name in call.arrays if arrays.is_torch(call.values[name]) and call.values[name].requires_grad
+        ]
+        #: Whoever launches calls these first.
+        self.hooks = [partial(_expect_no_gradient, name) for name in wanting[:1]]
+        self._names_stream = call.names_stream
+        self._launch = driver.api().cuLaunchKernelEx
+        self._frames: dict[tuple, SizedFrame] = {}
+        self._lock = threading.Lock()
+        #: Asking for the thread's context costs a tenth of a launch. So a frame's only launch is just tried, and is
+        #: repeated with the context pushed if the driver refuses it.
+        self._tries_first = self.device.is_current()
 
-    def run(self, values: tuple, given: list[Any], stream: int | None) -> Any:
-        """`given` has the address or the number for each of `values` that is not `None`."""
-        return self._route.results(values + self.launch(values, given, stream))
+    def connect(self, kernel: Kernel | None, bind: Callable[[], Binding]) -> KernelCall:
+        """`bind` runs alone, so that the guards that it leaves are this kernel's."""
+        with self._lock:
+            try:
+                return KernelCall(self, kernel, bind())
+            finally:
+                self.sizes.forget()
 
-    def launch(self, values: tuple, given: list[Any], stream: int | None) -> tuple:
-        """Gives what it allocated. `values` only tell the current stream of a library other than torch."""
-        route = self._route
-        if self._differentiable:
-            self._expect_no_gradient()
-        made = self._complete(given, stream) if self._completes else ()
-        if stream is None:
-            stream = route.torch_stream(route.ordinal) if route.torch_stream else default_stream(values)
-        try:
-            frames = route.idle.pop()
-        except IndexError:
-            frames = route.new_frames()
-        if frames.launches is not self._launches:
-            frames.hold(self._launches)
-        self._patch(frames.buffers, given)
-        if stream != frames.stream:
-            frames.set_stream(stream)
-        frame = frames.lone
-        if frame is None or route.launch(frame.config, frame.function, frame.pointers, 0)[0]:
-            if frame:
-                frames.lone, frames.tries_first = None, False
-            self._launch_in_context(frames.live, given, stream)
-        route.idle.append(frames)
+    def launch(self, sizes: tuple, given: list[Any], stream: int) -> Collection[Any] | None:
+        """Gives what it allocated, or `None` if these sizes need another run of the checks."""
+        frame = self._frames.pop(sizes, None) or self.frame_for(sizes)
+        if frame is None:
+            return None
+        for one, other, low, high, details in frame.apart:
+            if low < given[one] - given[other] < high:
+                overlap.expect_apart(given[one] - given[other], *details)
+        made = self._complete(frame, given, stream) if frame.allocations or frame.derived else ()
+        frame.patch(given)
+        if stream != frame.stream:
+            frame.set_stream(stream)
+        if frame.only is None or self._launch(*frame.only)[0]:
+            self._launch_in_context(frame, given)
+        self._frames[sizes] = frame
         return made
 
-    @property
-    def result_places(self) -> tuple[int, ...]:
-        return self._route.result_places
+    def frame_for(self, sizes: tuple) -> SizedFrame | None:
+        kernel = self.select(sizes)
+        if kernel is None or (resolved := kernel.resolve(sizes)) is None:
+            return None
+        frame = None
+        if len(kernel.frames) >= _KEPT_SIZES:
+            # Another thread may have it.
+            frame = self._frames.pop((oldest := kernel.frames.popleft()).sizes, None)
+            frame = frame if frame is oldest else None
+        if frame is None:
+            frame = kernel.new_frame()
+            if len(self._frames) > _MOST_FRAMES:
+                self._frames.clear()
+        inputs, frame.allocations, frame.derived, frame.zeroed, frame.apart = resolved
+        frame.resize(inputs)
+        # A memset in the wrong context might not be refused.
+        frame.only = frame.launches[0] if self._tries_first and len(frame.launches) == 1 and not frame.zeroed else None
+        frame.sizes = sizes
+        kernel.frames.append(frame)
+        return frame
 
-    def _expect_no_gradient(self) -> None:
-        if sys.modules["torch"].is_grad_enabled():
-            raise gradient_refusal(str(self._differentiable))
-
-    def _complete(self, given: list[Any], stream: int | None) -> tuple:
-        """Adds the addresses that the route derives or allocates. What it returns must outlive the launch call."""
-        route, made = self._route, ()
-        if stream is not None and self._recipes:
-            with route.allocator.on(stream, route.ordinal):
-                return self._complete(given, None)
-        for recipe in self._recipes:
-            array = recipe()
-            made += (array,)  # type: ignore[assignment]
-            given.append(route.address(array))
-        for source, offset in route.derived:
+    def _complete(self, frame: SizedFrame, given: list[Any], stream: int) -> list[Any]:
+        """Adds the addresses that are allocated or derived. What it returns must outlive the launch call."""
+        if self._names_stream and frame.allocations:
+            with self.allocator.on(stream, self.device.ordinal):
+                made = [make(shape, strides) for make, shape, strides in frame.allocations]
+        else:
+            made = []
+            for make, shape, strides in frame.allocations:
+                made.append(make(shape, strides))
+        given += map(self.allocator.address, made)
+        for source, offset in frame.derived:
             given.append(given[source] + offset)
         return made
 
-    def _launch_in_context(self, frames: list[Frame], given: list[Any], stream: int) -> None:
-        route = self._route
-        if not route.device.is_current():
-            with route.device.current():
-                return self._launch_in_context(frames, given, stream)
-        for at, size in route.zeroed:
-            driver.call("cuMemsetD8Async", given[at], 0, size, stream)
-        for frame in frames:
-            driver.check("cuLaunchKernelEx", route.launch(frame.config, frame.function, frame.pointers, 0)[0])
+    def _launch_in_context(self, frame: SizedFrame, given: list[Any]) -> None:
+        if frame.only:
+            frame.only, self._tries_first = None, False
+        with _CURRENT if self.device.is_current() else self.device.current():
+            for at, size in frame.zeroed:
+                driver.call("cuMemsetD8Async", given[at], 0, size, frame.stream)
+            for launch in frame.launches:
+                driver.check("cuLaunchKernelEx", self._launch(*launch)[0])
 
-    def bind(self, values: tuple, given: list[Any], stream: int | None) -> Callable[[], Any]:
-        """Takes this object and its route over. The function returned keeps the arrays alive."""
-        route, completed = self._route, list(given)
-        if self._differentiable:
-            self._expect_no_gradient()
-            self._differentiable = None
-        made = self._complete(completed, stream)
-        frames = route.new_frames()
-        frames.hold(self._launches)
-        if frames.lone is None or WORKSPACE in route.allocations or (stream is None and not route.torch_stream):
-            # Scratch kept from call to call would be shared by graphs that replay at the same time.
-            for i, name in enumerate(route.allocations):
-                if name != WORKSPACE:
-                    self._recipes[i] = lambda kept=made[i]: kept  # type: ignore[misc]
-            return lambda: self.run(values, list(given), stream)
-        return self._bind_lone(values + made, completed, stream)
+    def bind(self, call: Call, results: Any) -> Callable[[], Any]:
+        """The function returned launches this very call, and keeps its arrays alive."""
+        for hook in self.hooks:
+            hook()
+        sizes, given, owner = call.example, list(call.given.values()), call.owning_array
+        current: Callable[[Any], int]
+        current, of = (int, call.stream) if call.names_stream else (streams.current, owner)
+        if arrays.is_torch(owner) and not call.names_stream:
+            current, of = torch_private.current_stream(), call.device
+        written = tuple(filter(arrays.is_torch, map(call.values.get, call.written)))
+        increment, launch = torch_private.increment_version() if written else len, self._launch
+        first = self.frame_for(sizes)
+        assert first
+        for one, other, _, _, details in first.apart:
+            overlap.expect_apart(given[one] - given[other], *details)
 
-    def _bind_lone(self, values: tuple, given: list[Any], stream: int | None) -> Callable[[], Any]:
-        """Each stream has a frame that is never written again, so threads need no lock."""
-        route, frames = self._route, dict[int, Frame]()
-        launch, results = route.launch, route.results(values)
-        current, which = (route.torch_stream, route.ordinal) if stream is None else (int, stream)
-
-        def new_frame(handle: int) -> Frame:
-            frame = Frame(route.functions[self._launches[0].kernel], self._launches[0])
-            self._patch([frame.params], given)
-            frame.set_stream(handle)
-            if len(frames) >= _MOST_STREAMS:
-                frames.clear()
-            return frames.setdefault(handle, frame)
-
-        def call(_kept: tuple = values) -> Any:
-            handle = current(which)
-            try:
-                frame = frames[handle]
-            except KeyError:
-                frame = new_frame(handle)
-            if launch(frame.config, frame.function, frame.pointers, 0)[0]:
-                self._launch_in_context([frame], given, handle)
+        def general(_kept: Any = call.values) -> Any:
+            # Scratch that was kept from call to call would be shared by graphs that replay at the same time.
+            self.launch(sizes, list(given), current(of))
+            increment(written)
             return results
 
-        return call
+        if first.only is None or first.allocations:
+            return general
+        self._complete(first, given, 0)
+        #: Each stream has a frame that is never written again, so threads need no lock.
+        frames: dict[int, SizedFrame] = {}
+
+        def new_frame(stream: int) -> SizedFrame:
+            frame = self.frame_for(sizes)
+            assert frame
+            frame.patch(given)
+            frame.set_stream(stream)
+            if len(frames) > _MOST_FRAMES:
+                frames.clear()
+            return frames.setdefault(stream, frame)
+
+        def single(_kept: Any = call.values) -> Any:
+            stream = current(of)
+            frame = frames.get(stream) or new_frame(stream)
+            if (only := frame.only) is None or launch(*only)[0]:
+                self._launch_in_context(frame, given)
+            increment(written)
+            return results
+
+        return single
+
+
+_CURRENT = nullcontext()
+
+
+def _expect_no_gradient(name: str) -> None:
+    if sys.modules["torch"].is_grad_enabled():
+        raise gradient_refusal(name)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 FLOAT_BITS = (32, 64)
@@ -138,12 +137,3 @@ HELPERS: dict[str, Any] = {
     "float32": lambda bits: struct.unpack("<f", bits.to_bytes(4, "little"))[0],
     "float64": lambda bits: struct.unpack("<d", bits.to_bytes(8, "little"))[0],
 }
-
-
-@cache
-def function(name: str, bits: int, widths: tuple[int, ...]) -> Callable[..., int]:
-    """An operation as a function from unsigned operands of these widths to an unsigned result."""
-    op = OPS[name]
-    names = [f"x{i}" for i in range(len(widths))]
-    operands = [f"signed({x}, {w})" if read == "s" else x for x, w, read in zip(names, widths, op.reads, strict=True)]
-    return eval(f"lambda {', '.join(names)}: ({op.render(bits, widths[0], operands)}) & {(1 << bits) - 1}", HELPERS)

@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from cubinery._plan.ops import FLOAT_BITS, HELPERS, OPS, function
-from cubinery._plan.records import (
-    ATTRIBUTE_BYTES,
-    CLUSTER_ATTRIBUTE,
-    GUARDS,
-    INPUTS,
-    Field,
-    Launch,
-    LaunchShape,
-    Node,
-    Prepared,
-    Step,
-    field_bytes,
-)
-from cubinery._plan.source import compile_plan
-from cubinery.errors import ArgumentError, ArtifactError
-from cubinery.records import Record
-
-__all__ = ["Launch", "LaunchShape", "Plan", "Prepared"]
+from cubinery._plan.ops import FLOAT_BITS, OPS
+from cubinery._plan.records import ATTRIBUTE_BYTES, CLUSTER_ATTRIBUTE, GUARDS, INPUTS, Field, LaunchShape, Node, Step
+from cubinery._spec.record import Record
+from cubinery.errors import ArtifactError
 
 #: The driver's limit on a kernel's parameters.
 _MAX_PARAMS_BYTES = 32764
-
-Prepare = Callable[[Mapping[str, Any]], Prepared]
 
 
 class Plan(Record):
@@ -56,8 +39,8 @@ class Plan(Record):
         _require(type(self.stream) is str, "the stream's name is not text", self.stream)
 
     def to_json(self) -> dict[str, Any]:
-        steps = [{key: _lists(value) for key, value in step._asdict().items()} for step in self.steps]
-        return {"nodes": _lists(self.nodes), "guards": _lists(self.guards), "steps": steps, "stream": self.stream}
+        """With tuples for lists."""
+        return {**{key: getattr(self, key) for key in self._defaults}, "steps": [step._asdict() for step in self.steps]}
 
     @classmethod
     def from_json(cls, record: Any) -> Plan:
@@ -68,11 +51,6 @@ class Plan(Record):
             return cls(**{**{key: _tuples(value) for key, value in record.items()}, "steps": steps})
         except (TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError(f"invalid launch plan: {error!r}") from error
-
-    @cached_property
-    def inputs(self) -> tuple[str, ...]:
-        """The names of the inputs that the plan reads. Any others are ignored."""
-        return tuple(dict.fromkeys([*(node[2] for node in self.nodes if node[0] in INPUTS), self.stream]))
 
     @cached_property
     def launches(self) -> tuple[LaunchShape, ...]:
@@ -86,84 +64,19 @@ class Plan(Record):
         """The launch whose resident clusters are counted: the one that takes the most shared memory."""
         return max(self.launches, key=lambda launch: launch.shared_bytes or 0)
 
+    @property
+    def deciding_nodes(self) -> set[int]:
+        """The guards, and everything of a launch but its parameters."""
+        return {*(index for _, index in self.guards), *(index for step in self.steps for index in step.configuration)}
+
     @cached_property
     def deciding_inputs(self) -> frozenset[str]:
-        """The inputs on which a guard, or anything of a launch but its parameters, depends."""
-        reached = {
-            *(index for _, index in self.guards),
-            *(index for step in self.steps for index in step.configuration),
-        }
+        """Those on which a deciding node depends."""
+        reached = self.deciding_nodes
         for index in reversed(range(len(self.nodes))):
             if index in reached and self.nodes[index][0] in OPS:
                 reached.update(self.nodes[index][2:])
         return frozenset(self.nodes[index][2] for index in reached if self.nodes[index][0] in INPUTS)
-
-    def values(self, inputs: Mapping[str, Any]) -> list[int]:
-        """The bits of every node."""
-        values: list[int] = []
-        for op, bits, *operands in self.nodes:
-            if op == "const":
-                values.append(operands[0])
-            elif op == "input":
-                values.append(inputs[operands[0]] & (1 << bits) - 1)
-            elif op == "float_input":
-                values.append(HELPERS[f"bits{bits}"](inputs[operands[0]]))
-            else:
-                widths = tuple(self.nodes[index][1] for index in operands)
-                values.append(function(op, bits, widths)(*(values[index] for index in operands)))
-        return values
-
-    def evaluate(self, inputs: Mapping[str, Any]) -> list[Launch]:
-        """The launches that happen for these inputs. Raises `ArgumentError` where the host function would fail."""
-        values = self.values(inputs)
-        for kind, index in self.guards:
-            if values[index]:
-                raise ArgumentError(GUARDS[kind])
-
-        def pack(fields: Sequence[Field], total: int) -> bytes:
-            block = bytearray(total)
-            for offset, index in fields:
-                size = field_bytes(self.nodes[index])
-                block[offset : offset + size] = values[index].to_bytes(size, "little")
-            return bytes(block)
-
-        return [
-            Launch(
-                kernel=step.kernel,
-                grid=tuple(values[index] for index in step.grid),
-                block=tuple(values[index] for index in step.block),
-                shared_bytes=values[step.shared_bytes],
-                stream=inputs.get(self.stream, 0),
-                attributes=tuple((key, pack(fields, ATTRIBUTE_BYTES)) for key, fields in step.attributes),
-                params=pack(step.fields, step.params_bytes),
-                param_offsets=step.param_offsets,
-                param_sizes=step.param_sizes,
-            )
-            for step in self.steps
-            if values[step.condition]
-        ]
-
-    def specialise(
-        self, varying: Sequence[str], nonnull: Collection[str] = (), aligned: Collection[str] = ()
-    ) -> Prepare:
-        """A fast function from the inputs that are not `varying` to launches that can be patched with the rest.
-
-        `nonnull` names the varying inputs that are addresses and never null, and `aligned` those that are also
-        multiples of 16. Raises `ValueError` if a guard, or anything of a launch but its parameters, depends on a
-        varying input other than through such a null test.
-        """
-        key = (tuple(varying), frozenset(nonnull).intersection(varying), frozenset(aligned))
-        if key not in self._specialised:
-            self._specialised[key] = compile_plan(self.nodes, self.guards, self.steps, self.stream, *key)
-        return self._specialised[key]
-
-    @cached_property
-    def _specialised(self) -> dict[object, Prepare]:
-        return {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Generated functions cannot be pickled.
-        return {key: value for key, value in vars(self).items() if key != "_specialised"}
 
     def _shape(self, step: Step) -> LaunchShape:
         def constants(indices: Sequence[int]) -> tuple[int, ...] | None:
@@ -174,10 +87,6 @@ class Plan(Record):
         cluster = (1, 1, 1) if fields is None else constants([index for _, index in fields])
         shared = constants([step.shared_bytes])
         return LaunchShape(step.kernel, cluster, constants(step.block), shared[0] if shared else None)
-
-
-def _lists(value: Any) -> Any:
-    return list(map(_lists, value)) if isinstance(value, tuple) else value
 
 
 def _tuples(value: Any) -> Any:

@@ -1,8 +1,7 @@
-"""The parts of a launch plan, and what evaluating one gives."""
+"""The parts of a launch plan."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 #: `("const", bits, value)`, `("input", bits, name)`, `("float_input", bits, name)`, or `(op, bits, *operands)`, where
@@ -62,29 +61,3 @@ class LaunchShape(NamedTuple):
     cluster: tuple[int, ...] | None
     block: tuple[int, ...] | None
     shared_bytes: int | None
-
-
-class Launch(NamedTuple):
-    """All that `cuLaunchKernelEx` needs."""
-
-    kernel: str
-    grid: tuple[int, ...]
-    block: tuple[int, ...]
-    shared_bytes: int
-    #: 0 if the inputs hold no stream.
-    stream: int
-    #: Each is a `CUlaunchAttributeID` and the bytes of a whole `CUlaunchAttributeValue`.
-    attributes: tuple[tuple[int, bytes], ...]
-    #: Every parameter, at the offset that the cubin states.
-    params: bytes
-    param_offsets: tuple[int, ...]
-    param_sizes: tuple[int, ...]
-
-
-class Prepared(NamedTuple):
-    """Launches whose parameters lack only the bytes that depend on the varying inputs."""
-
-    launches: list[Launch]
-    #: `patch(buffers, varying_values)` writes those bytes into a copy of each launch's `params`, which is a view of
-    #: 64-bit words, padded to a whole one.
-    patch: Callable[[Sequence[memoryview], Sequence[Any]], None]

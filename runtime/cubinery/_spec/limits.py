@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from cubinery._spec.variant import BITS, Variant
+from cubinery._spec.formats import BITS
+from cubinery._spec.variant import Variant
 
 
 def multiples(variant: Variant) -> dict[str, int]:

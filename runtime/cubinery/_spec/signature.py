@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from cubinery.records import Record
+from cubinery._spec.record import Record
 
 Kind = Literal["tensor", "pointer", "scalar", "scratch", "stream", "resident_clusters", "constant"]
 

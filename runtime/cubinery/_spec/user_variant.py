@@ -7,8 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from cubinery._spec import architectures
+from cubinery._spec.record import Record
 from cubinery._spec.variant import Variant
-from cubinery.records import Record
 
 #: `module:function`, in ASCII.
 FUNCTION = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*"
@@ -24,7 +25,7 @@ class UserVariant(Record):
     provider: ClassVar[str] = "user"
 
     @classmethod
-    def create(cls, *, entry: str, params: Mapping[str, Any], arch: str = "sm_90a") -> UserVariant:
+    def create(cls, *, entry: str, params: Mapping[str, Any], arch: str = architectures.DEFAULT) -> UserVariant:
         return cls(function=entry, arch=arch, params_json=json.dumps(params, sort_keys=True, allow_nan=False))
 
     @property

@@ -5,44 +5,49 @@ from __future__ import annotations
 from dataclasses import fields, replace
 from typing import Any
 
-from cubinery.records import Record
+from cubinery._spec import architectures
+from cubinery._spec.architectures import ARCHITECTURES, Architecture
+from cubinery._spec.formats import FORMATS, FP8, WIDE, Format, format_of
+from cubinery._spec.operations import ACTIVATIONS, GATES, OPERATIONS, TERMS, Operation, Term
+from cubinery._spec.record import Record
 
-BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "e4m3": 8, "e5m2": 8, "e2m1": 4}
-HALF = ("bf16", "fp16")
-FP8 = ("e4m3", "e5m2")
-WIDE = (*HALF, "fp32")
-
-VECTORS = ("rowvec_bias", "colvec_bias", "rowvec_scale", "colvec_scale")
+#: What `epilogue` can list, in the order in which a variant has them.
+LISTED_TERMS = tuple(name for name, term in TERMS.items() if not term.implied)
 #: Terms whose argument may be null, so that a variant built with them also serves calls without them.
-NULLABLE_TERMS = ("c", *VECTORS, "preact")
-TERMS = ("c", *VECTORS, "add_to_output", "stochastic", "preact")
-
-ACTIVATIONS = ("none", "relu", "relu_sq", "silu", "gelu_tanh_approx", "gelu_erf", "quick_gelu", "tanh")
-GATES = ("swiglu", "swiglu_oai", "reglu", "geglu", "glu")
+NULLABLE_TERMS = tuple(name for name, term in TERMS.items() if term.nullable)
+VECTORS = tuple(name for name in NULLABLE_TERMS if len(TERMS[name].axes) == 1)
+#: The type of each such term's array and, of a matrix, the contiguous axis.
+TERM_KEYS: dict[str, tuple[str, ...]] = {
+    f"{name}_{key}": choices
+    for name in NULLABLE_TERMS
+    for key, choices in (("dtype", WIDE), ("major", ("n", "m")))[: len(TERMS[name].axes)]
+}
+#: For each provider, whether it takes operands without scales, and whether it takes block-scaled ones.
+TAKES = {"native": (True, True), "quack": (True, False), "cudnn": (False, True)}
+_DTYPES = tuple(dict.fromkeys(it.dtype for it in FORMATS))
 
 #: The values of each key that takes one of a fixed set.
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "op": ("gemm", "gemm_act", "gemm_gated", "gemm_sq_reduce", "gemm_amax"),
-    "arch": ("sm_90a", "sm_100a", "sm_100f", "sm_103a", "sm_110a"),
-    "provider": ("native", "quack", "cudnn"),
-    "dtype": (*HALF, *FP8, "e2m1"),
-    "b_dtype": (*HALF, *FP8, "e2m1"),
+    "op": tuple(OPERATIONS),
+    "arch": tuple(ARCHITECTURES),
+    "provider": tuple(TAKES),
+    "dtype": _DTYPES,
+    "b_dtype": _DTYPES,
     "out_dtype": (*WIDE, *FP8, "e2m1"),
     "layout": tuple(a + b + out for a in "km" for b in "kn" for out in "nm"),
-    **{f"{term}_dtype": WIDE for term in NULLABLE_TERMS},
-    "c_major": ("n", "m"),
-    "preact_major": ("n", "m"),
+    **TERM_KEYS,
     "accumulate": ("exact", "fast"),
     "activation": (*ACTIVATIONS, *GATES),
     "gate_layout": ("interleaved", "concat"),
     "ragged": ("none", "m", "k", "m+gather", "k+gather"),
-    "sf_dtype": ("e8m0", "e4m3"),
-    "sf_vec_size": (32, 16),
+    "sf_dtype": tuple(dict.fromkeys(it.scale_dtype for it in FORMATS if it.scale_dtype)),
+    "sf_vec_size": tuple(dict.fromkeys(it.scale_block[1] for it in FORMATS if it.scale_block)),
     "scheduler": ("static", "dynamic", "grid"),
 }
 
 #: The keys that change how fast a kernel is but not what it computes. `None` stands for `auto`.
 TILING = ("tile", "cluster", "pingpong", "swap_ab", "split_k", "stages", "scheduler")
+_CONDITIONAL = (*TERM_KEYS, "activation", "gate_layout", "sf_dtype", "sf_vec_size")
 
 
 class Variant(Record):
@@ -56,18 +61,13 @@ class Variant(Record):
     dtype: str
     b_dtype: str
     out_dtype: str
-    arch: str = "sm_90a"
+    arch: str = architectures.DEFAULT
     provider: str = "native"
     layout: str = "kkn"
     epilogue: tuple[str, ...] = ()
-    c_dtype: str | None = None
-    c_major: str | None = None
-    preact_dtype: str | None = None
-    preact_major: str | None = None
-    rowvec_bias_dtype: str | None = None
-    colvec_bias_dtype: str | None = None
-    rowvec_scale_dtype: str | None = None
-    colvec_scale_dtype: str | None = None
+    # A field for each of `TERM_KEYS`.
+    vars()["__annotations__"].update(dict.fromkeys(TERM_KEYS, "str | None"))
+    vars().update(dict.fromkeys(TERM_KEYS))
     accumulate: str = "exact"
     activation: str | None = None
     gate_layout: str | None = None
@@ -87,29 +87,20 @@ class Variant(Record):
     def create(cls, *, op: str, dtype: str, **keys: Any) -> Variant:
         """Fill in defaults for keys that are absent or `None`. `rules` says whether the result is valid."""
         given = {key: value for key, value in keys.items() if value is not None}
-        terms = tuple(sorted(set(given.get("epilogue", ())), key=TERMS.index))
-        half = dtype if dtype in HALF else "bf16"
-        scaled = op == "gemm_amax"
-        always = {
-            "b_dtype": dtype,
-            "out_dtype": default_out_dtype(op, dtype),
-            "provider": "native" if given.get("arch", "sm_90a") == "sm_90a" else "cudnn" if scaled else "quack",
-        }
-        out_major = given.get("layout", "kkn")[2]
-        # Each key's default, or None where the key does not apply.
-        conditional: dict[str, Any] = {
-            "activation": {"gemm_act": "none", "gemm_gated": "swiglu"}.get(op),
-            "gate_layout": "interleaved" if op == "gemm_gated" else None,
-            "sf_dtype": "e8m0" if scaled else None,
-            "sf_vec_size": (16 if given.get("sf_dtype") == "e4m3" else 32) if scaled else None,
-            **{f"{term}_major": out_major if term in terms else None for term in ("c", "preact")},
-        }
-        for term in NULLABLE_TERMS:
-            is_fp32 = term == "colvec_scale" or (term == "rowvec_scale" and dtype in FP8)
-            conditional[f"{term}_dtype"] = None if term not in terms else "fp32" if is_fp32 else half
-        applied = {key: default and given.get(key, default) for key, default in conditional.items()}
-        shapes: dict[str, Any] = {key: tuple(given[key]) for key in ("tile", "cluster") if key in given}
-        settled: dict[str, Any] = {**always, **given, **applied, **shapes, "epilogue": terms}
+        operation, terms = OPERATIONS[op], tuple(name for name in LISTED_TERMS if name in given.get("epilogue", ()))
+        # The keys that apply only to some variants, with their defaults.
+        applying: dict[str, Any] = {key.name: key.values[0] for key in operation.keys}
+        for name in filter(NULLABLE_TERMS.__contains__, terms):
+            applying[f"{name}_dtype"] = TERMS[name].default_dtype(dtype)
+            applying[f"{name}_major"] = given.get("layout", "kkn")[2]
+        if operation.scale_layout:
+            scales = format_of(dtype, given.get("sf_dtype", CHOICES["sf_dtype"][0]))
+            applying.update(sf_dtype=scales.scale_dtype, sf_vec_size=scales.scale_block and scales.scale_block[1])
+        providers = ARCHITECTURES[given.get("arch", cls.arch)].providers
+        provider = next((it for it in providers if TAKES[it]["sf_dtype" in applying]), cls.provider)
+        settled = {"b_dtype": dtype, "out_dtype": operation.out_dtype(dtype), "provider": provider, **given}
+        settled.update({key: given.get(key, applying[key]) if key in applying else None for key in _CONDITIONAL})
+        settled.update({key: tuple(given[key]) for key in ("tile", "cluster") if key in given}, epilogue=terms)
         return cls(op=op, dtype=dtype, **settled)
 
     def keys(self) -> dict[str, Any]:
@@ -131,6 +122,48 @@ class Variant(Record):
         return {key: spell(key, value) for key, value in keys.items()}
 
     @property
+    def operation(self) -> Operation:
+        return OPERATIONS[self.op]
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.arch]
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        """The whole epilogue, with what the operation implies, in the order in which it applies."""
+        return tuple(term for term in self.operation.terms if term.implied or term.name in self.epilogue)
+
+    def has(self, term: str) -> bool:
+        return any(it.name == term for it in self.terms)
+
+    def options(self) -> dict[str, Any]:
+        """The keywords, other than arrays, with which a call asks for this variant."""
+        unsaid = ("none", "exact", self.out_dtype)
+        keys = {name: value for name, value in self.keys().items() if name in self.operation.options}
+        switches = {term.switch.name: term.switch.values[1] for term in self.terms if term.switch}
+        return {name: value for name, value in {**keys, **switches}.items() if value not in unsaid}
+
+    def dtype_of(self, term: str) -> Any:
+        """Of a term's array; `None` if the variant lacks it."""
+        return getattr(self, f"{term}_dtype", None)
+
+    def major_of(self, term: str) -> Any:
+        return getattr(self, f"{term}_major", None)
+
+    @property
+    def a_format(self) -> Format:
+        return format_of(self.dtype, self.sf_dtype, self.sf_vec_size)
+
+    @property
+    def b_format(self) -> Format:
+        return format_of(self.b_dtype, self.sf_dtype, self.sf_vec_size)
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.sf_dtype is not None
+
+    @property
     def ragged_axis(self) -> str | None:
         """`"m"`, `"k"`, or `None` for a dense variant."""
         return None if self.ragged == "none" else self.ragged[0]
@@ -144,8 +177,8 @@ class Variant(Record):
         """One block's rows and columns. On Blackwell, a pair of blocks can share a tile along its MMA's rows."""
         assert self.tile and self.cluster
         sides, axis = list(self.tile[:2]), int(bool(self.swap_ab))
-        if self.provider == "quack" and self.arch != "sm_90a" and self.cluster[axis] % 2 == 0 and sides[axis] >= 128:
-            sides[axis] //= 2
+        if self.provider == "quack" and self.architecture.generation == "Blackwell" and self.cluster[axis] % 2 == 0:
+            sides[axis] //= 2 if sides[axis] >= 128 else 1
         return sides[0], sides[1]
 
     @property
@@ -171,10 +204,6 @@ class Variant(Record):
             self.provider != "native" and self.provider,
         ]
         return "-".join(str(part) for part in parts if part)
-
-
-def default_out_dtype(op: str, dtype: str) -> str:
-    return "fp32" if op == "gemm_amax" else dtype if dtype in HALF else "bf16"
 
 
 def spell(key: str, value: Any) -> str:

@@ -13,13 +13,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cubinery._plan.plan import Plan
+from cubinery._spec.record import Record
 from cubinery._spec.signature import Signature
 from cubinery._spec.user_variant import AnyVariant, UserVariant
 from cubinery._spec.variant import Variant
 from cubinery._store import contract as artifact_contract
 from cubinery._store import fields
 from cubinery.errors import ArtifactError
-from cubinery.records import Record
 
 FORMAT = 1
 INDEX = "index.json"
@@ -111,8 +111,19 @@ class Index(Record):
     kernels: tuple[IndexEntry, ...]
     #: The checksum of each tuning table, by its file's name.
     tuning: dict[str, str]
+    #: The kernels that a newer cubinery wrote: each one's name, and what this one does not know of it.
+    unknown: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def needs_upgrade(self) -> str:
+        (name, why), more = self.unknown[0], len(self.unknown) - 1
+        return (
+            f"{self.package} has {name}{f' and {more} more' * bool(more)}, for which a newer cubinery is needed: {why}."
+        )
 
     def dump(self) -> bytes:
+        if self.unknown:
+            raise ArtifactError(self.needs_upgrade)
         kernels = [{**asdict(kernel), "variant": kernel.variant.keys()} for kernel in self.kernels]
         kernels = [{key: value for key, value in kernel.items() if value is not None} for kernel in kernels]
         record = {"format": FORMAT, "package": self.package, "version": self.version, "kernels": kernels}
@@ -126,15 +137,19 @@ class Index(Record):
             fields.check(record, "the index", fields.INDEX, fields.INDEX.keys() - {"tuning"})
             seen: dict[str, dict[str, Any]] = {}
             kernels: dict[str, IndexEntry] = {}
+            unknown: dict[str, str] = {}
             for number, item in enumerate(record["kernels"], 1):
                 try:
                     kernel = _index_entry(item, seen)
+                except fields.Unknown as error:
+                    unknown[PurePosixPath(item["stem"]).name] = str(error)
+                    continue
                 except ValueError as error:
                     raise ValueError(f"in kernel {number}, {error}") from None
                 if kernels.setdefault(kernel.stem, kernel) is not kernel:
                     raise ValueError(f"{kernel.stem} is listed twice")
             named = {key: record.get(key, {}) for key in ("package", "version", "tuning")}
-            return cls(folder=folder, kernels=tuple(kernels.values()), **named)
+            return cls(folder=folder, kernels=tuple(kernels.values()), unknown=tuple(unknown.items()), **named)
 
     def artifact(self, kernel: IndexEntry) -> Artifact:
         path = self.folder / f"{kernel.stem}.json"
@@ -158,11 +173,18 @@ class Index(Record):
     def _checked(self, path: Path, checksum: str) -> bytes:
         # Some installers link every file to a store of their own. The package is where its index really is.
         home = os.path.dirname(os.path.realpath(self.folder / INDEX))
-        if not Path(os.path.realpath(path)).is_relative_to(home):
-            raise ArtifactError(f"{path} is reached by a link that leaves the folder. Put the file itself there.")
-        data = read_file(path)
-        if sha256(data) != checksum:
-            raise ArtifactError(f"{path} does not match its checksum in {INDEX}. {_REMEDY}")
+        try:
+            if not Path(os.path.realpath(path)).is_relative_to(home):
+                raise ArtifactError(f"{path} is reached by a link that leaves the folder. Put the file itself there.")
+            if sha256(data := read_file(path, _REMEDY)) != checksum:
+                raise ArtifactError(f"{path} does not match its checksum in {INDEX}. {_REMEDY}")
+        except ArtifactError as error:
+            if (self.folder / INDEX).is_file() and checksum.encode() in read_file(self.folder / INDEX):
+                raise
+            raise ArtifactError(
+                f"{self.folder}: the folder changed since it was loaded, and its {path.name} is gone or different. "
+                "Call cubinery.load again, or restart the process. After preload(), a library reads no more files."
+            ) from error
         return data
 
 

@@ -9,24 +9,34 @@ from collections.abc import Iterator, Mapping
 
 from cubinery._plan.plan import Plan
 from cubinery._plan.records import INPUTS
+from cubinery._spec.formats import SCALE_LAYOUTS
+from cubinery._spec.operations import TERMS
 from cubinery._spec.signature import Argument, Signature
-from cubinery._spec.variant import VECTORS
 
 #: A plan's way to read an input: the operation and the width.
 _Reading = tuple[str, int]
 _ADDRESS = ("input", 64)
 _MAX_THREADS = 1024
 
-#: What the GEMM calls pass under each name: the kind, and a tensor's rank or a scalar's type.
-_PASSED: dict[str, tuple[str, int | str | None]] = {
-    **dict.fromkeys(("a", "b", "b_up", "out", "c", "preact"), ("tensor", 3)),
-    **dict.fromkeys(VECTORS, ("tensor", 2)),
-    **dict.fromkeys(("sfa", "sfb", "amax", "sum_sq", "cu_seqlens", "a_idx", "batch_idx_permute"), ("pointer", None)),
-    **dict.fromkeys(("alpha_ptr", "beta_ptr", "sr_seed_ptr"), ("pointer", None)),
-    **dict.fromkeys(("alpha", "beta"), ("scalar", "fp32")),
-    "partials": ("scratch", None),
-    "sr_seed": ("scalar", "uint32"),
-}
+
+def _gemm_arguments() -> dict[str, tuple[str, int | str | None]]:
+    """What the GEMM calls pass under each name: the kind, and a tensor's rank or a scalar's type."""
+    scales = (name for layout in SCALE_LAYOUTS.values() for name in layout.arguments)
+    found: dict[str, tuple[str, int | str | None]] = dict.fromkeys(("a", "b", "b_up", "out"), ("tensor", 3))
+    found.update(dict.fromkeys((*scales, "cu_seqlens", "a_idx", "batch_idx_permute"), ("pointer", None)))
+    for term in TERMS.values():
+        if term.array:
+            found[term.name] = ("tensor", 1 + len(term.axes)) if term.nullable else ("pointer", None)
+        if term.scalar:
+            found.update(
+                {term.scalar.name: ("scalar", term.scalar.dtype), f"{term.scalar.name}_ptr": ("pointer", None)}
+            )
+        if term.partials:
+            found[term.partials] = "scratch", None
+    return found
+
+
+_PASSED = _gemm_arguments()
 
 
 def fault(signature: Signature, plan: Plan, is_gemm: bool) -> str | None:

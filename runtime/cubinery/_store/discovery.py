@@ -12,14 +12,15 @@ from cubinery._store.artifact import ENTRY_POINT_GROUP
 from cubinery.errors import ArtifactError
 
 
-def folders() -> list[Path]:
-    """Those of `CUBINERY_PATH` in its order if it is set, else the installed kernel wheels by package name."""
-    listed = [Path(folder) for folder in os.environ.get("CUBINERY_PATH", "").split(os.pathsep) if folder]
-    return listed or [_package_folder(*entry) for entry in sorted(set(_entry_points()))]
+def folders(*given: str | os.PathLike) -> list[Path]:
+    """Those given, else those of `CUBINERY_PATH` in its order, else the installed kernel wheels by package name."""
+    listed = given or filter(None, os.environ.get("CUBINERY_PATH", "").split(os.pathsep))
+    found = [Path(os.path.expanduser(folder)).absolute() for folder in listed]
+    return found or [_package_folder(*entry) for entry in sorted(set(_entry_points()))]
 
 
 def _entry_points() -> Iterator[tuple[str, str]]:
-    # importlib.metadata does this too, but importing it and parsing every distribution would double the start-up.
+    # importlib.metadata does this too, but takes 27 ms to import and 4 ms more to parse every distribution.
     for root in sys.path:
         try:
             names = os.listdir(root or ".")

@@ -9,7 +9,11 @@ from typing import Any, NamedTuple, get_args
 from cubinery._spec import rules
 from cubinery._spec.signature import Argument, Kind, Signature, Symbol
 from cubinery._spec.user_variant import FUNCTION, AnyVariant, UserVariant
-from cubinery._spec.variant import CHOICES, TERMS, TILING, Variant
+from cubinery._spec.variant import CHOICES, LISTED_TERMS, TILING, Variant
+
+
+class Unknown(ValueError):
+    """A variant is well formed, but has a key or a word that a later release may have added."""
 
 
 class Rule(NamedTuple):
@@ -93,7 +97,7 @@ RESOURCES = dict.fromkeys(("registers", "spill_bytes", "shared_bytes"), whole(0)
 
 _COMPUTATION = {
     **{key: one_of(choices) for key, choices in CHOICES.items() if key not in TILING},
-    "epilogue": list_of(one_of(TERMS)),
+    "epilogue": list_of(one_of(LISTED_TERMS)),
 }
 _TILING = {
     "tile": list_of(_COUNT, 3),
@@ -147,20 +151,32 @@ _SYMBOL = {"name": TEXT, "bits": one_of((32, 64)), "divisibility": _COUNT}
 def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVariant:
     """A built variant. Most differ from another only in their tiling, so `seen` keeps what is checked of the rest."""
     if "entry" in record:
-        return UserVariant.create(**check(record, "a variant", _USER_VARIANT))
+        return UserVariant.create(**check(_known(record, _USER_VARIANT), "a variant", _USER_VARIANT))
     rest = dict(record)
     tiling = {key: rest.pop(key) for key in TILING if key in rest}
-    check(tiling, "a variant", _TILING, ("tile", "cluster", "scheduler"))
     # Unlike equality, this tells 32 from 32.0.
     text = repr(rest)
     if text not in seen:
         seen[text] = vars(untiled(rest))
+    check(_known(tiling, _TILING), "a variant", _TILING, ("tile", "cluster", "scheduler"))
     tiling.update(tile=tuple(tiling["tile"]), cluster=tuple(tiling["cluster"]))
     return Variant(**seen[text] | tiling)
 
 
+def _known(record: dict[str, Any], table: Mapping[str, Rule]) -> dict[str, Any]:
+    for key, value in record.items():
+        choices = LISTED_TERMS if key == "epilogue" else CHOICES.get(key, ())
+        for word in value if key == "epilogue" and type(value) is list else [value] * bool(choices):
+            if type(word) is type(choices[0]) and word not in choices and _WORD.holds(str(word)):
+                raise Unknown(f"this one does not know the {key} {word!s:.80}")
+    for key in record:
+        if key not in table and _WORD.holds(key):
+            raise Unknown(f"this one does not know the key {key:.80}")
+    return record
+
+
 def untiled(record: dict[str, Any]) -> Variant:
-    made = Variant.create(**check(record, "a variant", _COMPUTATION, ("op", "dtype")))
+    made = Variant.create(**check(_known(record, _COMPUTATION), "a variant", _COMPUTATION, ("op", "dtype")))
     for key in record:
         if getattr(made, key) is None:
             raise ValueError(f"{key} does not apply to the variant {made.name}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from cubinery._spec.variant import Variant
 from cubinery._store import artifact, fields
+from cubinery.errors import ArtifactError
 
 _REMEDY = "Delete it, or run `cubinery tune` again."
 _TABLE = {"format": fields.whole(1), "gpu": fields.TEXT, "problems": fields.list_of(fields.OBJECT)}
@@ -64,8 +65,11 @@ def label(variant: Variant) -> str:
     return " ".join(str(part) for part in parts if part)
 
 
-def parse(data: bytes, path: Path) -> tuple[str | None, Times]:
-    """The GPU's name and the times. A list of shapes is a table with neither."""
+def parse(data: bytes, path: Path, skips_unknown: bool = False) -> tuple[str | None, Times]:
+    """The GPU's name and the times. A list of shapes is a table with neither.
+
+    A row that a newer cubinery wrote is an error, unless the table is only read.
+    """
     with artifact.reading(data, path, _REMEDY) as record:
         fields.check(record, "the table", _TABLE, ("format", "problems"))
         requests: dict[str, Variant] = {}
@@ -73,8 +77,12 @@ def parse(data: bytes, path: Path) -> tuple[str | None, Times]:
         for problem in record["problems"]:
             fields.check(problem, "a problem", _PROBLEM, ("variant", *"lmnk"))
             text = repr(problem["variant"])
-            if text not in requests:
-                requests[text] = fields.untiled(problem["variant"])
+            try:
+                requests[text] = requests.get(text) or fields.untiled(problem["variant"])
+            except fields.Unknown as error:
+                if skips_unknown:
+                    continue
+                raise ArtifactError(f"{path} has a row for which a newer cubinery is needed: {error}.") from None
             times[Shape(requests[text], *(problem[axis] for axis in "lmnk"))] = problem.get("microseconds", {})
         return record.get("gpu"), times
 
@@ -100,6 +108,6 @@ def read(indexes: Iterable[artifact.Index], gpu: str) -> Times:
     name = file_name(gpu)
     for index in indexes:
         if name in index.tuning:
-            for shape, times in parse(index.table(name), index.folder / artifact.TUNING / name)[1].items():
+            for shape, times in parse(index.table(name), index.folder / artifact.TUNING / name, True)[1].items():
                 merged.setdefault(shape.rounded(), times)
     return merged

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from cubinery._device import arrays, driver
 from cubinery._device.arrays import Array
 from cubinery._device.views import View
-from cubinery._launch import summaries
 from cubinery._launch.binding import Binding
+from cubinery._launch.call import Call
 from cubinery._spec.signature import Argument, Signature
 from cubinery.errors import ArgumentError
 
@@ -46,10 +45,9 @@ class Parameters:
         self.names = list(self._members[""])
         self.leaves = list(dict.fromkeys(it.name for it in found))
         self._places = {name: place for place, name in enumerate(self.leaves)}
-        #: Places of the values that some variant has compiled in.
-        self.selecting = sorted(
-            {self._places[it.name] for it in found if it.kind == "constant" and it.value is not None}
-        )
+        #: The values that some variant has compiled in.
+        self.selecting = {it.name for it in found if it.kind == "constant" and it.value is not None}
+        self.alignments = {it.name: it.align for it in sorted(found, key=lambda it: it.align)}
         self._is_flat = self.leaves == self.names and len(self._members) == 1
 
     def flatten(self, arguments: tuple, keywords: Mapping[str, Any]) -> tuple:
@@ -87,66 +85,41 @@ class Parameters:
                 raise ArgumentError(f"{name} must be a tuple of {', '.join(self._members[name])}")
 
 
-class Passed:
-    """One call's values, described."""
-
-    def __init__(self, names: Sequence[str], values: tuple, stream: int | None) -> None:
-        self.values = dict(zip(names, values, strict=True))
-        self.given = [name for name, value in self.values.items() if value is not None]
-        handle = summaries.default_stream(values) if stream is None else stream
-        found = ((name, value) for name, value in self.values.items() if summaries.is_array(value))
-        self.arrays = {name: arrays.describe(name, value, handle) for name, value in found}
-        self.numbers = {name: summaries.number(self.values[name]) for name in self.given if name not in self.arrays}
-        self.device = arrays.common_device(self.arrays) if self.arrays else driver.current_ordinal()
-
-
 class Checked:
     """A call that fits a signature. Raises `ArgumentError` for one that does not."""
 
-    def __init__(self, kernel: str, signature: Signature, passed: Passed) -> None:
-        self._kernel, self._passed = kernel, passed
-        #: The numbers that the call gives, and the arguments among them whose values need a check.
-        self.scalars: dict[str, Any] = {}
-        self.integers: list[Argument] = []
+    def __init__(self, kernel: str, signature: Signature, call: Call, scalars: Mapping[str, Any]) -> None:
+        """`scalars` has every number of the call, which may be a symbol."""
+        self._kernel, self._call, self._scalars = kernel, call, scalars
         self._views: dict[str, View] = {}
         taken = {it.name: it for it in signature.arguments if it.kind not in _SUPPLIED}
-        for name in passed.given:
+        for name in (*call.arrays, *scalars):
             if name not in taken:
                 raise ArgumentError(f"{name} is given, and {kernel} was built without it")
         for argument in taken.values():
             self._take(argument)
         defaults = {it.name: it.value for it in taken.values() if it.kind == "scalar"}
-        self.binding = Binding(kernel, signature, self._views, {**defaults, **self.scalars})
-        self.fix([name for name, view in self._views.items() if view.empty])
-
-    def fix(self, names: Collection[str]) -> None:
-        """Makes the addresses of these arrays part of what a launcher is built for."""
-        for key, (source, _, _) in list(self.binding.addresses.items()):
-            if source in names:
-                del self.binding.addresses[key]
-                self.binding.fixed[key] = self._passed.arrays[source].address
+        self.binding = Binding(kernel, signature, self._views, {**defaults, **scalars})
 
     def _take(self, argument: Argument) -> None:
-        name, passed = argument.name, self._passed
+        name, arrays = argument.name, self._call.arrays
+        is_given = name in arrays or name in self._scalars
         if argument.kind == "constant":
-            if name in passed.given and argument.value is None:
+            if is_given and argument.value is None:
                 raise ArgumentError(f"{name} is given, and {self._kernel} was built without it")
-            if name in passed.given and passed.numbers.get(name) != argument.value:
+            if is_given and self._scalars.get(name) != argument.value:
                 raise ArgumentError(f"{name} is not {argument.value}, which {self._kernel} was built for")
-        elif name not in passed.given:
+        elif not is_given:
             if argument.value is None:
                 raise ArgumentError(f"{self._kernel} needs the argument {name}")
-        elif name in passed.arrays:
+        elif name in arrays:
             if argument.kind == "scalar":
                 raise ArgumentError(f"{name} is an array; {self._kernel} needs a number")
-            self._views[name] = self._view(argument, passed.arrays[name])
+            self._views[name] = self._view(argument, arrays[name])
         elif argument.kind == "tensor":
             raise ArgumentError(f"{name} is a number; {self._kernel} needs an array")
         else:
-            check_number(argument, passed.numbers[name])
-            self.scalars[name] = passed.numbers[name]
-            if argument.kind == "pointer" or argument.dtype not in ("fp32", "fp64"):
-                self.integers.append(argument)
+            _check_number(argument, self._scalars[name])
 
     def _view(self, argument: Argument, array: Array) -> View:
         name, (shape, strides) = argument.name, array[:2]
@@ -164,7 +137,7 @@ class Checked:
         return View(name, shape, strides, array.dtype)
 
 
-def check_number(argument: Argument, value: Any) -> None:
+def _check_number(argument: Argument, value: Any) -> None:
     """For a scalar, or for a pointer that is given as an address."""
     dtype = "uint64" if argument.kind == "pointer" else str(argument.dtype)
     if dtype in ("fp32", "fp64"):
@@ -172,6 +145,6 @@ def check_number(argument: Argument, value: Any) -> None:
     bits = 1 if dtype == "bool" else int(dtype.rpartition("t")[2])
     low = -(1 << bits - 1) if dtype.startswith("int") else 0
     multiple = argument.align if argument.kind == "pointer" else argument.divisibility
-    if type(value) is not int or not low <= value < low + (1 << bits) or value % multiple:
+    if isinstance(value, float) or not low <= value < low + (1 << bits) or value % multiple:
         wanted = f" that is a multiple of {multiple}" if multiple > 1 else ""
         raise ArgumentError(f"{argument.name} is {value!r}; it must be of type {dtype}{wanted}")

@@ -6,16 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubinery import tracing
-from cubinery._device import driver
-from cubinery._device.arrays import stream_handle
-from cubinery._launch import kernel, summaries
-from cubinery._launch.caches import remember
+from cubinery._device import arrays, driver, torch_private
+from cubinery._launch import guards, kernel
+from cubinery._launch.call import Call
 from cubinery._launch.launcher import Launcher
-from cubinery._launch.route import Route
 from cubinery._spec import architectures
 from cubinery._spec.user_variant import UserVariant, as_param
 from cubinery._store.artifact import Index, IndexEntry
-from cubinery._user.arguments import Checked, Parameters, Passed, check_number, members
+from cubinery._user.arguments import Checked, Parameters, members
 from cubinery.errors import ArgumentError, NoKernelError
 
 _MOST_LISTED = 8
@@ -25,17 +23,6 @@ class _Built(NamedTuple):
     folder: Index
     entry: IndexEntry
     variant: UserVariant
-
-
-class _Choice(NamedTuple):
-    """The variant for calls with one key."""
-
-    built: _Built
-    #: Places, among the call's addresses and numbers, of those on which a grid or a guard depends.
-    deciding: list[int]
-    #: Places of the integers that must be checked anew for each call.
-    integers: list[tuple[int, Any]]
-    launchers: dict[tuple, Launcher]
 
 
 def find(indexes: Sequence[Index], name: str) -> UserKernel:
@@ -51,7 +38,8 @@ def find(indexes: Sequence[Index], name: str) -> UserKernel:
     names = ", ".join(":".join(key) for key in matches or found) or "none"
     if matches:
         raise ArgumentError(f"several packages have a kernel named {name!r}. Name one: {names}")
-    raise NoKernelError(f"no kernel is named {name!r}. The entries with an `entry:` of their own are: {names}")
+    missing = f"no kernel is named {name!r}. The entries with an `entry:` of their own are: {names}"
+    raise NoKernelError("\n".join([missing, *(index.needs_upgrade for index in indexes if index.unknown)]))
 
 
 class UserKernel:
@@ -64,8 +52,7 @@ class UserKernel:
         self._name, self._variants = name, variants
         self._parameters = Parameters(name, [it.entry.signature for it in variants if it.entry.signature])
         self._param_names = {param for it in variants for param in it.variant.params} - set(self._parameters.names)
-        self._summaries = summaries.Summaries(self._parameters.leaves)
-        self._choices: dict[tuple, _Choice] = {}
+        self._prepared: tuple[guards.PreparedCall, ...] = ()
 
     def select(self, **params: Any) -> UserKernel:
         """The variants with these params. It serves where a param has the name of an argument."""
@@ -74,45 +61,59 @@ class UserKernel:
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         if tracing.recordings and _diverts((arguments, keywords)):
             return
-        launcher, values, given, stream = self._launcher(arguments, keywords)
-        launcher.run(values, given, stream)
+        values, others = self._flatten(arguments, keywords)
+        for prepared in self._prepared:
+            if prepared(values, others):
+                return
+        call, launcher = self._check(values, others)
+        prepared = guards.prepare(call, launcher, self._parameters.leaves, list(others))
+        launched = prepared(values, others)
+        assert launched
+        self._prepared = guards.with_newest(prepared, self._prepared)
 
     def bind(self, *arguments: Any, **keywords: Any) -> Callable[[], None]:
         """Check a call once. The function returned launches it on the same tensors."""
         if tracing.recordings and _diverts((arguments, keywords)):
             return lambda: None
-        launcher, values, given, stream = self._launcher(arguments, keywords, shared=False)
-        return launcher.bind(values, given, stream)
+        call, launcher = self._check(*self._flatten(arguments, keywords))
+        return launcher.bind(call, None)
 
-    def _launcher(
-        self, arguments: tuple, keywords: dict[str, Any], shared: bool = True
-    ) -> tuple[Launcher, tuple, list[Any], int | None]:
-        stream, params = None, {}
+    def _flatten(self, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """A value for each leaf of the parameters; and the params and the stream."""
+        others = {}
         if keywords:
-            params = {name: as_param(keywords.pop(name)) for name in sorted(self._param_names.intersection(keywords))}
-            if (stream := keywords.pop("stream", None)) is not None:
-                stream = stream_handle(stream)
-        values = self._parameters.flatten(arguments, keywords)
-        try:
-            options = (*params.items(), *(values[at] for at in self._parameters.selecting))
-            key, given = self._summaries.summarise(values, options, stream)
-            choice = self._choices.get(key)
-        except summaries.Traced:
-            raise ArgumentError(f"{self._name} is not a torch operator, so it cannot take fake tensors") from None
-        except (TypeError, RuntimeError):
-            self._choose(Passed(self._parameters.leaves, values, stream), params)
-            raise
-        if choice is None:
-            choice = remember(self._choices, key, self._choose(Passed(self._parameters.leaves, values, stream), params))
-        for at, argument in choice.integers:
-            check_number(argument, given[at])
-        decided = tuple([given[at] for at in choice.deciding])
-        launcher = choice.launchers.get(decided) if shared else None
-        if launcher is None:
-            launcher = self._prepare(choice, Passed(self._parameters.leaves, values, stream))
-            if shared:
-                remember(choice.launchers, decided, launcher)
-        return launcher, values, given, stream
+            others = {name: as_param(keywords.pop(name)) for name in self._param_names.intersection(keywords)}
+            if "stream" in keywords:
+                others["stream"] = keywords.pop("stream")
+        return self._parameters.flatten(arguments, keywords), others
+
+    def _check(self, values: tuple, others: dict[str, Any]) -> tuple[Call, Launcher]:
+        """Every extent and integer is a size, so one check serves all calls that pass it in the same way."""
+        named = dict(zip(self._parameters.leaves, values, strict=True))
+        if any(arrays.is_torch(value) and torch_private.is_fake(value) for value in values):
+            raise ArgumentError(f"{self._name} is not a torch operator, so it cannot take fake tensors")
+        scalars = {name: number for name, value in named.items() if (number := arrays.number(value)) is not None}
+        found = [name for name, value in named.items() if value is not None and name not in scalars]
+        call = Call({**named, **others}, found, [name for name in scalars if name not in self._parameters.selecting])
+        for name in found:
+            call.generalise(name, range(len(call.arrays[name].shape)), self._parameters.alignments[name])
+        scalars.update({name: call.symbol(name) for name, number in call.numbers.items() if type(number) is int})
+
+        launcher = Launcher(call)
+        built, checked = self._choose(call, scalars, {name: it for name, it in others.items() if name != "stream"})
+        loaded, binding = kernel.loaded(built.folder, built.entry, launcher.device), checked.binding
+        # An address or a float counts as a size too if a grid or a guard depends on it. An empty array may be null.
+        deciding = loaded.artifact.plan.deciding_inputs
+        floats = [name for name, number in call.numbers.items() if type(number) is float]
+        binding.varying = [name for name in floats if name not in deciding]
+        binding.fixed.update({name: call.symbol(name) for name in floats if name in deciding})
+        for key, (name, _, _) in list(binding.addresses.items()):
+            if key in deciding or 0 in call.arrays[name].shape:
+                del binding.addresses[key]
+                binding.fixed[key] = call.symbol(name)
+        connected = launcher.connect(loaded, lambda: binding)
+        launcher.select = lambda sizes: connected
+        return call, launcher
 
     def _having(self, params: Mapping[str, Any]) -> list[_Built]:
         wanted = {name: as_param(value) for name, value in params.items()}.items()
@@ -123,8 +124,8 @@ class UserKernel:
             + _listed([_spell(it.variant.params) for it in self._variants])
         )
 
-    def _choose(self, passed: Passed, params: Mapping[str, Any]) -> _Choice:
-        device, variants = driver.device(passed.device), self._having(params)
+    def _choose(self, call: Call, scalars: Mapping[str, Any], params: Mapping[str, Any]) -> tuple[_Built, Checked]:
+        device, variants = driver.device(call.device), self._having(params)
         runnable = [it for it in variants if architectures.runs_on(it.variant.arch, device.capability)]
         if not runnable:
             archs = ", ".join(sorted({it.variant.arch for it in variants}))
@@ -132,10 +133,11 @@ class UserKernel:
             raise NoKernelError(f"{self._name} is built for {archs}, and the GPU is {gpu}. Add its arch to the entry.")
         fits: dict[str, tuple[_Built, Checked]] = {}
         reasons = {}
-        for built in sorted(runnable, key=lambda it: it.variant.arch[-1]):
+        for built in sorted(runnable, key=lambda it: architectures.precedence(it.variant.arch)):
             assert built.entry.signature
             try:
-                fits.setdefault(built.variant.params_json, (built, Checked(self._name, built.entry.signature, passed)))
+                checked = Checked(self._name, built.entry.signature, call, scalars)
+                fits.setdefault(built.variant.params_json, (built, checked))
             except ArgumentError as error:
                 reasons[_spell(built.variant.params)] = str(error)
         if len(fits) > 1:
@@ -152,22 +154,7 @@ class UserKernel:
                 f"no variant of {self._name} fits this call. Add one to its params, or change the call:\n"
                 + _listed([f"{which}: {why}" for which, why in reasons.items()])
             )
-        ((built, checked),) = fits.values()
-        deciding = kernel.loaded(built.folder, built.entry, device).artifact.plan.deciding_inputs
-        places = [at for at, name in enumerate(passed.given) if deciding.intersection((name, f"{name}.ptr"))]
-        integers = [(passed.given.index(argument.name), argument) for argument in checked.integers]
-        return _Choice(built, places, integers, {})
-
-    def _prepare(self, choice: _Choice, passed: Passed) -> Launcher:
-        built = choice.built
-        assert built.entry.signature
-        checked = Checked(self._name, built.entry.signature, passed)
-        deciding = [passed.given[at] for at in choice.deciding]
-        checked.fix(deciding)
-        route = Route(passed.values, passed.device, {}, ())
-        loaded = kernel.loaded(built.folder, built.entry, route.device)
-        route.connect(loaded, checked.binding, passed.arrays, checked.scalars.keys() - deciding)
-        return Launcher(route, route.fixed, {})
+        return next(iter(fits.values()))
 
 
 def _diverts(value: Any) -> bool:

@@ -12,14 +12,19 @@ from typing import Any
 import torch
 
 from cubinery import tracing
-from cubinery._device import arrays, views
-from cubinery._gemm.api import AMAX, Form, Tensor
+from cubinery._device import allocators, arrays, streams
+from cubinery._gemm.api import Tensor
+from cubinery._gemm.dispatcher import entry_point
+from cubinery._spec.operations import TERMS, Operation
+from cubinery._traced.alignment import new_aligned
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
 
 __all__ = ["GemmAmaxSm100", "gemm_amax_wrapper_sm100"]
 
-_RUNNING_AMAX = Form(AMAX.op, AMAX.values, (*AMAX.options, "keeps_amax"), AMAX.results)
+_running_amax = entry_point(
+    Operation("gemm_amax", TERMS["amax"]._replace(role="running"), ragged="", scale_layout="swizzled", out_dtype="fp32")
+)
 
 
 def _batch_first(name: str, tensor: Tensor) -> Tensor:
@@ -43,8 +48,8 @@ def _m_major(a: Tensor, b: Tensor, dtype: torch.dtype, stream: Any) -> Tensor:
     l, m, _ = a.shape
     n = b.shape[1] // (2 if arrays.dtype_name(dtype) in ("e2m1", "uint8") else 1)
     on_stream = stream is not None and a.is_cuda and not tracing.diverts(a)
-    with arrays.allocating_on(arrays.stream_handle(stream), a.get_device()) if on_stream else nullcontext():
-        return a.new_empty((l, n, views.padded(m, dtype.itemsize)), dtype=dtype)[:, :, :m].mT
+    with allocators.of(a).on(streams.handle(stream), a.get_device()) if on_stream else nullcontext():
+        return new_aligned(a, (l, n, m), dtype).mT
 
 
 class GemmAmaxSm100:
@@ -74,9 +79,9 @@ class GemmAmaxSm100:
     ) -> None:
         """`amax_tensor` keeps the larger of its value and this product's amax."""
         _expect_fp32(self._acc_dtype)
-        a, b, sfa, sfb, c = _operands(a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor)
-        options = (None, None, self._sf_vec_size, True)
-        DEFAULT._dispatch(_RUNNING_AMAX, (a, b, c, None, sfa, sfb, amax_tensor), options, current_stream)
+        *inputs, c = _operands(a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor)
+        options = {"sf_vec_size": self._sf_vec_size, "stream": current_stream}
+        _running_amax(DEFAULT, *inputs, out=c, amax_out=amax_tensor, **options)
 
 
 def gemm_amax_wrapper_sm100(

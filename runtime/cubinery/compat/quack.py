@@ -12,9 +12,9 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
-from cubinery._gemm import api as operations
-from cubinery._gemm.api import Form, Tensor
-from cubinery._spec.variant import GATES
+from cubinery._gemm.api import Tensor
+from cubinery._gemm.dispatcher import entry_point
+from cubinery._spec.operations import GATES, TERMS, Operation
 from cubinery.config import Config
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT
@@ -23,9 +23,8 @@ __all__ = ["RoundingMode", "gemm", "gemm_act", "gemm_gated", "gemm_sq_reduce"]
 
 _CONCAT_NAMES = ("A", "B", "out", "C", "mRowVecBroadcast", "mColVecBroadcast")
 _ALIASES = {"silu-tanh": "silu", "swiglu-tanh": "swiglu", "swiglu_oai-tanh": "swiglu_oai"}
-_TILE_SUMS = Form(
-    "gemm_sq_reduce", ("a", "b", "out", "alpha", "beta", "c", "rowvec_scale", "partials"), operations.SQ_REDUCE.options
-)
+_TILE_SUMS = TERMS["sum_sq"]._replace(array="colvec_reduce", axes="mn", role="parts")
+_with_tile_sums = entry_point(Operation("gemm_sq_reduce", "alpha", "c", _TILE_SUMS, "rowvec_scale"))
 
 
 class RoundingMode(IntEnum):
@@ -102,8 +101,8 @@ def gemm_sq_reduce(
     """`colvec_reduce`, contiguous fp32 `(l, m, ceil(n / tile_N))`, gets each tile's sums of squares."""
     tile, cluster = (tile_M, tile_N), (cluster_M, cluster_N)
     config = _config(tile, cluster, pingpong, persistent, is_dynamic_persistent, max_swizzle_size)
-    values = (A, B, _required("D", D), 1.0, 1.0, C, rowvec, _required("colvec_reduce", colvec_reduce))
-    DEFAULT._dispatch(_TILE_SUMS, values, (config, None, "exact"), None)
+    outputs = {"out": _required("D", D), "colvec_reduce": _required("colvec_reduce", colvec_reduce)}
+    _with_tile_sums(DEFAULT, A, B, c=C, rowvec_scale=rowvec, config=config, **outputs)
 # fmt: on
 
 

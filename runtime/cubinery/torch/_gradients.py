@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cubinery import library
-from cubinery._gemm.api import Form, Operations
+from cubinery._spec.operations import OPERATIONS
+from cubinery._traced import operators
+from cubinery._traced.alignment import new_aligned, realigning
 from cubinery.errors import ArgumentError
-from cubinery.torch import _operators
-from cubinery.torch._alignment import new_aligned
 
 _aten = torch.ops.aten
 
@@ -26,22 +26,11 @@ GATES = {
 }
 
 
-class _AsOperators(Operations):
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def _dispatch(self, form: Form, values: tuple, options: tuple, stream: Any) -> Any:
-        return _operators.call(self._name, form, values, options, stream, realign=True)
-
-
 def multiply(name: str, op: str, a: Tensor, b: Any, **options: Any) -> Any:
     """An operation of the library with this name. An operand that is misaligned is copied."""
     if not torch.compiler.is_dynamo_compiling() and type(a) is Tensor:
-        try:
-            return getattr(library.named(name) if name else library.DEFAULT, op)(a, b, **options)
-        except ArgumentError:
-            pass  # The operator makes the copies, or else raises this again.
-    return getattr(_AsOperators(name), op)(a, b, **options)
+        return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, **options)
+    return operators.call(name, OPERATIONS[op], (a, b), options, realign=True)
 
 
 def rows(x: Tensor) -> Tensor:

@@ -8,22 +8,19 @@ from typing import Any
 import torch
 
 from cubinery._device.views import ALIGNMENT, padded
-from cubinery._gemm.api import Form
 from cubinery.errors import ArgumentError
 
-_OPERANDS = ("a", "b", "b_up", "c")
 
-
-def realigning(call: Callable[..., Any], form: Form, values: tuple, *rest: Any) -> Any:
-    """`call(form, values, *rest)`; if that is refused, again with copies of the operands that need them."""
+def realigning(call: Callable[..., Any], a: torch.Tensor, b: Any, **keywords: Any) -> Any:
+    """If the call is refused, it is repeated with copies of the operands that need them."""
+    given = [a, *(b if type(b) is tuple else (b,))]
     try:
-        return call(form, values, *rest)
+        return call(a, b, **keywords)
     except ArgumentError:
-        pairs = zip(form.values, values, strict=True)
-        copies = tuple(_aligned(value) if name in _OPERANDS and value is not None else value for name, value in pairs)
-        if all(copy is value for copy, value in zip(copies, values, strict=True)):
+        copies = list(map(_aligned, given))
+        if all(copy is value for copy, value in zip(copies, given, strict=True)):
             raise
-    return call(form, copies, *rest)
+    return call(copies[0], tuple(copies[1:]) if type(b) is tuple else copies[1], **keywords)
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,10 @@ from cutlass import cute
 from cutlass.cute import runtime
 
 from cubinery._spec import limits
-from cubinery._spec.variant import BITS, VECTORS, Variant
-from cubinery_aot.providers.base import KernelSource
+from cubinery._spec.formats import BITS, per_unit
+from cubinery._spec.operations import TERMS
+from cubinery._spec.variant import Variant
+from cubinery_aot.interface.base import KernelSource
 
 #: The type of one stored unit: e2m1 comes two to a byte.
 STORED = {
@@ -33,6 +35,8 @@ class GemmArguments:
         self._values: dict[str, Any] = {}
         self._notes: dict[str, dict[str, Any]] = {}
         self._symbols: dict[str, Any] = {}
+        # Exported C structs have their fields in this order.
+        self._terms = [term for term in TERMS.values() if variant.has(term.name)]
         self._matrices(variant)
         self._extras(variant)
 
@@ -44,6 +48,17 @@ class GemmArguments:
         values = {name: self._values.get(name) for name in inspect.signature(function).parameters}
         return KernelSource(function, values, {name: notes for name, notes in self._notes.items() if name in values})
 
+    def whole(self, host: Callable[[dict[str, Any]], None]) -> KernelSource:
+        """For a host function that takes all the arguments, by name."""
+        names = list(self._values)
+
+        def gemm(*values: Any, **named: Any) -> None:
+            host({**dict(zip(names, values, strict=False)), **named})
+
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        gemm.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return self.source(cute.jit(gemm, preprocess=False))
+
     def _add(self, name: str, value: Any, **notes: Any) -> None:
         self._values[name] = value
         self._notes[name] = notes
@@ -51,8 +66,8 @@ class GemmArguments:
     def _symbol(self, name: str) -> Any:
         if name not in self._symbols:
             multiple = limits.multiples(self._variant).get(name, 1)
-            packed = name == "k" and self._variant.dtype == "e2m1"
-            self._symbols[name] = cute.sym_int(symbol=name, divisibility=max(1, multiple // (1 + packed)))
+            packed = per_unit(self._variant.dtype) if name == "k" else 1
+            self._symbols[name] = cute.sym_int(symbol=name, divisibility=max(1, multiple // packed))
         return self._symbols[name]
 
     def _shape(self, names: tuple[str | int, ...]) -> tuple:
@@ -77,39 +92,34 @@ class GemmArguments:
         for name in ("b", "b_up") if concat else ("b",):
             self._matrix(name, v.b_dtype, (1 if by_k else "l", "out_cols" if concat else "n", "k"), v.layout[1] == "k")
         batches = 1 if by_m else "l"
-        halved = v.op == "gemm_gated" or v.out_dtype == "e2m1"
+        halved = v.operation.merges * per_unit(v.out_dtype) == 2
         self._matrix("out", v.out_dtype, (batches, "m", "out_cols" if halved else "n"), v.layout[2] == "n")
-        for term in v.epilogue:
-            dtype = getattr(v, f"{term}_dtype", "")
-            if term in ("c", "preact"):
-                self._matrix(term, dtype, (batches, "m", "n"), getattr(v, f"{term}_major") == "n", nullable=True)
-            elif term in VECTORS:
-                extents = self._shape(("l", "n") if term.startswith("rowvec") else (batches, "m"))
-                strides = (cute.sym_int64(), cute.sym_int64())
-                vector = runtime.make_fake_tensor(STORED[dtype], extents, strides, assumed_align=BITS[dtype] // 8)
-                self._add(term, vector, nullable=True)
+        for term in sorted((term for term in self._terms if term.nullable), key=lambda term: -len(term.axes)):
+            name, dtype, shape = term.name, v.dtype_of(term.name), (batches if "m" in term.axes else "l", *term.axes)
+            if term.axes == "mn":
+                self._matrix(name, dtype, shape, v.major_of(name) == "n", nullable=True)
+            else:
+                strides, align = (cute.sym_int64(), cute.sym_int64()), BITS[dtype] // 8
+                vector = runtime.make_fake_tensor(STORED[dtype], self._shape(shape), strides, assumed_align=align)
+                self._add(name, vector, nullable=True)
 
     def _extras(self, v: Variant) -> None:
         assert v.tile
-        if v.op == "gemm_amax":
-            self._pointer("sfa", cutlass.Uint8, 16)
-            self._pointer("sfb", cutlass.Uint8, 16)
-            self._pointer("amax", cutlass.Float32, zeroed=True)
-        else:
-            self._scalar("alpha", cutlass.Float32)
-        if "c" in v.epilogue:
-            self._scalar("beta", cutlass.Float32)
-        if "stochastic" in v.epilogue:
-            self._scalar("sr_seed", cutlass.Uint32)
+        for scalar in (term.scalar for term in self._terms if term.scalar):
+            self._scalar(scalar.name, cutlass.Float32 if scalar.dtype == "fp32" else cutlass.Uint32)
         if v.ragged_axis:
             self._pointer("cu_seqlens", cutlass.Int32)
         if v.gathers:
             self._pointer("a_idx", cutlass.Int32)
         self._pointer("batch_idx_permute", cutlass.Int32, nullable=True)
-        if v.op == "gemm_sq_reduce":
-            factors = (("l", 1), ("m", 1), ("n", v.tile[1]))[v.ragged_axis == "m" :]
-            self.scratch("partials", cutlass.Float32, unit=4, factors=factors)
-            self._pointer("sum_sq", cutlass.Float32, nullable=True)
+        for name in v.operation.scales:
+            self._pointer(name, cutlass.Uint8, 16)
+        for term in (term for term in self._terms if term.role == "result"):
+            # Without the result, the second launch is left out.
+            self._pointer(term.name, cutlass.Float32, **{"nullable" if term.partials else "zeroed": True})
+            if term.partials:
+                factors = (("l", 1), ("m", 1), ("n", v.tile[1]))[v.ragged_axis == "m" :]
+                self.scratch(term.partials, cutlass.Float32, unit=4, factors=factors)
         self._add("max_swizzle_size", cutlass.Int32(1))
         self._add("resident_clusters", cutlass.Int32(1), kind="resident_clusters")
         self._add("stream", runtime.make_fake_stream())

@@ -1,7 +1,7 @@
 """Frozen records that are quick to define.
 
-`dataclass` compiles six methods for each class, which would be a third of the time of `import cubinery`. Here they are
-written once. A record is still a dataclass to `fields`, `replace` and `asdict`.
+`dataclass(frozen=True)` compiles six methods for each class, which takes `import cubinery` from 18 ms to 28 on Python
+3.11. Here they are written once. A record is still a dataclass to `fields`, `replace` and `asdict`.
 """
 
 from __future__ import annotations

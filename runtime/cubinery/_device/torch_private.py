@@ -1,0 +1,53 @@
+"""All that the runtime uses of torch's private names. Each is only quicker than its public fallback."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import reduce
+from types import SimpleNamespace
+from typing import Any
+
+
+def _find(path: str, fallback: Any = None) -> Any:
+    try:
+        return reduce(getattr, path.split("."), sys.modules["torch"])
+    except AttributeError:
+        return fallback
+
+
+def current_stream() -> Callable[[int], int]:
+    """From a device's number to a handle. Making a `Stream` object costs as much as the launch."""
+    cuda = sys.modules["torch"].cuda
+    return _find("_C._cuda_getCurrentRawStream", lambda device: cuda.current_stream(device).cuda_stream)
+
+
+def increment_version() -> Callable[[Sequence[Any]], None]:
+    """It tells autograd that these tensors were written."""
+    return _find("_C._increment_version", sys.modules["torch"].autograd.graph.increment_version)
+
+
+def forward_ad() -> Any:
+    """While its `_current_level` is negative, no tensor has a tangent."""
+    module = sys.modules["torch"].autograd.forward_ad
+    return module if hasattr(module, "_current_level") else SimpleNamespace(_current_level=0)
+
+
+def is_fake(tensor: Any) -> bool:
+    """Whether it stands for a tensor while torch traces a program."""
+    kinds = _find("_subclasses.FakeTensor"), _find("_subclasses.functional_tensor.FunctionalTensor")
+    return isinstance(tensor, kinds) if all(kinds) else type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def tensor_guard(tensors: Sequence[Any], shapes: list[list], strides: list[list]) -> Callable[..., bool] | None:
+    """The test with which `torch.compile` recognises its inputs; without it, the caller compares their attributes.
+
+    It takes a tenth of that time, keeps no tensor, and passes any size that is `None`. It also refuses a tensor that is
+    passed twice, and another autocast or inference mode.
+    """
+    try:
+        guards = _find("_C._dynamo.guards.TensorGuards")
+        check = guards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+    except TypeError:
+        return None
+    return check if check(*tensors) else None

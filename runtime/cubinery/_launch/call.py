@@ -1,0 +1,93 @@
+"""One call's values, described so that the checks on them hold for later calls too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from cubinery._device import allocators, arrays, driver, streams
+from cubinery._device.arrays import Array
+from cubinery._launch.sizes import Size, Sizes
+
+Describe = Callable[[str, Any, int, bool], Array]
+
+
+class Call:
+    """A value is an array, a number, the `stream`, or an option, which later calls must repeat."""
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        array_names: Collection[str],
+        number_names: Collection[str],
+        written: Collection[str] = (),
+        describe: Describe = arrays.describe,
+    ) -> None:
+        self.values, self.written = values, [name for name in array_names if name in written]
+        #: The first array. Its library has the current stream, and allocates.
+        self.owner: str | None = next(iter(array_names), None)
+        self.names_stream = values.get("stream") is not None
+        self.stream = streams.handle(values["stream"]) if self.names_stream else streams.current(self.owning_array)
+        self.arrays = {name: describe(name, values[name], self.stream, name in written) for name in array_names}
+        self.numbers: dict[str, Any] = {name: arrays.number(values[name]) for name in number_names}
+        self.device = arrays.common_device(self.arrays) if self.arrays else driver.current_ordinal()
+        #: What a launch takes: each array's address, and then each number.
+        self.given = {**{name: array.address for name, array in self.arrays.items()}, **self.numbers}
+
+        self.sizes = Sizes()
+        #: For each of `sizes.targets`, the name that gives it, and "shape", "strides" or "value".
+        self.reads: list[tuple[str, str]] = []
+        #: What those are in this call.
+        self.example: tuple = ()
+        self._extents: dict[int, Size] = {}
+
+    @property
+    def owning_array(self) -> Any:
+        return self.values[self.owner] if self.owner else None
+
+    def allocate(self, wanted: Mapping[str, Array]) -> dict[str, Any]:
+        allocator = allocators.of(self.owning_array)
+        makers = {name: allocator.maker(name, array) for name, array in wanted.items()}
+        with allocator.on(self.stream, self.device) if self.names_stream else nullcontext():
+            return {name: make(*wanted[name][:2]) for name, make in makers.items()}
+
+    def generalise(self, name: str, axes: Collection[int], alignment: int) -> None:
+        """Lets these extents of an array change, with the strides that step over them, and its address's high bits.
+
+        An extent of 0 or 1 stays as it is, since it changes what the strides mean.
+        """
+        shape, strides, dtype, device, address = self.arrays[name]
+        free = [axis for axis in axes if shape[axis] > 1]
+        outer = [
+            axis
+            for axis, stride in enumerate(strides)
+            if shape[axis] > 1 and any(other != axis and 0 < strides[other] <= stride for other in free)
+        ]
+        # The least aligned address that has this one's low bits.
+        address = address % alignment or alignment
+        shape, strides = self._free(name, "shape", shape, free), self._free(name, "strides", strides, outer)
+        self.arrays[name] = Array(shape, strides, dtype, device, address)
+
+    def symbol(self, name: str) -> Any:
+        """A number, or an array's address, as a size."""
+        size = self.sizes.symbol(self.given[name])
+        self._read(name, "value", size.text, size.value)
+        return size
+
+    def _free(self, name: str, part: str, values: tuple, axes: Collection[int]) -> tuple:
+        if not axes:
+            return values
+        found = [self.sizes.symbol(value) if axis in axes else value for axis, value in enumerate(values)]
+        self._read(name, part, f"[{', '.join(it.text if isinstance(it, Size) else '_' for it in found)}]", values)
+        for axis in axes if part == "shape" else ():
+            # Equal extents share one symbol, so that the plan computes once with it. The comparisons are guards.
+            first = self._extents.setdefault(values[axis], found[axis])
+            if first > 1 and first == found[axis]:
+                found[axis] = first
+        return tuple(found)
+
+    def _read(self, name: str, part: str, target: str, value: Any) -> None:
+        self.reads.append((name, part))
+        self.sizes.targets.append(target)
+        self.example += (value,)

@@ -1,0 +1,213 @@
+"""Each epilogue term and each operation, described once.
+
+The manifest, the rules, the calls' checks, the fake tensors, the torch operators and the test cases are all derived
+from these records. What a term computes is in the kernels, and a second time in `verify`'s reference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cubinery._spec.formats import FP8, HALF, SCALE_LAYOUTS, WIDE
+from cubinery.errors import ArgumentError
+
+
+class Rule(NamedTuple):
+    holds: Callable[[Any], bool]
+    #: For a variant `v` that breaks it.
+    message: str
+
+
+class Scalar(NamedTuple):
+    """A number, or a one-element array that is read on the device. A kernel takes it as `NAME` and `NAME_ptr`."""
+
+    name: str
+    dtype: str
+    default: int | float
+
+
+class Option(NamedTuple):
+    """A keyword that takes part in choosing the kernel."""
+
+    name: str
+    #: The first is a variant's default.
+    values: tuple[Any, ...]
+    #: A call's.
+    default: Any
+
+
+def _half(dtype: str) -> str:
+    return dtype if dtype in HALF else "bf16"
+
+
+class Term(NamedTuple):
+    name: str
+    #: The call's keyword for its array, and the axes of the product that the array spans.
+    array: str | None = None
+    axes: str = ""
+    #: An "input" or an "output" may be left out, also where the kernel has the term. A "result" is contiguous fp32,
+    #: allocated unless it is given, and returned after `out`. Other libraries' signatures have two more: a "running"
+    #: result is not zeroed first, and "parts" takes the place of the `partials`.
+    role: str = "input"
+    #: From A's type, the default of the variant's key `NAME_dtype`.
+    default_dtype: Callable[[str], str] = _half
+    #: Beside an array it is that array's factor, and 0 leaves the array unread.
+    scalar: Scalar | None = None
+    #: The call's option whose second value asks for the term.
+    switch: Option | None = None
+    #: Keys of the variant that are also options of the call.
+    keys: tuple[Option, ...] = ()
+    #: It is in every kernel of its operations. The others are listed under a variant's `epilogue`.
+    implied: bool = False
+    #: How many columns it turns into one.
+    merges: int = 1
+    #: It adds to the contents of `out`.
+    reads_out: bool = False
+    #: Scratch for each tile's part of the result, which a second launch adds up. A result without it is zeroed first.
+    partials: str | None = None
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def nullable(self) -> bool:
+        return self.array is not None and self.role in ("input", "output")
+
+
+ACTIVATIONS = ("none", "relu", "relu_sq", "silu", "gelu_tanh_approx", "gelu_erf", "quick_gelu", "tanh")
+GATES = ("swiglu", "swiglu_oai", "reglu", "geglu", "glu")
+
+_TERMS = (
+    Term("alpha", scalar=Scalar("alpha", "fp32", 1.0), implied=True),
+    Term("c", "c", "mn", scalar=Scalar("beta", "fp32", 1.0)),
+    Term("rowvec_bias", "rowvec_bias", "n"),
+    Term("colvec_bias", "colvec_bias", "m"),
+    Term("rowvec_scale", "rowvec_scale", "n", default_dtype=lambda dtype: "fp32" if dtype in FP8 else _half(dtype)),
+    Term("colvec_scale", "colvec_scale", "m", default_dtype=lambda dtype: "fp32"),
+    Term(
+        "add_to_output",
+        switch=Option("add_to_output", (False, True), False),
+        reads_out=True,
+        rules=(
+            Rule(lambda v: v.out_dtype in WIDE, "add_to_output needs an fp32, fp16 or bf16 output, not {v.out_dtype}"),
+            Rule(lambda v: v.ragged_axis != "m", "add_to_output does not combine with ragged m"),
+        ),
+    ),
+    Term(
+        "stochastic",
+        scalar=Scalar("sr_seed", "uint32", 0),
+        switch=Option("rounding", ("nearest", "stochastic"), "nearest"),
+        rules=(Rule(lambda v: v.out_dtype == "bf16", "stochastic rounding needs a bf16 output, not {v.out_dtype}"),),
+    ),
+    Term("preact", "preact_out", "mn", role="output"),
+    Term(
+        "activation",
+        keys=(Option("activation", ACTIVATIONS, None),),
+        implied=True,
+        rules=(
+            Rule(
+                lambda v: v.activation in ACTIVATIONS,
+                "{v.activation} is a gate, for gemm_gated; {v.op} takes " + ", ".join(ACTIVATIONS),
+            ),
+        ),
+    ),
+    Term(
+        "gate",
+        keys=(Option("activation", GATES, "swiglu"), Option("gate_layout", ("interleaved", "concat"), None)),
+        implied=True,
+        merges=2,
+        rules=(
+            Rule(lambda v: v.activation in GATES, "{v.activation} is not a gate; {v.op} takes " + ", ".join(GATES)),
+            Rule(lambda v: v.out_dtype in HALF, "the gated output is bf16 or fp16, not {v.out_dtype}"),
+            Rule(
+                lambda v: "m" not in (v.layout[2], v.major_of("preact")),
+                "the gated output and its pre-activation must be contiguous in n",
+            ),
+        ),
+    ),
+    Term("sum_sq", "sum_sq_out", "m", role="result", implied=True, partials="partials"),
+    Term("amax", "amax_out", role="result", implied=True),
+)
+TERMS = {term.name: term for term in _TERMS}
+
+
+class Operation:
+    """A public call: `out`, and its terms' results, from the product of A and B."""
+
+    def __init__(
+        self,
+        name: str,
+        *terms: str | Term,
+        ragged: str = "m",
+        scale_layout: str | None = None,
+        out_dtype: str | None = None,
+    ) -> None:
+        """`terms` are in the order in which they apply. `ragged` has the axes that can be cut into groups."""
+        self.name, self.ragged, self.scale_layout, self._out_dtype = name, ragged, scale_layout, out_dtype
+        self.terms = tuple(TERMS[term] if isinstance(term, str) else term for term in terms)
+        self.merges = max(term.merges for term in self.terms)
+        self.scales = SCALE_LAYOUTS[scale_layout].arguments if scale_layout else ()
+        self.positional = ("a", "b", *self.scales)
+        self.keys = tuple(key for term in self.terms for key in term.keys)
+        self.scalars = tuple(term.scalar for term in self.terms if term.scalar)
+
+        with_arrays = [term for term in self.terms if term.array]
+        self.results = ("out", *(str(term.array) for term in with_arrays if term.role in ("result", "running")))
+        self.written = ("out", "workspace", *(str(term.array) for term in with_arrays if term.role != "input"))
+        groups = (*(f"cu_seqlens_{axis}" for axis in ragged), "a_idx", "batch_idx_permute") if ragged else ()
+        #: `b_up` is the second of a pair that is passed as `b`.
+        self.arrays = (
+            *self.positional,
+            *["b_up"] * (self.merges == 2),
+            *(str(term.array) for term in with_arrays if term.role == "input"),
+            *groups,
+            *self.written,
+        )
+        #: The keywords that are neither arrays nor scalars, with their defaults.
+        self.options: dict[str, Any] = {
+            "config": None,
+            "out_dtype": None,
+            **({"sf_vec_size": None} if scale_layout else {"accumulate": "exact"}),
+            **{term.switch.name: term.switch.default for term in self.terms if term.switch},
+            **{key.name: key.default for key in self.keys},
+        }
+        self.keywords = frozenset((*self.arrays, *(it.name for it in self.scalars), *self.options, "stream")) - {"b_up"}
+
+    def out_dtype(self, dtype: str) -> str:
+        """The default, from A's type."""
+        return self._out_dtype or _half(dtype)
+
+    def name_arguments(self, arguments: tuple, keywords: dict[str, Any]) -> dict[str, Any]:
+        """What a call passes, by name. Raises `TypeError` where its signature would."""
+        named = dict(zip(self.positional, arguments, strict=False))
+        if len(arguments) > len(named):
+            raise TypeError(f"{self.name}() takes {', '.join(named)} by position, and all else by keyword")
+        for name in keywords:
+            if name in named or name not in self.keywords:
+                what = "multiple values for argument" if name in named else "an unexpected keyword argument"
+                raise TypeError(f"{self.name}() got {what} {name!r}")
+        named.update(keywords)
+        for name in self.positional:
+            if name not in named:
+                raise TypeError(f"{self.name}() is missing the argument {name!r}")
+        if "b_up" in self.arrays and isinstance(named["b"], (tuple, list)):
+            if len(named["b"]) != 2 or named["b"][1] is None:
+                raise ArgumentError("b must be one tensor or the pair (w_gate, w_up)")
+            named["b"], named["b_up"] = named["b"]
+        return named
+
+
+_AFFINE = ("alpha", "colvec_scale", "rowvec_scale", "c")
+_BIASES = ("rowvec_bias", "colvec_bias")
+_OPERATIONS = (
+    Operation("gemm", *_AFFINE, "add_to_output", *_BIASES, "stochastic", ragged="mk"),
+    Operation("gemm_act", *_AFFINE, *_BIASES, "preact", "activation"),
+    Operation("gemm_gated", *_AFFINE, *_BIASES, "preact", "gate"),
+    Operation("gemm_sq_reduce", "alpha", "c", "sum_sq", "rowvec_scale"),
+    Operation("gemm_amax", "amax", ragged="", scale_layout="swizzled", out_dtype="fp32"),
+)
+OPERATIONS = {operation.name: operation for operation in _OPERATIONS}
+
+
+def having(name: str) -> str:
+    """For a message: the operations that take this keyword."""
+    return " and ".join(it.name for it in _OPERATIONS if name in it.keywords)

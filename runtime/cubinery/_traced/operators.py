@@ -1,0 +1,183 @@
+"""The operations as `torch.library` operators, which calls become when torch traces them.
+
+Each has two: `gemm` makes its results, and `gemm_out` writes into those that it is given.
+"""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import torch
+
+from cubinery import tracing
+from cubinery._device import arrays
+from cubinery._gemm import problem, shapes
+from cubinery._gemm.api import Operations
+from cubinery._gemm.dispatcher import warn
+from cubinery._spec.formats import BITS
+from cubinery._spec.operations import OPERATIONS, Operation
+from cubinery._traced.alignment import realigning
+from cubinery.config import Config
+from cubinery.errors import ArgumentError, gradient_refusal
+
+_CONFIG = tuple(field.name for field in fields(Config))
+#: Exported programs hold the schemas, so these parameters keep their order. Newer ones follow, and have defaults.
+_RELEASED = (
+    *("a", "b", "out", "workspace", "alpha_tensor", "beta_tensor", "c", "cu_seqlens_m", "a_idx", "batch_idx_permute"),
+    *("rowvec_bias", "colvec_bias", "rowvec_scale", "colvec_scale", "cu_seqlens_k", "sr_seed_tensor", "preact_out"),
+    *("b_up", "sum_sq_out", "sfa", "sfb", "amax_out", "alpha", "beta", "sr_seed"),
+    *("tile", "cluster", "pingpong", "scheduler", "swap_ab", "split_k", "stages", "max_swizzle_size", "out_dtype"),
+    *("accumulate", "add_to_output", "rounding", "activation", "gate_layout", "sf_vec_size", "realign", "library"),
+)
+#: An option that is not here is of its default's type, or else text.
+_TYPES = {
+    **dict.fromkeys(("tile", "cluster"), "int[]"),
+    **dict.fromkeys(("pingpong", "swap_ab"), "bool"),
+    **dict.fromkeys(("split_k", "stages", "max_swizzle_size", "sf_vec_size"), "int"),
+}
+_DTYPE_NAMES = {getattr(torch, theirs): ours for theirs, ours in arrays.TORCH_DTYPES.items()} | {torch.uint8: "uint8"}
+_DTYPES = {ours: theirs for theirs, ours in _DTYPE_NAMES.items()}
+
+_operators = torch.library.Library("cubinery", "DEF")
+_PARAMETERS: dict[str, list[str]] = {}
+#: As text, since dynamo would make a symbol of a float that it finds here.
+_SCALAR_DEFAULTS = {it.name: repr(it.default) for operation in OPERATIONS.values() for it in operation.scalars}
+
+
+def call(library: str, operation: Operation, arguments: tuple, keywords: dict[str, Any], realign: bool) -> Any:
+    """Dynamo traces this. `library` is the library's name; with `realign`, a misaligned operand is copied."""
+    given = operation.name_arguments(arguments, keywords)
+    if given.pop("stream", None) is not None and (torch.compiler.is_compiling() or not tracing.diverts(given["a"])):
+        raise ArgumentError("a traced call runs on torch's current stream, so it takes no stream=")
+    if operation is not OPERATIONS[operation.name]:
+        raise ArgumentError(f"this signature of cubinery.compat cannot be traced. Call cubinery.{operation.name}.")
+    for key, value in given.items():
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise gradient_refusal(key)
+    if (config := given.pop("config", None)) is not None:
+        if not isinstance(config, Config):
+            raise ArgumentError(f"config is {config!r}; it must be a cubinery.Config")
+        given.update({key: getattr(config, key) for key in _CONFIG})
+    given["out_dtype"] = _DTYPE_NAMES.get(given.get("out_dtype"), given.get("out_dtype"))
+    writes = any(given.get(key) is not None for key in operation.written)
+    if writes:
+        given.update(_allocate(operation, given))
+    for scalar in operation.scalars:
+        if isinstance(given.get(scalar.name), torch.Tensor):
+            given[f"{scalar.name}_tensor"] = given.pop(scalar.name)
+        if scalar.name not in given:
+            given[scalar.name] = (float if scalar.dtype == "fp32" else int)(_SCALAR_DEFAULTS[scalar.name])
+    given = {**operation.options, **given, "realign": realign, "library": library}
+    name = operation.name + "_out" * writes
+    made = getattr(torch.ops.cubinery, name)(*[given.get(key) for key in _PARAMETERS[name]])
+    return _results(operation, given) if writes else made
+
+
+def _results(operation: Operation, named: dict[str, Any]) -> Any:
+    return named["out"] if len(operation.results) == 1 else tuple(named[key] for key in operation.results)
+
+
+def _allocate(operation: Operation, named: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The results that are not given."""
+    found = {key: tuple(named[key].shape) for key in operation.arrays if named.get(key) is not None}
+    dtype = arrays.TORCH_DTYPES.get(named["out_dtype"], named["out_dtype"])
+    dtype = "e2m1" if dtype == "uint8" else dtype
+    dtype = dtype if dtype in BITS else operation.out_dtype(_DTYPE_NAMES.get(named["a"].dtype, ""))
+    return {
+        key: named["a"].new_empty_strided(shape, strides, dtype=_DTYPES[name])
+        for key, (shape, strides, name) in shapes.results(operation, found, dtype).items()
+        if key not in found
+    }
+
+
+def _parameters(operation: Operation, writes: bool) -> dict[str, tuple[str, Any]]:
+    """Each one's type and default."""
+    found: dict[str, tuple[str, Any]] = {"realign": ("bool", False), "library": ("str", "")}
+    for key in operation.arrays:
+        if key not in operation.written:
+            found[key] = "Tensor" if key in ("a", "b") else "Tensor?", None
+        elif writes:
+            found[key] = (
+                f"Tensor({chr(ord('a') + operation.written.index(key))}!){'?' * (key not in operation.results)}",
+                None,
+            )
+    for name, dtype, default in operation.scalars:
+        # The tensor wins over the number.
+        found.update({f"{name}_tensor": ("Tensor?", None), name: ("float" if dtype == "fp32" else "SymInt", default)})
+    for key, default in {**dict.fromkeys(_CONFIG), **operation.options}.items():
+        found[key] = f"{_TYPES.get(key, 'str' if default is None else type(default).__name__)}?", default
+    del found["config"]
+    return {key: found[key] for key in sorted(found, key=[*_RELEASED, *found].index)}
+
+
+def _describe(name: str, value: Any, stream: int, written: bool) -> arrays.Array:
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentError(f"{name} is of type {type(value).__name__}; a traced call takes torch tensors")
+    address = value.storage_offset() * value.element_size()
+    return arrays.Array(tuple(value.shape), value.stride(), arrays.dtype_name(value.dtype), 0, address)
+
+
+def _is_concrete(value: Any) -> bool:
+    sizes = (*value.shape, *value.stride(), value.storage_offset()) if isinstance(value, torch.Tensor) else (value,)
+    return not any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes)
+
+
+def _record(operation: Operation, *arguments: Any, **keywords: Any) -> None:
+    named = operation.name_arguments(arguments, {**keywords, "stream": 0})
+    checked = problem.Problem(operation, problem.describe(operation, named, describe=_describe))
+    for message in checked.warnings:
+        warn(message)
+    tracing.record(checked)
+
+
+def _define(operation: Operation, writes: bool) -> None:
+    name, parameters = operation.name + "_out" * writes, _parameters(operation, writes)
+    defaults, _PARAMETERS[name] = {key: default for key, (_, default) in parameters.items()}, list(parameters)
+    listed = (f"{kind} {key}{f'={default!r}' * (key not in _RELEASED)}" for key, (kind, default) in parameters.items())
+    returns = "()" if writes else f"({', '.join('Tensor' for _ in operation.results)})"
+
+    def forward(method: Any, arguments: tuple) -> Any:
+        """To the public call, with only what differs from the defaults."""
+        given = {
+            key: value
+            for (key, default), value in zip(defaults.items(), arguments, strict=False)
+            if value is not default and (default is None or type(value) is not type(default) or value != default)
+        }
+        given.pop("library", None)
+        for scalar in operation.scalars:
+            if f"{scalar.name}_tensor" in given:
+                given[scalar.name] = given.pop(f"{scalar.name}_tensor")
+        if not given.keys().isdisjoint(_CONFIG):
+            given["config"] = Config(**{key: given.pop(key) for key in _CONFIG if key in given})
+        a, b = given.pop("a"), (given.pop("b"), given.pop("b_up")) if "b_up" in given else given.pop("b")
+        return realigning(method, a, b, **given) if given.pop("realign", False) else method(a, b, **given)
+
+    library = list(parameters).index("library")
+
+    def run(*arguments: Any) -> Any:
+        results = forward(getattr(Operations.named(arguments[library]), operation.name), arguments)
+        return None if writes else results
+
+    def fake(*arguments: Any) -> Any:
+        # Symbolic sizes are checked when the call runs.
+        if all(map(_is_concrete, arguments)):
+            forward(partial(_record, operation), arguments)
+        return (
+            None
+            if writes
+            else _results(operation, _allocate(operation, dict(zip(parameters, arguments, strict=False))))
+        )
+
+    tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+    _operators.define(f"{name}({', '.join(listed)}) -> {returns}", tags=tags)
+    _operators.impl(name, run, "CompositeExplicitAutograd")
+    # So a tensor that requires a gradient reaches the call, which refuses it.
+    _operators.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"cubinery::{name}", fake, lib=_operators)
+
+
+for _operation in OPERATIONS.values():
+    _define(_operation, writes=False)
+    _define(_operation, writes=True)
