@@ -112,7 +112,11 @@ def write_package(folder: Path, built: Index, count: int) -> Path:
     listed = manifest.read(write_manifest(folder / "kernels.yaml", count)).variants
     for variant, entries in list(listed.items())[len(kernels) :]:
         cubin, record = (sha256(f"{kind}{variant}".encode()) for kind in ("cubin", "json"))
-        names = {"stem": f"{variant.arch}/{variant.name}-{record[:12]}", "cubin_sha256": cubin, "json_sha256": record}
+        names: dict = {
+            "stem": f"{variant.arch}/{variant.name}-{record[:12]}",
+            "cubin_sha256": cubin,
+            "json_sha256": record,
+        }
         kernels.append(replace(kernels[0], variant=variant, entries=entries, **names))
     (folder / INDEX).write_bytes(replace(built, kernels=tuple(kernels)).dump())
     return folder
