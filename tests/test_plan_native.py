@@ -53,3 +53,17 @@ def test_compile_kernel_gives_an_artifact_that_can_be_stored():
     assert Artifact.parse(artifact.dump(), Path("kernel.json")) == artifact
     assert (artifact.variant, artifact.cubin_sha256, artifact.toolchain) == (variant, sha256(cubin), toolchain())
     assert [launch.cluster for launch in artifact.plan.launches] == [(2, 1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "symbols"),
+    [
+        ("plain", ["gemm_bf16_kkn_128x128_c2x1_k64"]),
+        ("square sum", ["gemm_sq_reduce_e4m3_to_bf16_kkn_128x128_k128", "sum_partials_gemm_sq_reduce_e4m3"]),
+        ("block scaled", ["widen_a_gemm_amax_e2m1", "widen_b_gemm_amax_e2m1", "gemm_amax_e2m1_to_fp32"]),
+    ],
+)
+def test_a_profile_shows_the_operation_types_and_tile(name, symbols):
+    (variant,) = resolve(Variant.create(**VARIANTS[name], tile=(128, 128)))
+    for launch, symbol in zip(compile_kernel(variant)[0].plan.launches, symbols, strict=True):
+        assert launch.kernel.startswith(f"cubinery_{symbol}") and "128x128" in launch.kernel

@@ -13,6 +13,7 @@ from cubinery_aot.hopper.control import ceil_div, min_, select, when
 from cubinery_aot.hopper.geometry import Geometry, Subtile
 from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector
 from cubinery_aot.hopper.scheduler import cluster_tiles
+from cubinery_aot.hopper.symbols import named
 from cubinery_aot.hopper.tensor_map import TensorMap, View, unit_bytes
 from cubinery_aot.interface.arguments import GemmArguments
 from cubinery_aot.interface.base import KernelSource
@@ -82,7 +83,7 @@ class _Host:
 
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
         options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": 1}
-        self._launch(gemm(parameters), clusters * g.cluster_size, g.threads, **options)
+        self._launch(named(gemm, v)(parameters), clusters * g.cluster_size, g.threads, **options)
         if v.has("sum_sq"):
             partials.add_up(v, self.arguments, self.n, self.batches)
 
@@ -164,4 +165,5 @@ class _Host:
 
         blocks = ceil_div(inner, widen.BLOCK_ELEMENTS) * ceil_div(source.outer, widen.BLOCK_LINES) * source.batches
         with when(self.k > 0):
-            self._launch(widen_matrix(source, self._address(f"sf{name}"), target), blocks, widen.THREADS)
+            call = named(widen_matrix, variant, f"widen_{name}")(source, self._address(f"sf{name}"), target)
+            self._launch(call, blocks, widen.THREADS)

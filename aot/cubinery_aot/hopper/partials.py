@@ -10,6 +10,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.control import ceil_div, fold, when
+from cubinery_aot.hopper.symbols import named
 
 _THREADS = 128
 
@@ -21,7 +22,8 @@ def add_up(variant: Variant, arguments: Mapping[str, Any], n: Int32, batches: In
     if variant.ragged_axis:
         offsets = (arguments["cu_seqlens"].toint(), arguments["cu_seqlens"].toint() + Int64(batches) * 4)
     with when(sums != 0):
-        call = _sum_partials(arguments["partials"].toint(), sums, rows, ceil_div(n, variant.block_tile[1]), offsets)
+        kernel = named(_sum_partials, variant, "sum_partials")
+        call = kernel(arguments["partials"].toint(), sums, rows, ceil_div(n, variant.block_tile[1]), offsets)
         blocks = Int32((rows + _THREADS - 1) // _THREADS)
         call.launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=arguments["stream"], use_pdl=True)
 

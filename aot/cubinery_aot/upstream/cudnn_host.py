@@ -9,6 +9,7 @@ from cudnn.gemm.cutedsl.dense.amax.dense_blockscaled_gemm_persistent_amax import
 from cutlass import cute
 
 from cubinery._spec.variant import Variant
+from cubinery_aot.hopper.symbols import named
 from cubinery_aot.interface.arguments import GemmArguments
 from cubinery_aot.interface.base import KernelSource
 
@@ -21,6 +22,7 @@ def source(v: Variant) -> KernelSource:
     @cute.jit(preprocess=False)
     def gemm(a, b, out, sfa, sfb, amax, resident_clusters, stream) -> None:  # type: ignore[no-untyped-def]
         kernel = Sm100BlockScaledPersistentDenseGemmKernel(v.sf_vec_size, v.block_tile, v.cluster)
+        named(type(kernel).kernel, v)
         # It lays the scales out by the operands' shapes, and takes only their addresses.
         scales = (_at(cute.recast_ptr(it, dtype=_SCALES[str(v.sf_dtype)])) for it in (sfa, sfb))
         operands = (_batch_last(it, v.dtype) for it in (a, b))

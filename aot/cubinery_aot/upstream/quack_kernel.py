@@ -17,6 +17,7 @@ from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.control import select, when
+from cubinery_aot.hopper.symbols import named
 from cubinery_aot.interface.arguments import STORED
 from cubinery_aot.upstream import quack_edges
 from cubinery_aot.upstream.quack_terms import Scalar, Vector
@@ -53,6 +54,7 @@ def create(v: Variant) -> Any:
         options.update(use_clc_persistence=v.scheduler == "dynamic")
     order = -1 if v.swap_ab else 1
     tile, cluster = (*v.tile[:2][::order], v.tile[2]), (*v.cluster[::order], 1)
+    named(base.kernel, v)
     kernel = type("Gemm", (_Epilogue, base), members)
     return kernel(Float32, STORED[v.b_dtype if v.swap_ab else v.dtype], tile, cluster, **options)
 
