@@ -43,7 +43,7 @@ def patched(plan, inputs, varying, nonnull=(), aligned=(), sizes=(), before=None
     return [_read(*launch) for launch in frame.launches]
 
 
-def _read(config, step, table, _):
+def _read(config, step, table):
     first = ctypes.c_uint64.from_address(config.getPtr() + 40).value
     attributes = tuple(struct.unpack("<I4x64s", ctypes.string_at(first + 72 * i, 72)) for i in range(config.numAttrs))
     params = bytearray(step.params_bytes)

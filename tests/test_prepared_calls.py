@@ -9,7 +9,7 @@ import pytest
 import cubinery
 from cubinery import ArgumentError, Config
 from cubinery._gemm import dispatcher
-from cubinery._launch import launcher
+from cubinery._launch import kernel_call
 from stand_in import disguise_torch
 
 torch = pytest.importorskip("torch")
@@ -256,8 +256,8 @@ def test_any_views_end_as_they_would_with_a_check_of_their_own(seed, compare, to
 
 
 def test_frames_and_prepared_calls_stay_few(lib, gpu, monkeypatch):
-    made, frame = [], launcher.SizedFrame
-    monkeypatch.setattr(launcher, "SizedFrame", lambda *arguments: made.append(None) or frame(*arguments))
+    made, frame = [], kernel_call.Frame
+    monkeypatch.setattr(kernel_call, "Frame", lambda *arguments: made.append(None) or frame(*arguments))
     monkeypatch.setattr(dispatcher, "_MOST_WEIGHTS", 8)
     x, w = empty(3000, 64), empty(256, 64)
     for m in range(2, 3000, 7):

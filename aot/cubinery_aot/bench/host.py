@@ -96,7 +96,7 @@ def _bound(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
     call = describe(operation, {"a": x, "b": w, "out": out})
     frame = alone._launcher(Checked(operation, call), call).frame_for(())
     frame.patch(list(call.given.values()))
-    launch, ((config, function, pointers, _),) = driver.api().cuLaunchKernelEx, frame.launches
+    launch, ((config, function, pointers),) = driver.api().cuLaunchKernelEx, frame.launches
 
     def bare(_kept: Any = (frame, out)) -> None:
         launch(config, function, pointers, 0)

@@ -22,7 +22,8 @@ from cubinery._gemm.selection import Candidate, Explanation
 from cubinery._launch import guards, kernel
 from cubinery._launch.binding import SCRATCH_ALIGNMENT, WORKSPACE, Binding
 from cubinery._launch.call import Call
-from cubinery._launch.launcher import KernelCall, Launcher
+from cubinery._launch.kernel_call import KernelCall
+from cubinery._launch.launcher import Launcher
 from cubinery._spec.operations import Operation
 from cubinery._spec.signature import Signature
 from cubinery._store import discovery, tuning
@@ -136,16 +137,16 @@ class Dispatcher:
         return selection.explain(self.indexes, problem, device, self._table(device))
 
     def _launcher(self, problem: Problem, call: Call) -> Launcher:
-        launcher = Launcher(call, problem.allocations)
-        device, shape = launcher.device, selection.shape_of(problem)
+        device, shape = driver.device(problem.device), selection.shape_of(problem)
         fits: list[Candidate] = []
         if not problem.empty:
             fits = self._fitting(problem.requests, problem.config, device.capability)
             if not (fits := [it for it in fits if not selection.refusal(it.variant, problem)]):
                 raise selection.miss(self.indexes, problem, device)
         table = self._table(device) if fits else {}
-        # The guards up to here hold for every kernel.
-        extents, connected = call.sizes.function((problem.l, problem.m, problem.k)), dict[Any, KernelCall]()
+        used = {view.source for view in problem.views.values()}
+        launcher = Launcher(call, problem.allocations, (problem.l, problem.m, problem.k), used)
+        connected, numbers = dict[Any, KernelCall](), list(call.numbers)
 
         @lru_cache(maxsize=1024)
         def choose(l: int, m: int, k: int) -> KernelCall:
@@ -153,20 +154,11 @@ class Dispatcher:
             name = best and (best.folder.folder, best.entry.stem)
             if name not in connected:
                 loaded = best and kernel.loaded(best.folder, best.entry, device)
-                connected[name] = connect(loaded, partial(_binding, problem, loaded, numbers))
+                connected[name] = launcher.connect(loaded, partial(_binding, problem, loaded, numbers))
             return connected[name]
 
-        def select(sizes: tuple) -> KernelCall | None:
-            try:
-                found = extents(sizes)
-                return found and choose(found[0], tuning.rounded_rows(found[1]), found[2])
-            except ArgumentError:
-                # The kernel was tried with the first call's sizes, which this call's own check need not fail on.
-                return None
-
-        connect, numbers, (l, m, k) = launcher.connect, list(call.numbers), extents(call.example)
-        choose(l, tuning.rounded_rows(m), k)
-        launcher.select = select
+        launcher.select = lambda l, m, k: choose(l, tuning.rounded_rows(m), k)
+        launcher.select(shape.l, shape.m, shape.k)
         return launcher
 
     def _table(self, device: driver.Device) -> tuning.Times:

@@ -36,7 +36,7 @@ class Call:
         self.given = {**{name: array.address for name, array in self.arrays.items()}, **self.numbers}
 
         self.sizes = Sizes()
-        #: For each of `sizes.targets`, the name that gives it, and "shape", "strides" or "value".
+        #: For each of `sizes.targets`, the name that gives it, and "shape", "strides", "bytes" or "value".
         self.reads: list[tuple[str, str]] = []
         #: What those are in this call.
         self.example: tuple = ()
@@ -66,8 +66,21 @@ class Call:
         ]
         # The least aligned address that has this one's low bits.
         address = address % alignment or alignment
-        shape, strides = self._free(name, "shape", shape, free), self._free(name, "strides", strides, outer)
-        self.arrays[name] = Array(shape, strides, dtype, device, address)
+        if len(free) == 1 and 0 not in shape and arrays.is_torch(self.values[name]):
+            # A tensor tells its size in bytes in half the time of its shape.
+            step = self.values[name].nbytes // shape[free[0]]
+            size = self.sizes.symbol(self.values[name].nbytes)
+            self._read(name, "bytes", size.text, size.value)
+            extents = tuple(size // step if axis in free else extent for axis, extent in enumerate(shape))
+        else:
+            extents = self._free(name, "shape", shape, free)
+        shared = (self._shared(extent) if axis in free else extent for axis, extent in enumerate(extents))
+        self.arrays[name] = Array(tuple(shared), self._free(name, "strides", strides, outer), dtype, device, address)
+
+    def _shared(self, extent: Any) -> Any:
+        """Equal extents share one symbol, so that the plan computes once with it. The comparisons leave the guards."""
+        first = self._extents.setdefault(extent.value, extent)
+        return first if first > 1 and first == extent else extent
 
     def symbol(self, name: str) -> Any:
         """A number, or an array's address, as a size."""
@@ -80,11 +93,6 @@ class Call:
             return values
         found = [self.sizes.symbol(value) if axis in axes else value for axis, value in enumerate(values)]
         self._read(name, part, f"[{', '.join(it.text if isinstance(it, Size) else '_' for it in found)}]", values)
-        for axis in axes if part == "shape" else ():
-            # Equal extents share one symbol, so that the plan computes once with it. The comparisons are guards.
-            first = self._extents.setdefault(values[axis], found[axis])
-            if first > 1 and first == found[axis]:
-                found[axis] = first
         return tuple(found)
 
     def _read(self, name: str, part: str, target: str, value: Any) -> None:

@@ -69,21 +69,33 @@ class Layout:
 class Frame:
     """All the launches of one call. The driver reads it with the interpreter's lock released, so one thread has it."""
 
+    # The launcher keeps here what else follows from the call's sizes.
+    sizes: tuple
+    #: Of the distances at which two arrays may overlap.
+    bounds: tuple
+    #: Each is a function, and the shape and strides to call it with.
+    allocations: tuple
+    #: Each is a place in the list for `patch`, and an offset from that address or a number of bytes to zero there.
+    derived: tuple
+    zeroed: tuple
+    #: The launch, if it is all that there is to do.
+    only: tuple
+
     def __init__(self, layout: Layout, inputs: Inputs, fixed: Mapping[str, Any]) -> None:
         block = bytearray(layout.template)
         base, self._words = _address(block), memoryview(block).cast("Q")
         for at in layout.pointers:
             self._words[at] += base
         config = driver.api().CUlaunchConfig
-        self._all = [(config(base + at), function, base + table, 0) for function, at, table in layout.launches]
+        self._all = [(config(base + at), function, base + table) for function, at, table in layout.launches]
         self._streams = [at // 8 + _STREAM_WORD for _, at, _ in layout.launches]
         self._resize = layout.compiled(inputs)(self._words, fixed)
         self.stream = 0
 
     def resize(self, sizes: tuple) -> None:
-        """Then `patch` takes the varying inputs, and `launches` has `cuLaunchKernelEx`'s arguments for each launch."""
+        """Then `patch` takes the varying inputs, and `launches` has configurations, functions and parameters."""
         self.patch, launched = self._resize(sizes)
-        self.launches = list(compress(self._all, launched))
+        self.launches = self._all if all(launched) else list(compress(self._all, launched))
 
     def set_stream(self, stream: int) -> None:
         for at in self._streams:

@@ -13,7 +13,7 @@ from cubinery._device import arrays, driver, streams, torch_private
 from cubinery._launch.call import Call
 from cubinery._launch.launcher import Launcher
 from cubinery._launch.sizes import Size
-from cubinery._plan.source import define
+from cubinery._plan.source import Scope
 from cubinery.errors import ArgumentError
 
 #: From positional and keyword arguments. It launches and gives the results, or gives `None` if the call is not its own.
@@ -46,7 +46,7 @@ def prepare(
     `watched` has, for a number, the values that the checks compared it with. `hooks` run before each launch.
     """
     writer = _Writer(call)
-    x, share = writer.variables, writer.share
+    x, share = writer.variables, writer.scope.name
     lines = [
         "(arguments, keywords):",
         f"if len(keywords) != {len(keywords)}: return None",
@@ -62,41 +62,32 @@ def prepare(
     lines += ["except (KeyError, ValueError): return None", *writer.others(watched or {}), *writer.arrays()]
     lines += [f"{share(hook)}()" for hook in (*launcher.hooks, *hooks)]
 
-    sizes, given = (writer.read(*read) for read in call.reads), (writer.read(name, "value") for name in call.given)
-    lines.append(
-        f"made = {share(launcher.launch)}(({''.join(f'{it}, ' for it in sizes)}), [{', '.join(given)}], stream)"
-    )
-    lines.append("if made is None: return None")
-    if written := [x[name] for name in call.written if arrays.is_torch(call.values[name])]:
-        lines.append(f"{share(torch_private.increment_version())}(({', '.join(written)},))")
+    lines.append(f"sizes = ({''.join(f'{writer.read(*read)}, ' for read in call.reads)})")
+    lines += launcher.source(writer.scope, {name: writer.read(name, "value") for name in call.given}, x)
     allocated = [name for name in results if name not in call.arrays]
     returned = (f"made[{allocated.index(name)}]" if name in allocated else x[name] for name in results)
-    return define([*lines, f"return {', '.join(returned) or True}"], writer.scope)
+    return writer.scope.define([*lines, f"return {', '.join(returned) or True}"])
 
 
 class _Writer:
     """Of the variable `x`, `xp` is the address and `xd` the description."""
 
     def __init__(self, call: Call) -> None:
-        self.call, self.scope = call, dict[str, Any]()
+        self.call, self.scope = call, Scope()
         self.variables = {name: f"x{i}" for i, name in enumerate(call.values)}
         #: The arrays that torch's own guard tests. Each other one is described anew.
         self._guarded: list[str] = []
-
-    def share(self, value: Any) -> str:
-        self.scope[f"c{len(self.scope)}"] = value
-        return f"c{len(self.scope) - 1}"
 
     def read(self, name: str, part: str) -> str:
         x = self.variables[name]
         if name in self.call.numbers:
             return x
-        if part == "value":
-            return f"{x}p"
+        if part in ("value", "bytes"):
+            return f"{x}p" if part == "value" else f"{x}.nbytes"
         return f"{x}d.{part}" if name not in self._guarded else f"{x}.shape" if part == "shape" else f"{x}.stride()"
 
     def others(self, watched: Mapping[str, Sequence[float]]) -> Iterator[str]:
-        call, share = self.call, self.share
+        call, share = self.call, self.scope.name
         for name, value in call.values.items():
             x, other_type = self.variables[name], f"type({self.variables[name]}) is not {share(type(value))}"
             if name in call.numbers:
@@ -110,7 +101,7 @@ class _Writer:
                 yield f"if {x} is not {share(value)} and ({other_type} or {x} != {share(value)}): return None"
 
     def arrays(self) -> Iterator[str]:
-        call, share, x = self.call, self.share, self.variables
+        call, share, x = self.call, self.scope.name, self.variables
         tensors = {name: call.values[name] for name in call.arrays if arrays.is_torch(call.values[name])}
         # The name under which each tensor first stands.
         firsts = {id(tensor): name for name, tensor in reversed(tensors.items())}
@@ -149,7 +140,7 @@ class _Writer:
                 yield f"if {misaligned if name in described else f'{misaligned} or {freed}'}: return None"
 
     def _description(self, name: str, fixed: tuple[list, list]) -> Iterator[str]:
-        x, array, share = self.variables[name], self.call.arrays[name], self.share
+        x, array, share = self.variables[name], self.call.arrays[name], self.scope.name
         yield f"try: {x}d = {share(arrays.describe)}({share(name)}, {x}, stream, {name in self.call.written})"
         yield f"except {share(ArgumentError)}: return None"
         same = {f"{x}d.dtype": array.dtype, f"{x}d.device": array.device, f"len({x}d.shape)": len(array.shape)}

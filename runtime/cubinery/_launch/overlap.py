@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from cubinery._device.arrays import Array, item_bytes
 from cubinery.errors import ArgumentError
@@ -26,27 +26,45 @@ def _lines(array: Array) -> Lines:
     return run, pitch or run, count
 
 
-def pairs(arrays: Mapping[str, Array], written: Collection[str], places: Sequence[str]) -> Iterator[tuple]:
-    """For each pair that must lie apart: their places in a launch's list, the open range of the first one's distance
-    from the second in which they might not, and the rest of `expect_apart`'s arguments."""
+class Pair(NamedTuple):
+    """Two arrays that must lie apart. A distance is the written one's address less the other's."""
+
+    written: str
+    other: str
+    lines: tuple[Lines, Lines]
+    #: Whether they may be the very same view: each element of C is read before that of the result is written.
+    in_place: bool
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        """Only a distance strictly between these can be refused."""
+        ours, theirs = (run + pitch * (count - 1) for run, pitch, count in self.lines)
+        return -ours, theirs
+
+    def expect_apart(self, distance: int, ours: Lines, theirs: Lines) -> None:
+        """Takes the lines at the call's own sizes."""
+        if (distance or not self.in_place) and (
+            _meets(distance, ours[0], theirs) or _meets(-distance, theirs[0], ours)
+        ):
+            same = ", or the very same view as both" * (self.other == "c")
+            raise ArgumentError(
+                f"{self.written} is written, and shares memory with {self.other}; pass a separate one{same}"
+            )
+
+
+def pairs(arrays: Mapping[str, Array], written: Collection[str]) -> list[Pair]:
     lines = {name: _lines(array) for name, array in arrays.items() if written and 0 not in array.shape}
-    for one, other in combinations(sorted(lines, key=lambda name: name not in written), 2):
-        if one in written:
-            spans = [run + pitch * (count - 1) for run, pitch, count in (lines[one], lines[other])]
-            # Each element of C is read before that of the result is written.
-            in_place = other == "c" and _elements(arrays[one]) == _elements(arrays[other])
-            details = (one, other, lines[one], lines[other], in_place)
-            yield places.index(one), places.index(other), -spans[0], spans[1], details
+    return [
+        Pair(
+            one, other, (lines[one], lines[other]), other == "c" and _elements(arrays[one]) == _elements(arrays[other])
+        )
+        for one, other in combinations(sorted(lines, key=lambda name: name not in written), 2)
+        if one in written
+    ]
 
 
 def _elements(array: Array) -> tuple:
     return item_bytes(array.dtype), [step for step in zip(*array[:2], strict=True) if step[0] > 1]
-
-
-def expect_apart(distance: int, one: str, other: str, ours: Lines, theirs: Lines, in_place: bool) -> None:
-    if (distance or not in_place) and (_meets(distance, ours[0], theirs) or _meets(-distance, theirs[0], ours)):
-        same = " Only the very same view can be both." * (other == "c")
-        raise ArgumentError(f"{one} is written, and shares memory with {other}.{same} Pass a separate {one}.")
 
 
 def _meets(start: int, length: int, lines: Lines) -> bool:

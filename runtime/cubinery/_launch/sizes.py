@@ -12,7 +12,11 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from cubinery._plan.source import define
+from cubinery._plan.source import Scope
+
+
+class GuardFailed(Exception):
+    pass
 
 
 class Sizes:
@@ -46,22 +50,21 @@ class Sizes:
         return size.value == other.value
 
     def function(self, result: Any) -> Callable[[tuple], Any]:
-        """From a call's sizes to its `result`, a nest of tuples, or to `None` if a guard fails."""
-        scope: dict[str, Any] = {}
+        """From a call's sizes to its `result`, a nest of tuples. It raises `GuardFailed` for sizes that do not pass."""
+        scope = Scope(GuardFailed=GuardFailed)
 
         def text(value: Any) -> str:
             if _has_size(value):
                 return value.text if isinstance(value, Size) else f"({''.join(f'{text(it)}, ' for it in value)})"
-            scope[f"c{len(scope)}"] = value
-            return f"c{len(scope) - 1}"
+            return scope.name(value)
 
         guards = list(self._relations)
         for size, (low, high) in self._bounds.items():
             sides = [*[text(low)] * (low > -math.inf), size, *[text(high)] * (high < math.inf)]
             guards.append(f"{size} == {sides[0]}" if low == high else " <= ".join(sides))
         self.forget()
-        unpack = f"[{', '.join(self.targets)}] = sizes"
-        return define(["(sizes):", unpack, f"if {' and '.join(guards) or True}: return {text(result)}"], scope)
+        lines = [f"[{', '.join(self.targets)}] = sizes", f"if {' and '.join(guards) or True}: return {text(result)}"]
+        return scope.define(["(sizes):", *lines, "raise GuardFailed"])
 
     def forget(self) -> None:
         self._bounds, self._relations = {}, {}
@@ -77,8 +80,8 @@ def _has_size(value: Any) -> bool:
 
 def _arithmetic(sign: str, function: Callable[[int, int], int], neutral: int | None, reflected: bool = False) -> Any:
     def method(self: Size, other: Any) -> Any:
-        if not isinstance(other, Size) and other == neutral:
-            return self
+        if not isinstance(other, Size) and (other == neutral or (other, sign) == (0, "*")):
+            return self if other == neutral else 0
         sides = (other, self) if reflected else (self, other)
         left, right = (side.text if isinstance(side, Size) else f"{side:d}" for side in sides)
         return Size(self.sizes, f"({left} {sign} {right})", function(*map(value_of, sides)))

@@ -58,10 +58,19 @@ class _Value(NamedTuple):
 _compile = lru_cache(maxsize=1024)(compile)
 
 
-def define(lines: Iterable[str], scope: dict[str, Any]) -> Any:
-    """The function whose header is the first line. Its constants are in `scope`, so that many can share their code."""
-    exec(_compile("def function" + "\n    ".join(lines), "<cubinery>", "exec"), scope)
-    return scope.pop("function")
+class Scope(dict[str, Any]):
+    """The constants of a generated function. They stay out of its source, so that many functions share their code."""
+
+    def name(self, value: Any) -> str:
+        self[name := f"c{len(self)}"] = value
+        return name
+
+    def define(self, lines: Iterable[str]) -> Any:
+        """The first line has the parameters."""
+        # A plain dict, since the interpreter reads the globals of any other class slowly.
+        names = dict(self)
+        exec(_compile("def function" + "\n    ".join(lines), "<cubinery>", "exec"), names)
+        return names.pop("function")
 
 
 def compile_plan(plan: Plan, fields: Sequence[tuple[int, int, int]], inputs: Inputs) -> Callable[..., Any]:
@@ -74,7 +83,7 @@ def compile_plan(plan: Plan, fields: Sequence[tuple[int, int, int]], inputs: Inp
             "or a guard depends on it. Rebuild or reinstall the kernels."
         )
     for kind, index in plan.guards:
-        refusal = f"if {writer.read(index, 'u').text}: raise ArgumentError({writer.share(GUARDS[kind])})"
+        refusal = f"if {writer.read(index, 'u').text}: raise ArgumentError({writer.scope.name(GUARDS[kind])})"
         writer.lines[writer.stage[index]].append(refusal)
     writer.store(fields)
     # The driver refuses an empty grid.
@@ -92,7 +101,7 @@ def compile_plan(plan: Plan, fields: Sequence[tuple[int, int, int]], inputs: Inp
         f"    return patch, ({''.join(f'{it}, ' for it in launched)})",
         "return resize",
     ]
-    return define(lines, writer.names)
+    return writer.scope.define(lines)
 
 
 class _Writer:
@@ -101,7 +110,7 @@ class _Writer:
     def __init__(self, nodes: Sequence[Node], inputs: Inputs) -> None:
         self.nodes, self.inputs = nodes, inputs
         self.lines: tuple[list[str], ...] = ([], [], [])
-        self.names: dict[str, Any] = {**HELPERS, "ArgumentError": ArgumentError}
+        self.scope = Scope(HELPERS, ArgumentError=ArgumentError)
         self.arguments = {name: (_SIZE, f"s{i}") for i, names in enumerate(inputs.sizes) for name in names}
         self.arguments.update({name: (_VARYING, f"x{i}") for i, name in enumerate(inputs.varying)})
         self.stage: list[int] = []
@@ -110,11 +119,6 @@ class _Writer:
         self._variables: dict[str, str] = {}
         for index, node in enumerate(nodes):
             self._define(index, node)
-
-    def share(self, value: object) -> str:
-        name = f"g{len(self.names)}"
-        self.names[name] = value
-        return name
 
     def read(self, index: int, how: str) -> _Value:
         op, bits, first, *_ = self.nodes[index]
@@ -153,7 +157,7 @@ class _Writer:
             if set(codes) == {"Q"} and offset % 8 == 0:
                 self.lines[stage].extend(f"words[{at}] = {value}" for at, value in enumerate(values, offset // 8))
             else:
-                pack_into = self.share(struct.Struct("<" + "".join(codes)).pack_into)
+                pack_into = self.scope.name(struct.Struct("<" + "".join(codes)).pack_into)
                 self.lines[stage].append(f"{pack_into}(words, {offset}, {', '.join(values)})")
 
     def _stored(self, index: int, size: int) -> tuple[str, str]:
@@ -190,7 +194,7 @@ class _Writer:
                 bounds = (0, SMALL - 1) if operands[0] in self.inputs.small else (1, (1 << bits) - 1)
             value = _Value(variable, *bounds)
         elif op in INPUTS:
-            value = self._assign(index, f"inputs[{self.share(operands[0])}]", -_HUGE, _HUGE)
+            value = self._assign(index, f"inputs[{self.scope.name(operands[0])}]", -_HUGE, _HUGE)
         elif op == "and" and self._keeps_address(*operands):
             self.stage[index], value = self.stage[operands[0]], self.read(operands[0], "w")
         elif op == "select" and (test := self.read(operands[0], "u")).low == test.high:

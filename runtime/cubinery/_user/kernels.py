@@ -99,9 +99,8 @@ class UserKernel:
             call.generalise(name, range(len(call.arrays[name].shape)), self._parameters.alignments[name])
         scalars.update({name: call.symbol(name) for name, number in call.numbers.items() if type(number) is int})
 
-        launcher = Launcher(call)
         built, checked = self._choose(call, scalars, {name: it for name, it in others.items() if name != "stream"})
-        loaded, binding = kernel.loaded(built.folder, built.entry, launcher.device), checked.binding
+        loaded, binding = kernel.loaded(built.folder, built.entry, driver.device(call.device)), checked.binding
         # An address or a float counts as a size too if a grid or a guard depends on it. An empty array may be null.
         deciding = loaded.artifact.plan.deciding_inputs
         floats = [name for name, number in call.numbers.items() if type(number) is float]
@@ -111,8 +110,9 @@ class UserKernel:
             if key in deciding or 0 in call.arrays[name].shape:
                 del binding.addresses[key]
                 binding.fixed[key] = call.symbol(name)
+        launcher = Launcher(call)
         connected = launcher.connect(loaded, lambda: binding)
-        launcher.select = lambda sizes: connected
+        launcher.select = lambda: connected
         return call, launcher
 
     def _having(self, params: Mapping[str, Any]) -> list[_Built]:
