@@ -113,7 +113,7 @@ class Driver:
         elf = ELFFile(io.BytesIO(self.modules[module]))
         constants = elf.get_section_by_name(f".nv.constant0.{name.decode()}")
         # Parameters start at this offset of the constant bank.
-        start = 0x210 if self.capability[0] == 9 else 0x380
+        start = {8: 0x160, 9: 0x210}.get(self.capability[0], 0x380)
         self.functions.append((name.decode(), constants.data_size - start, self.contexts[-1]))
         return OK, len(self.functions) - 1
 

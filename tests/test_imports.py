@@ -15,7 +15,7 @@ LAYERS = (
     *("library", "torch", "compat", ""),
 )
 #: Modules that any part of the build side may import. They import only each other and the runtime.
-SHARED = {"", "errors", "evaluation", "files", "folders", "package", "printing", "toolchain"}
+SHARED = {"", "blame", "errors", "evaluation", "files", "folders", "package", "printing", "toolchain"}
 #: What else each part of the build side imports.
 ALLOWED = {
     "shared": set(),

@@ -223,7 +223,7 @@ kernels:
         ("cluster: 2x1x1", "as in 2x1"),
         ("pingpong: maybe", "true or false"),
         ("stages: -1", "whole number"),
-        ("arch: sm_80", "It takes sm_90a"),
+        ("arch: sm_75", "It takes sm_80"),
         ("params: {width: 4096}", "for an entry of your own kernel"),
         ("cuda: 12", "belongs at the top"),
         ("extends: lineer", "no entry 'lineer' to extend. Did you mean linear?"),

@@ -378,8 +378,8 @@ def prints(out: cute.Pointer, x: Float32, stream):
 
 
 @cute.jit
-def takes_a_root(out: cute.Pointer, x: Float32, stream):
-    keep(out, (cute.math.sqrt(x),)).launch(**ONE, stream=stream)
+def takes_a_sine(out: cute.Pointer, x: Float32, stream):
+    keep(out, (cute.math.sin(x),)).launch(**ONE, stream=stream)
 
 
 @cute.jit
@@ -412,7 +412,7 @@ def nests_loops(out: cute.Pointer, x: Float32, stream):
     [
         (reads_memory, {}, "a tensor's contents"),
         (prints, {}, "calls printf"),
-        (takes_a_root, {}, "sqrt"),
+        (takes_a_sine, {}, "sin"),
         (halves, {}, "the type f16"),
         (ignores_the_stream, {}, "stream=stream"),
         (launches_nothing, {}, "must launch a kernel"),

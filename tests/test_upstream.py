@@ -65,14 +65,20 @@ def test_the_example_has_every_operation_for_every_architecture():
 
 
 def test_a_family_runs_on_later_minors_and_nothing_else_leaves_its_own():
-    gpus = [(9, 0), (10, 0), (10, 3), (11, 0), (12, 0)]
+    gpus = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (11, 0), (12, 0), (12, 1)]
     runs = {arch: [gpu for gpu in gpus if architectures.runs_on(arch, gpu)] for arch in CHOICES["arch"]}
     assert runs == {
+        "sm_80": [(8, 0), (8, 6), (8, 9)],
+        "sm_86": [(8, 6), (8, 9)],
+        "sm_89": [(8, 9)],
         "sm_90a": [(9, 0)],
         "sm_100a": [(10, 0)],
         "sm_100f": [(10, 0), (10, 3)],
         "sm_103a": [(10, 3)],
         "sm_110a": [(11, 0)],
+        "sm_120": [(12, 0), (12, 1)],
+        "sm_120a": [(12, 0)],
+        "sm_121a": [(12, 1)],
     }
 
 

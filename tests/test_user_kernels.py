@@ -59,6 +59,25 @@ def reads_on_the_host():
     return peeks, {"x": make_fake_tensor(Float32, (4, 4), (4, 1)), "stream": make_fake_stream()}
 
 
+@cute.jit
+def misspells(x: cute.Tensor, stream):
+    fill(x.iterator, x, 0, 1.0).launch(grid=[x.shap[0], 1, 1], block=[32, 1, 1], stream=stream)
+
+
+@cute.jit
+def counts(x: cute.Tensor, stream):
+    count = cutlass.utils.HardwareInfo().get_device_multiprocessor_count()
+    fill(x.iterator, x, 0, 1.0).launch(grid=[count, 1, 1], block=[32, 1, 1], stream=stream)
+
+
+def has_a_typo():
+    return misspells, reads_on_the_host()[1]
+
+
+def asks_the_gpu():
+    return counts, reads_on_the_host()[1]
+
+
 def returns_nothing():
     pass
 
@@ -199,6 +218,22 @@ def test_shared_extents_names_and_architectures(mine, gpu, project, tmp_path):
         both["other:fill"](fp32(4, 8, device=1), 4096, (1, 1.0))
 
 
+def test_options_are_in_the_cache_key_and_a_gpu_gets_the_newest_cubin_that_it_runs(project, gpu, tmp_path):
+    root = shutil.copytree(project, tmp_path / "copy")
+    entry = 'kernels: {fill: {entry: "mine:build", params: {width: 8}, %s}}'
+    (root / "src/kernels.yaml").write_text(entry % "options: --opt-level 2")
+    assert build(root)["compiled"] == 1 and build(root)["compiled"] == 0
+    (root / "src/kernels.yaml").write_text(entry % "arch: [sm_80, sm_86, sm_120]")
+    assert build(root)["compiled"] == 3
+    fill = cubinery.load(root / "artifacts")["fill"]
+    for device, (capability, arch) in enumerate({(8, 0): "sm_80", (8, 9): "sm_86", (12, 1): "sm_120"}.items()):
+        gpu.capability = capability
+        x = fp32(4, 8, device=device)
+        fill(x, 4096, (1, 1.0))
+        assert gpu.modules[-1] == next(root.glob(f"artifacts/{arch}/*.cubin")).read_bytes()
+        assert gpu.launches[-1].holds("<Q", x.address)
+
+
 def test_editing_the_source_or_what_it_imports_rebuilds_just_that(project, tmp_path):
     root = shutil.copytree(project, tmp_path / "moved")
     before = {path.name for path in root.glob("artifacts/*/*")}
@@ -225,6 +260,8 @@ def test_what_cannot_be_built_fails_with_its_cause(project, tmp_path):
     root = shutil.copytree(project, tmp_path / "copy")
     causes = {
         "mine:reads_on_the_host": "reads or writes a tensor's contents",
+        "mine:has_a_typo": f'mine.py", line {MODULE[: MODULE.index("x.shap[")].count(chr(10)) + 1}, in misspells',
+        "mine:asks_the_gpu": "a build has no GPU. Pass the answer as an Int32",
         "mine:returns_nothing": "must return a @cute.jit callable",
         "mine:raises": "raised ZeroDivisionError",
         "mine:biuld": "Did you mean build?",
@@ -271,6 +308,9 @@ def test_params_keep_their_types_and_can_be_paired_or_excluded(tmp_path):
         ('{entry: "m:f", params: {a b: 1}}', "cannot name a param"),
         ('{entry: "m:f", params: {a: {b: 1}}}', "cannot be a mapping"),
         ('{entry: "m:f", params: {a: 1}, exclude: [{b: 1}]}', "no param b"),
+        ('{entry: "m:f", options: [--opt-level, 2]}', "options is one text"),
+        ('{entry: "m:f", options: --gpu-arch sm_80}', "Use the key arch"),
+        ("{op: gemm, dtype: bf16, arch: sm_80}", "sm_80 is only for your own kernels"),
         ("{op: gemm, dtype: bf16, params: {a: 1}}", "params is for an entry of your own kernel"),
     ],
 )

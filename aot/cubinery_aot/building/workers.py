@@ -23,6 +23,7 @@ from typing import Any
 from cubinery._spec.user_variant import AnyVariant, UserVariant
 from cubinery._store.artifact import Artifact
 from cubinery.errors import ArtifactError, Error
+from cubinery_aot.blame import explained
 from cubinery_aot.building import imports
 from cubinery_aot.building.cache import Compiled
 from cubinery_aot.errors import BuildError
@@ -96,7 +97,7 @@ class _Worker:
                 raise BuildError(f"the runtime could not launch it: {error.__cause__}") from None
             sender.send(Compiled(record, cubin, used))
         except Exception as error:
-            sender.send(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
+            sender.send(str(error) if isinstance(error, Error) else explained(error))
 
     def outcome(self) -> Compiled | str:
         try:

@@ -104,8 +104,8 @@ def _leaves(name: str, binding: Any, fake: Any, literal: bool = False) -> Iterat
     elif isinstance(binding, tuple):
         members = binding
     else:
-        # The DSL compiles in a Python number that stands in a NamedTuple, though its metadata lists it as a scalar.
-        yield name, compiler.Unit() if literal and type(fake) in (bool, int, float) else binding, fake
+        # The DSL compiles in a Python number or an IntEnum in a NamedTuple, though its metadata lists it as a scalar.
+        yield name, compiler.Unit() if literal and isinstance(fake, int | float) else binding, fake
         return
     if is_dataclass(fake):
         values = {field.name: getattr(fake, field.name) for field in fields(fake)}
@@ -143,8 +143,6 @@ def _describe(name: str, binding: Any, fake: Any, symbols: _Symbols) -> tuple[Ar
             f"the argument {name} is a {type(fake).__name__}, which a signature cannot describe. "
             "Pass its tensors and numbers, and make it inside the host function."
         )
-    if not hasattr(fake, "_typed_tensor"):
-        raise BuildError(f"{name} is a real tensor. Describe it with cute.runtime.make_fake_tensor.")
 
     inputs = [Input(f"{name}.ptr", 64)]
 

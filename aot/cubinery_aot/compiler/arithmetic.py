@@ -8,6 +8,7 @@ from functools import reduce
 from cubinery._plan.ops import HELPERS
 from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.mlir import Instruction
+from cubinery_aot.compiler.roots import square_root
 
 DIVISIONS = ("udiv", "sdiv", "urem", "srem")
 
@@ -69,6 +70,7 @@ ARITHMETIC: dict[str, Callable[[Graph, Instruction, Sequence[int], int], int]] =
     "icmp": _compare_integers,
     "fcmp": _compare_floats,
     **dict.fromkeys(("intr.floor", "intr.ceil"), _round),
+    "intr.sqrt": lambda graph, _, x, bits: square_root(graph, x[0]),
     "fneg": lambda graph, _, x, bits: graph.with_const("xor", x[0], 1 << bits - 1),
     "intr.fabs": lambda graph, _, x, bits: graph.with_const("and", x[0], (1 << bits - 1) - 1),
     "intr.abs": lambda graph, _, x, bits: graph.apply("smax", x[0], graph.apply("sub", graph.const(bits, 0), x[0])),

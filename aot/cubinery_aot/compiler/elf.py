@@ -68,6 +68,8 @@ def read_cubin(data: bytes) -> Cubin:
             symbol, amount = struct.unpack("<II", value)
             usage.setdefault(symbols[symbol], {})[key] = amount
 
+    number, specific = _target(elf, dict(records(".nv.compat")))
+    reserved = _RESERVED_SHARED_BYTES if number >= 90 else 0
     kernels, version = {}, 0
     for name, used in usage.items():
         params = []
@@ -83,18 +85,20 @@ def read_cubin(data: bytes) -> Cubin:
             param_sizes=tuple(size for _, _, size in sorted(params)),
             registers=used.get(_REGISTERS, 0),
             stack_bytes=max(used.get(_FRAME_SIZE, 0), used.get(_MIN_STACK_SIZE, 0)),
-            shared_bytes=0 if shared is None else max(shared["sh_size"] - _RESERVED_SHARED_BYTES, 0),
+            shared_bytes=0 if shared is None else max(shared["sh_size"] - reserved, 0),
         )
+    return Cubin(data, f"sm_{number}{'a' if specific else ''}", f"{version // 10}.{version % 10}", kernels)
 
+
+def _target(elf: ELFFile, compatibility: dict[int, bytes]) -> tuple[int, int]:
+    """The architecture's number, and whether it has the suffix `a`."""
     flags, abi = elf["e_flags"], elf["e_ident"]["EI_ABIVERSION"]
     if abi == 7:
-        number, specific = flags & 0xFF, flags & 0x800
-    elif abi == 8:
+        return flags & 0xFF, flags & 0x800
+    if abi == 8:
         # CUDA 12 has the suffix in the flags, and CUDA 13 in a record.
-        number, specific = flags >> 8 & 0xFF, flags & 0x8 or dict(records(".nv.compat")).get(_ARCH_SPECIFIC, b"\0")[0]
-    else:
-        raise BuildError(f"the cubin has ELF ABI version {abi}; this cubinery reads 7 and 8")
-    return Cubin(data, f"sm_{number}{'a' if specific else ''}", f"{version // 10}.{version % 10}", kernels)
+        return flags >> 8 & 0xFF, flags & 0x8 or compatibility.get(_ARCH_SPECIFIC, b"\0")[0]
+    raise BuildError(f"the cubin has ELF ABI version {abi}; this cubinery reads 7 and 8")
 
 
 def _records(data: bytes) -> Iterator[tuple[int, bytes]]:

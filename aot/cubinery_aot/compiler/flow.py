@@ -10,6 +10,16 @@ from cubinery_aot.compiler.mlir import Block
 EXIT = -1
 
 
+def repeats(blocks: Sequence[Block], block: int, successor: int, meeting_point: int) -> bool:
+    """Whether going on to this successor can lead back to the block before its sides meet, as in a loop's test."""
+    seen, waiting = {meeting_point}, [successor]
+    while waiting:
+        if (number := waiting.pop()) not in seen:
+            seen.add(number)
+            waiting += blocks[number].instructions[-1].successors
+    return block in seen
+
+
 def meeting_points(blocks: Sequence[Block]) -> list[int]:
     """Each block's immediate post-dominator, among the paths that succeed.
 

@@ -129,6 +129,8 @@ class Graph:
             return left
         if left == right and op in ("sub", "xor", "eq", "ult", "slt"):
             return self.const(bits if op in ("sub", "xor") else 1, op == "eq")
+        if op == "and" and bits == 1 and (simpler := self._implied(left, right)) is not None:
+            return simpler
         if op == "ult" and (least := self.value(left)) is not None:
             if least == 0:
                 return self.negate(self.with_const("eq", right, 0))
@@ -153,6 +155,18 @@ class Graph:
             return self.with_const(cheaper, left, operand)
         if op in ("add", "xor") and (inner := self.operands(left, op)) and self.value(inner[1]) is not None:
             return self.apply(op, inner[0], self.apply(op, inner[1], right))
+        return None
+
+    def _implied(self, earlier: int, test: int) -> int | None:
+        """`high < x` implies `low < x`. So the way into an unrolled loop's last turn is one comparison."""
+        compared = self.operands(test, "ult")
+        if not compared or (high := self.value(compared[0])) is None:
+            return None
+        parts = self.operands(earlier, "and") or (self.const(1, 1), earlier)
+        for rest, weaker in (parts, parts[::-1]):
+            other = self.operands(weaker, "ult")
+            if other and other[1] == compared[1] and (low := self.value(other[0])) is not None and low <= high:
+                return self.apply("and", rest, test)
         return None
 
     def _equals(self, left: int, constant: int) -> int | None:

@@ -11,10 +11,11 @@ from cubinery._plan.records import ATTRIBUTE_BYTES, GUARDS, Field, Step
 from cubinery_aot.compiler.arguments import Input
 from cubinery_aot.compiler.arithmetic import ARITHMETIC, DIVISIONS, division_faults
 from cubinery_aot.compiler.elf import Kernel
-from cubinery_aot.compiler.flow import EXIT, meeting_points
+from cubinery_aot.compiler.flow import EXIT, meeting_points, repeats
 from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.halves import HALVES, narrow, widen
 from cubinery_aot.compiler.mlir import Instruction, Module, UnliftableError, layout
+from cubinery_aot.compiler.tensor_maps import TiledMap, encode
 from cubinery_aot.compiler.values import (
     Address,
     Bytes,
@@ -71,8 +72,14 @@ class _Lifter:
         state = _State(self.graph.const(1, 1))
         arguments = [(name, layout(text)) for name, text in self.module.blocks[0].arguments]
         found = [(scalar.bits, scalar.is_float) for _, kind in arguments for _, scalar in kind.scalars()]
-        if found != [(item.bits, item.is_float) for item in inputs]:
-            raise UnliftableError("takes other values than its signature describes")
+        described = [(item.bits, item.is_float) for item in inputs]
+        if found != described:
+            pairs = zip(inputs, described, found + [(0, False)] * len(described), strict=False)
+            first = next((item.name for item, ours, theirs in pairs if ours != theirs), "a last one")
+            raise UnliftableError(
+                f"takes {len(found)} values where its signature describes {len(described)}, and they differ from "
+                f"{first} on or before"
+            )
         nodes = iter([self._input(item) for item in inputs])
         if any(item.name == self.stream for item in inputs):
             self.stream_node = self.graph.intern("input", 64, self.stream)
@@ -115,6 +122,7 @@ class _Lifter:
 
     def run(self, block: int, stop: int, state: _State) -> _State | None:
         """Execute from a block until `stop`. Gives nothing if execution ends on the way."""
+        settled: Counter[int] = Counter()
         while block != stop:
             *body, end = self.module.blocks[block].instructions
             if end.op == "unreachable":
@@ -131,8 +139,17 @@ class _Lifter:
             if end.op == "br":
                 block = self._jump(end, 0, state)
             elif end.op == "cond_br":
-                test = self._decide(as_node(self.graph, state.values[end.operands[0]], 1), state)
+                asked = as_node(self.graph, state.values[end.operands[0]], 1)
+                test = self._decide(asked, state)
                 if (known := self.graph.value(test)) is not None:
+                    # The branches on the way may keep a loop going for ever, as when its counter has wrapped.
+                    if test != asked and self._repeats(block, end.successors[0 if known else 1]):
+                        settled[block] += 1
+                    else:
+                        del settled[block]
+                    if settled[block] > _MAX_TURNS:
+                        self._guard("loop", self.graph.const(1, 1), state)
+                        return None
                     block = self._jump(end, 0 if known else 1, state)
                 elif merged := self._fork(block, end, test, state):
                     block, state = self.meeting_points[block], merged
@@ -142,6 +159,9 @@ class _Lifter:
                 self._finish(end, stop, state)
                 return None
         return state
+
+    def _repeats(self, block: int, successor: int) -> bool:
+        return repeats(self.module.blocks, block, successor, self.meeting_points[block])
 
     def _finish(self, end: Instruction, stop: int, state: _State) -> None:
         if end.op != "return":
@@ -327,12 +347,34 @@ class _Lifter:
     def _call(self, callee: str | None, operands: Sequence[Value], state: _State) -> Value:
         if callee == "_cudaLaunchKernelEx":
             self.steps.append(self._launch(operands[0], operands[1], operands[2], state))
+        elif callee == "_cuTensorMapEncodeTiled":
+            self._encode_tensor_map(operands, state)
+        elif callee == "cuda_dialect_assert_success":
+            succeeded = self.graph.with_const("eq", as_node(self.graph, operands[0], 32), 0)
+            self._guard("trap", self.graph.negate(succeeded), state)
         elif callee == "printf" and self._is_shared_memory_error(operands[0]):
             # The DSL prints this and launches all the same, which cannot end well.
             self._guard("shared_memory", self.graph.const(1, 1), state)
         else:
             raise UnliftableError(f"calls {callee or 'a function pointer'}")
         return self.graph.const(32, 0)
+
+    def _encode_tensor_map(self, operands: Sequence[Value], state: _State) -> None:
+        graph, (result, dtype, rank, address, extents, strides, box, steps, *modes) = self.graph, operands
+        fixed = [self._number(it, "chooses a tensor map's format at run time") for it in (dtype, rank, *modes)]
+
+        def array(pointer: Value, kind: str, count: int = fixed[1]) -> list[int]:
+            item = layout(kind)
+            data = self._read(pointer, count * item.size, state) if count else ()
+            values = (from_bytes(graph, data[i * item.size :], item) for i in range(count))
+            return [graph.resize(as_node(graph, it, item.bits), 64) for it in values]
+
+        lists = array(extents, "i64"), array(strides, "i64", fixed[1] - 1), array(box, "i32"), array(steps, "i32")
+        words, refused = encode(graph, TiledMap(fixed[0], as_node(graph, address, 64), *lists, *fixed[2:]))
+        self._guard("trap", refused, state)
+        data = tuple(byte for word in words for byte in to_bytes(word, 8))
+        place = self._place(result, len(data), state)
+        state.memory[place.slot] = splice(state.memory[place.slot], place.offset, data)
 
     def _is_shared_memory_error(self, message: Value) -> bool:
         text = self.module.strings.get(message.symbol, b"") if isinstance(message, Global) else b""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutlass import cute
@@ -14,6 +14,7 @@ from cubinery._spec.signature import Signature
 from cubinery._store.artifact import Resources
 from cubinery_aot.compiler.arguments import Input, describe
 from cubinery_aot.compiler.elf import Cubin, read_fatbin
+from cubinery_aot.compiler.fakes import faked
 from cubinery_aot.compiler.lift import lift
 from cubinery_aot.compiler.mlir import read_module
 from cubinery_aot.errors import BuildError
@@ -42,7 +43,9 @@ class Compiled:
 
 def compile_source(source: KernelSource, arch: str) -> Compiled:
     """Raises `BuildError` for a kernel that compiles but cannot be launched from a plan."""
-    options = f"--gpu-arch {arch} --divmod-semantics=legacy"
+    # Of two flags with one name, the later counts.
+    options = f"--gpu-arch {arch} --divmod-semantics=legacy {source.options}".rstrip()
+    source = replace(source, arguments={name: faked(value) for name, value in source.arguments.items()})
     bound = inspect.signature(source.function).bind_partial()
     if unknown := source.arguments.keys() - bound.signature.parameters.keys():
         raise BuildError(f"there are fake arguments {sorted(unknown)}, but the host function takes {bound.signature}")

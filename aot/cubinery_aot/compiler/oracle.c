@@ -42,6 +42,32 @@ float __truncsfbf2(float value) {
     return value;
 }
 
+/* The driver's encoding is its own. This gives the descriptor that the DSL writes for a TMA atom, field by field. */
+int _cuTensorMapEncodeTiled(uint32_t *map, int type, int rank, uint64_t address, const uint64_t *extents,
+                            const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
+                            int swizzle, int promotion, int fill) {
+    static const int sizes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4}, codes[] = {0, 1, 2, 3, 4, 5, 6, 7, 9, 10, 8, 7, 8};
+    double span = (double)extents[0] * sizes[type];
+    memset(map, 0, 128);
+    memcpy(map, &address, 8);
+    for (int i = 0; i < rank; i++) {
+        map[8 + i] = extents[i] - 1;
+        map[13] |= (steps[i] - 1) << 3 * i;
+        ((uint8_t *)map)[55 + i] = box[i] - 1;
+        if (i == 0) continue;
+        map[2 + i] = strides[i - 1] >> 4;
+        map[7] |= strides[i - 1] >> 36 << 4 * (i - 1);
+        span += (double)(extents[i] - 1) * strides[i - 1];
+    }
+    map[2] = 2 | (rank - 1) << 4 | codes[type] << 7 | swizzle << 13 | fill << 15 | (type > 10) << 16 | promotion << 17;
+    map[2] |= (span >= 131072) << 21;
+    return 0;
+}
+
+void cuda_dialect_assert_success(int status) {
+    if (status) raise(SIGTRAP);
+}
+
 static void on_fault(int number) { siglongjmp(escape, 1); }
 
 /* Returns the host function's result, or -1 if it divided by zero or trapped. */

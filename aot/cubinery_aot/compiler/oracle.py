@@ -135,6 +135,8 @@ class NativeHost:
         self._compiled = compiled
         # The DSL leaves signed overflow undefined, where a plan wraps. Without these flags, the native code wraps too.
         text = re.sub(r" overflow<[a-z, ]*>", "", module_text(compiled.lowered.get_bitcode()))
+        # `fastmath=True` allows the exact result, which a plan gives, and also others.
+        text = re.sub(r"#llvm.fastmath<[a-z, ]*>", "#llvm.fastmath<none>", text)
         lowered = CompiledMlirArtifact.from_textual_form(text.encode())
         compiler = CuteCompiler()
         # This adds no wrapper. The default one refuses some of the signatures that a plan serves.

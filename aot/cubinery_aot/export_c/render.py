@@ -58,7 +58,7 @@ def _kernel(name: str, index: Index, entry: IndexEntry) -> dict[str, Any]:
         "artifact": entry.name,
         "entry": as_entry(artifact.variant),
         "capability": architectures.capability(arch),
-        "is_family": arch.endswith("f"),
+        "is_family": architectures.ARCHITECTURES[arch].runs_on_later,
         "cubin": [",".join(words[at : at + 8]) for at in range(0, len(words), 8)],
         "functions": list(dict.fromkeys(launch.kernel for launch in artifact.plan.launches)),
         "counted": counted,

@@ -30,6 +30,8 @@ class KernelSource:
     passed: Collection[str] = ()
     #: What a scalar is when a call leaves it out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    #: As `cute.compile` takes them.
+    options: str = ""
 
 
 class Tiling(NamedTuple):

@@ -18,7 +18,7 @@ from cubinery_aot.manifest.values import KEYS, axis
 #: For each param, its values.
 Params = dict[str, tuple[Any, ...]]
 
-_KEYS = ("entry", "params", "arch", "configs", "exclude", "extends")
+_KEYS = ("entry", "params", "arch", "options", "configs", "exclude", "extends")
 _EXAMPLE = "{width: [4096, 8192]}"
 _INTEGER = re.compile(r"[+-]?[0-9][0-9_]{0,30}(?<!_)")
 _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -29,6 +29,7 @@ class UserEntry:
     place: Place
     archs: tuple[str, ...]
     function: str = ""
+    options: str = ""
     params: Params = field(default_factory=dict)
     configs: tuple[Params, ...] = ({},)
     exclude: tuple[tuple[Place, Params], ...] = ()
@@ -55,6 +56,8 @@ class UserEntry:
                 )
         if "arch" in given:
             changes["archs"] = tuple(choice.value for choice in axis("arch", given["arch"]))
+        if "options" in given:
+            changes["options"] = _options(given["options"])
         if "params" in given:
             own = _params(given["params"], "params")
             changes["params"] = {**self.params, **own}
@@ -80,7 +83,7 @@ class UserEntry:
             if line := next((at.line for at, item in self.exclude if _matches(item, arch, params)), None):
                 dropped[f"excluded by line {line}"] += 1
             else:
-                variants[UserVariant.create(entry=self.function, params=params, arch=arch)] = None
+                variants[UserVariant.create(entry=self.function, params=params, arch=arch, options=self.options)] = None
         if not variants:
             raise self.place.error(f"entry {name!r} gives no variant: {'; also, '.join(dropped)}.")
         return list(variants), dropped
@@ -102,6 +105,17 @@ class UserEntry:
 def _matches(item: Params, arch: str, params: dict[str, Any]) -> bool:
     given = {"arch": arch, **params}
     return all(key in given and given[key] in item[key] for key in item)
+
+
+def _options(node: Node) -> str:
+    if isinstance(node.value, list):
+        raise node.place.error('options is one text, as cute.compile takes it: "--opt-level 2 --generate-line-info".')
+    text = "" if node.value is None else node.text("options", '"--opt-level 2"').strip()
+    if not text.isprintable():
+        raise node.place.error("options has a line break or a control character. Write it on one line.")
+    if "gpu-arch" in text:
+        raise node.place.error("options cannot name the architecture. Use the key arch.")
+    return text
 
 
 def _params(node: Node, what: str) -> Params:

@@ -131,7 +131,8 @@ def _choice(key: str, word: str) -> Any:
         word = word.removeprefix("torch.")
         word = _DTYPES.get(word, word)
     elif key == "arch" and (parts := re.fullmatch(r"(?:sm[_ ]?)?([0-9]+)\.?([0-9])([af]?)", word)):
-        word = f"sm_{parts[1]}{parts[2]}{parts[3] or 'a'}"
+        word = f"sm_{parts[1]}{parts[2]}{parts[3]}"
+        word += "a" * (not parts[3] and word not in CHOICES[key])
     known = {str(choice): choice for choice in CHOICES[key]}
     if word not in known:
         raise ValueError(f"{did_you_mean(word, known)} It takes {', '.join(known)}.")

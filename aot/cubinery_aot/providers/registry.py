@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cubinery._spec.architectures import ARCHITECTURES
+from cubinery._spec.architectures import ARCHITECTURES, WITH_GEMMS
 from cubinery._spec.variant import TAKES, Variant
 from cubinery_aot.interface.base import Provider
 from cubinery_aot.providers import cudnn, native, quack, user
@@ -13,6 +13,8 @@ PROVIDERS: dict[str, Provider] = {"native": native, "quack": quack, "cudnn": cud
 def resolve(variant: Variant) -> list[Variant | str]:
     """Settle a variant's `auto` keys: each result is a variant to build, or the reason why one is dropped."""
     name, others = variant.provider, variant.architecture.providers
+    if not others:
+        return [f"{variant.arch} is only for your own kernels; GEMMs are built for {', '.join(WITH_GEMMS)}"]
     able = " or ".join(it for it in others if TAKES[it][variant.block_scaled])
     instead = f"; on {variant.arch}, use {able}" * bool(able)
     if not TAKES[name][variant.block_scaled]:

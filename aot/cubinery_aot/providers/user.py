@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from cubinery._spec import user_variant
 from cubinery._spec.user_variant import UserVariant
 from cubinery._user import arguments as user_arguments
 from cubinery._user.arguments import members
+from cubinery_aot.blame import explained
 from cubinery_aot.errors import BuildError, did_you_mean
 from cubinery_aot.interface.base import KernelSource
 
@@ -54,7 +54,7 @@ def source(variant: UserVariant) -> KernelSource:
                 notes[name] = {"kind": "resident_clusters"}
     defaults = {name: it.default for name, it in signature.parameters.items() if type(it.default) in (bool, int, float)}
     passed = [name for name, value in bound.arguments.items() if _is_plain(value)]
-    return KernelSource(function, bound.arguments, notes, passed, defaults)
+    return KernelSource(function, bound.arguments, notes, passed, defaults, variant.options)
 
 
 def _call(variant: UserVariant) -> tuple[Any, Any]:
@@ -69,9 +69,7 @@ def _call(variant: UserVariant) -> tuple[Any, Any]:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise BuildError(f"there is no module {module_name}, beside the manifest or installed.") from None
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        places = traceback.format_list([frame for frame in frames if "importlib" not in frame.filename][-4:])
-        raise BuildError(f"{variant.function} raised {type(error).__name__}: {error}\n{''.join(places)}") from None
+        raise BuildError(f"{variant.function} raised {explained(error)}") from None
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     if not (is_pair and callable(returned[0]) and isinstance(returned[1], (tuple, list, Mapping))):
         raise BuildError(

@@ -14,7 +14,6 @@ import cubinery
 from cubinery._gemm import selection
 from cubinery._gemm.problem import Problem
 from cubinery._spec import architectures
-from cubinery._spec.variant import CHOICES
 from cubinery._store import tuning
 from cubinery._store.artifact import TUNING, Index
 from cubinery_aot.errors import BuildError
@@ -38,7 +37,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option(
     "--arch",
     "archs",
-    type=click.Choice(CHOICES["arch"]),
+    type=click.Choice(tuple(architectures.ARCHITECTURES)),
     multiple=True,
     show_default=f"{architectures.DEFAULT}, or DIR's",
     help="Repeatable.",

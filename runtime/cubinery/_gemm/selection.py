@@ -146,9 +146,9 @@ def miss(indexes: Sequence[Index], problem: Problem, device: Device) -> NoKernel
     elif not any(index.unknown for index in indexes):
         lines.append("No kernels were found: install a kernel wheel, or set CUBINERY_PATH to an artifact folder.")
     lines += [index.needs_upgrade for index in indexes if index.unknown]
-    archs = [arch for arch in CHOICES["arch"] if architectures.runs_on(arch, device.capability)]
+    archs = [arch for arch in architectures.WITH_GEMMS if architectures.runs_on(arch, device.capability)]
     if not archs:
-        lines.append(f"cubinery has no kernels for this GPU; it builds for {', '.join(CHOICES['arch'])}.")
+        lines.append(f"cubinery has no kernels for this GPU; it builds for {', '.join(architectures.WITH_GEMMS)}.")
     elif not fitting(candidates, problem.requests, problem.config, device.capability):
         arch = min(archs, key=architectures.precedence)
         keys = {**problem.requests[0].keys(), **problem.config.tiling(), "arch": arch, "provider": None}

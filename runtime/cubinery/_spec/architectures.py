@@ -18,12 +18,20 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
+    "sm_80": Architecture("Ampere", (8, 0), True, 163 * 1024, ()),
+    "sm_86": Architecture("Ampere", (8, 6), True, 99 * 1024, ()),
+    "sm_89": Architecture("Ada", (8, 9), True, 99 * 1024, ()),
     "sm_90a": Architecture("Hopper", (9, 0), False, 227 * 1024, ("native", "quack")),
     "sm_100a": Architecture("Blackwell", (10, 0), False, 227 * 1024, ("quack", "cudnn")),
     "sm_100f": Architecture("Blackwell", (10, 0), True, 227 * 1024, ("quack", "cudnn")),
     "sm_103a": Architecture("Blackwell", (10, 3), False, 227 * 1024, ("quack", "cudnn")),
     "sm_110a": Architecture("Blackwell", (11, 0), False, 227 * 1024, ("quack", "cudnn")),
+    "sm_120": Architecture("Blackwell", (12, 0), True, 99 * 1024, ()),
+    "sm_120a": Architecture("Blackwell", (12, 0), False, 99 * 1024, ()),
+    "sm_121a": Architecture("Blackwell", (12, 1), False, 99 * 1024, ()),
 }
+#: The others are only for users' kernels.
+WITH_GEMMS = tuple(arch for arch, it in ARCHITECTURES.items() if it.providers)
 DEFAULT = "sm_90a"
 
 

@@ -21,12 +21,17 @@ class UserVariant(Record):
     arch: str
     #: As text, in which 1, 1.0 and true differ.
     params_json: str
+    #: For the DSL's compiler, as `cute.compile` takes them.
+    options: str = ""
     op: ClassVar[str] = "user"
     provider: ClassVar[str] = "user"
 
     @classmethod
-    def create(cls, *, entry: str, params: Mapping[str, Any], arch: str = architectures.DEFAULT) -> UserVariant:
-        return cls(function=entry, arch=arch, params_json=json.dumps(params, sort_keys=True, allow_nan=False))
+    def create(
+        cls, *, entry: str, params: Mapping[str, Any], arch: str = architectures.DEFAULT, options: str = ""
+    ) -> UserVariant:
+        params_json = json.dumps(params, sort_keys=True, allow_nan=False)
+        return cls(function=entry, arch=arch, params_json=params_json, options=options)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -34,12 +39,18 @@ class UserVariant(Record):
         return {name: as_param(value) for name, value in json.loads(self.params_json).items()}
 
     def keys(self) -> dict[str, Any]:
-        return {"entry": self.function, "params": json.loads(self.params_json), "arch": self.arch}
+        return {"entry": self.function, "params": json.loads(self.params_json), "arch": self.arch, **self._optional}
+
+    @property
+    def _optional(self) -> dict[str, Any]:
+        """The keys that are stored only if they are set, so that older releases can read the other kernels."""
+        return {"options": self.options} if self.options else {}
 
     def entry(self) -> dict[str, str]:
         """The manifest entry for this variant alone."""
         params = {name: [value] if isinstance(value, tuple) else value for name, value in self.params.items()}
-        return {"entry": json.dumps(self.function), "params": json.dumps(params), "arch": self.arch}
+        optional = {key: json.dumps(value) for key, value in self._optional.items()}
+        return {"entry": json.dumps(self.function), "params": json.dumps(params), "arch": self.arch, **optional}
 
     @property
     def name(self) -> str:

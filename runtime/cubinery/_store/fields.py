@@ -121,6 +121,7 @@ _USER_VARIANT = {
         "an object of names and plain values",
     ),
     "arch": one_of(CHOICES["arch"]),
+    "options": TEXT,
 }
 
 _FIXED = whole(0, 2**63 - 1)
@@ -151,7 +152,8 @@ _SYMBOL = {"name": TEXT, "bits": one_of((32, 64)), "divisibility": _COUNT}
 def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVariant:
     """A built variant. Most differ from another only in their tiling, so `seen` keeps what is checked of the rest."""
     if "entry" in record:
-        return UserVariant.create(**check(_known(record, _USER_VARIANT), "a variant", _USER_VARIANT))
+        check(_known(record, _USER_VARIANT), "a variant", _USER_VARIANT, ("entry", "params", "arch"))
+        return UserVariant.create(**record)
     rest = dict(record)
     tiling = {key: rest.pop(key) for key in TILING if key in rest}
     # Unlike equality, this tells 32 from 32.0.
