@@ -47,6 +47,8 @@ class Driver:
         self.name = "Stand-in GPU"
         self.launch_status = OK
         self.modules, self.functions, self.launches, self.memsets = [], [], [], []
+        #: The streams that are being captured, and for each wait: the stream, the other, and the launches so far.
+        self.capturing, self.waits, self.events = set(), [], {}
         self._thread = threading.local()
 
     def install(self, monkeypatch):
@@ -129,6 +131,24 @@ class Driver:
     def cuOccupancyMaxActiveClusters(self, function, config):
         return OK, MULTIPROCESSORS // _attributes(config)[4]
 
+    def cuStreamIsCapturing(self, stream):
+        return OK, int(stream in self.capturing)
+
+    def cuEventCreate(self, flags):
+        return OK, object()
+
+    def cuEventRecord(self, event, stream):
+        self.events[event] = stream
+        return (OK,)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.waits.append((stream, self.events[event], len(self.launches)))
+        return (OK,)
+
+    def cuEventDestroy(self, event):
+        del self.events[event]
+        return (OK,)
+
     def cuMemsetD8Async(self, address, value, size, stream):
         self.memsets.append((address, value, size, stream, len(self.launches)))
         return (OK,)
@@ -176,6 +196,18 @@ class Array:
 
     def __dlpack__(self, stream=None):
         return _new_capsule(ctypes.addressof(self._tensor), b"dltensor", None)
+
+
+class VersionedArray(Array):
+    """Offers DLPack 1, to those who ask for it."""
+
+    flags = 0
+
+    def __dlpack__(self, stream=None, max_version=None):
+        if not max_version:
+            return super().__dlpack__(stream)
+        self._managed = ctypes.create_string_buffer(struct.pack("<IIQQQ", 1, 1, 0, 0, self.flags) + self._tensor.raw)
+        return _new_capsule(ctypes.addressof(self._managed), b"dltensor_versioned", None)
 
 
 def disguise_torch(monkeypatch):

@@ -3,15 +3,18 @@
 import json
 import os
 import random
+import re
 import time
 
 import pytest
+from click.testing import CliRunner
 
 import cubinery
 from cubinery import ArtifactError
 from cubinery._spec.variant import Variant
-from cubinery._store import artifact
+from cubinery._store import artifact, tuning
 from cubinery._store.artifact import INDEX, Index, sha256
+from cubinery_aot.cli import main
 from cubinery_aot.verify import record
 from json_support import ABSENT, Package, paths
 from stand_in import Array
@@ -66,16 +69,51 @@ def refused(package, gpu):
         (("kernels", 0, "variant", "tile"), ABSENT, "has no tile"),
         (("kernels", 0, "variant", "tile", 0), 0, "tile of a variant"),
         (("kernels", 0, "variant", "tile", 0), 128, "disagree about its variant"),
-        (("kernels", 1, "variant", "dtype"), "int4", "in kernel 2, dtype .* one of bf16"),
+        (("kernels", 1, "variant", "dtype"), 4, "in kernel 2, dtype .* one of bf16"),
         (("kernels", 0, "variant", "pingpong"), 0, "true or false"),
         (("kernels", 0, "variant", "activation"), "relu", "does not apply"),
         (("kernels", 0, "variant", "b_dtype"), "fp16", "breaks a rule"),
-        (("kernels", 0, "variant", "colour"), "red", "unknown key 'colour'"),
     ],
 )
 def test_a_bad_field_of_the_index_is_named(package, refused, path, value, message):
     package.edit_index(path, value)
     refused(message)
+
+
+NEWER = [("op", "gemm_loss"), ("arch", "sm_130a"), ("dtype", "int4"), ("epilogue", ["rope"]), ("colour", "red")]
+
+
+@pytest.mark.parametrize(("key", "value"), NEWER)
+def test_a_kernel_of_a_newer_release_leaves_the_others_served(package, gpu, key, value):
+    package.edit_index(("kernels", 1, "variant", key), value)
+    call(package.folder, 0)
+    assert len(gpu.launches) == 1
+    needed = f"gemm_sq_reduce.*a newer cubinery is needed: .*({key}|rope)"
+    with pytest.raises(cubinery.NoKernelError, match=needed):
+        call(package.folder, 1)
+    found = CliRunner().invoke(main, ["doctor", str(package.folder)])
+    assert found.exit_code == 1 and re.search(needed, found.output) and "damaged" not in found.output
+    # To write the index again would lose that kernel.
+    with pytest.raises(ArtifactError, match=needed):
+        Index.read(package.folder).dump()
+
+
+@pytest.mark.parametrize(("key", "value"), [it for it in NEWER if it[0] != "arch"])
+def test_a_tuning_row_of_a_newer_release_is_passed_over_but_never_dropped(key, value, tmp_path):
+    known = {"op": "gemm", "dtype": "bf16"}
+    rows = [{"variant": it, **dict.fromkeys("lmnk", 1)} for it in (known, {**known, key: value})]
+    data = json.dumps({"format": 1, "problems": rows}).encode()
+    assert len(tuning.parse(data, tmp_path, skips_unknown=True)[1]) == 1
+    with pytest.raises(ArtifactError, match="a newer cubinery is needed"):
+        tuning.parse(data, tmp_path)
+
+
+def test_a_folder_that_was_rebuilt_after_it_was_loaded_says_so(package, gpu):
+    lib = cubinery.load(package.folder)
+    package.file(0, "cubin").unlink()
+    package.edit_index(("kernels", 0), ABSENT)
+    with pytest.raises(ArtifactError, match=r"the folder changed since it was loaded.*load"):
+        lib.gemm(Array(200, 96), Array(136, 96), out=Array(200, 136))
 
 
 def test_a_kernel_is_listed_once(package, refused):

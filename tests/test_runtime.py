@@ -11,8 +11,9 @@ import pytest
 
 import cubinery
 from cubinery import ArgumentError, Config, NoKernelError
+from cubinery._spec.operations import OPERATIONS
 from cubinery_aot import manifest
-from stand_in import MULTIPROCESSORS, Array, bindings
+from stand_in import MULTIPROCESSORS, Array, VersionedArray, bindings
 
 CLUSTER, EARLY_START = 4, 6
 
@@ -255,6 +256,43 @@ def test_a_read_only_array_is_read_but_never_written(lib, gpu):
     with pytest.raises(cubinery.ArgumentError, match="out is read-only"):
         lib.gemm(a, b, out=interfaced(0x30000, read_only=True))
     assert len(gpu.launches) == 1
+
+
+@pytest.mark.parametrize("kind", ["flagged", "copied", "JAX"])
+def test_a_dlpack_array_that_must_not_be_written_is_only_read(kind, lib, gpu, monkeypatch):
+    class Immutable(Array if kind == "JAX" else VersionedArray):
+        flags = 1 if kind == "flagged" else 2
+
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=Immutable if kind == "JAX" else ()))
+    lib.gemm(Immutable(64, 64), Immutable(64, 64), out=VersionedArray(64, 64))
+    with pytest.raises(ArgumentError, match="out is read-only"):
+        lib.gemm(Immutable(64, 64), Immutable(64, 64), out=Immutable(64, 64))
+    assert len(gpu.launches) == 1
+
+
+def test_each_launch_waits_for_the_stream_that_an_interface_declares(lib, gpu):
+    a, out = interfaced(0x10000, stream=42), interfaced(0x30000)
+    for stream in (48, 64, 42, None):
+        lib.gemm(a, interfaced(0x20000, stream=stream), out=out)
+    assert set(gpu.waits) == {(42, 48, 0), (42, 64, 1)} and not gpu.events
+    gpu.capturing.add(42)
+    lib.gemm(a, interfaced(0x20000, stream=48), out=out)
+    assert gpu.waits[-1] == (42, 64, 1)
+
+
+@pytest.mark.parametrize("op", ["gemm_act", "gemm_gated"])
+def test_a_bad_activation_lists_only_names_that_the_call_takes(op, lib):
+    with pytest.raises(ArgumentError, match="activation is 'gelu'") as refusal:
+        getattr(lib, op)(*operands()[:2], activation="gelu")
+    a, b, out = *operands()[:2], Array(4096, 4096 // OPERATIONS[op].merges)
+    for name in str(refusal.value).partition("one of ")[2].split(", "):
+        assert lib.explain(op, a, b, out=out, activation=None if name == "None" else name).rejected
+
+
+def test_a_folder_may_start_at_the_home_folder(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    monkeypatch.setenv("CUBINERY_PATH", "~/artifacts")
+    assert cubinery.load("~/artifacts").indexes[0].folder == cubinery.load().indexes[0].folder == folder
 
 
 def test_a_masked_array_is_refused(lib, gpu):

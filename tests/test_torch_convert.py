@@ -42,7 +42,7 @@ def launches(monkeypatch):
     """The operations that were launched. The CPU stands for the GPU."""
     operations = []
 
-    def multiply(name, op, a, b, **options):
+    def multiply(name, invariant, op, a, b, **options):
         weights = b if isinstance(b, tuple) else (b,)
         if a.dtype != BF16 or any(it.dtype != BF16 or it.is_meta for it in weights):
             raise AssertionError("the kernels do not take these")
@@ -189,7 +189,9 @@ def test_the_fp32_layers_of_an_fp16_t5_are_left_to_torch(monkeypatch, tmp_path):
     transformers.T5EncoderModel(config).save_pretrained(tmp_path)
     model, x, types = transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16), tokens(), []
     monkeypatch.setattr(
-        _modules, "multiply", lambda name, op, a, b, **options: types.append(a.dtype) or Twin().gemm(a, b, **options)
+        _modules,
+        "multiply",
+        lambda name, _, op, a, b, **given: types.append(a.dtype) or Twin().gemm(a, b, **given),
     )
     assert model.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
     with torch.no_grad():

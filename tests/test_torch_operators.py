@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from random import Random
 
 import pytest
 
@@ -167,6 +168,12 @@ def test_compile_only_checks_as_a_call_does():
         cubinery.gemm(x[:, 1:65], x[:, :64])
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_single_row_of_each_batch_is_taken_as_two_are(rows):
+    a, b = random(3, 24, 8).mT[:, :rows], random(24, 16).T
+    torch.testing.assert_close(cubinery.gemm(a, b), a @ b.T)
+
+
 def test_inductor_keeps_the_padded_strides_and_the_write():
     def both(x, w):
         return cubinery.gemm(x * 2, w).relu(), into_out(x, w)
@@ -196,6 +203,34 @@ def test_export_keeps_the_operator(strict, tmp_path):
             f"torch.ops.cubinery.{op}.default" in program.graph_module.code for op in ("gemm_gated", "gemm_sq_reduce")
         )
         torch.testing.assert_close(program.module()(x), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("decomposes", [False, True])
+def test_a_program_that_is_exported_with_gradients_trains(strict, decomposes, tmp_path):
+    model = nn.Sequential(GatedMLP(*(nn.Linear(32, 32, dtype=BF16) for _ in range(3))), nn.LayerNorm(32, dtype=BF16))
+    shapes = ({0: torch.export.Dim("rows", min=2)},)
+    program = torch.export.export(model, (random(5, 32),), dynamic_shapes=shapes, strict=strict)
+    torch.export.save(program.run_decompositions() if decomposes else program, tmp_path / "m.pt2")
+    x, found = random(9, 32).requires_grad_(), []
+    for each in (model, torch.export.load(tmp_path / "m.pt2").module()):
+        inputs = {"x": x, **dict(each.named_parameters())}
+        found.append(dict(zip(inputs, torch.autograd.grad(each(x)[:, 0].sum(), list(inputs.values())), strict=True)))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_that_is_exported_without_gradients_refuses_to_train(strict):
+    with torch.no_grad():
+        program = torch.export.export(Linear(32, 32, dtype=BF16), (random(5, 32),), strict=strict)
+    with pytest.raises(ArgumentError, match="requires a gradient"):
+        program.module()(random(5, 32))
+
+
+def test_an_operator_refuses_meta_tensors_beside_real_ones():
+    operator, (x, w, *others) = operator_call("plain")
+    with pytest.raises(ArgumentError, match=r"b is on the meta device and .* is not"):
+        operator(x, w.to("meta"), *others)
 
 
 def test_no_call_drops_a_gradient():
@@ -254,6 +289,42 @@ def test_the_modules_match_torchs_with_any_sizes(width, inner, bias, act_fn, com
         for got, baseline, want in zip(gradients(model, x), gradients(plain, x), exact, strict=True):
             assert (got - want).norm() <= max(2 * (baseline - want).norm(), want.norm() * 2**-8)
     assert {it.requests[0].layout for it in launches} == {"kkn", "knn", "mnn"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_modules_need_only_their_three_layouts_whatever_the_sizes_and_strides(seed, launches):
+    rng = Random(seed)
+    for _ in range(25):
+        width, inner, *lead = (rng.choice((1, 1, 1, 2, 8, 9)) for _ in range(rng.choice((2, 3, 3, 4))))
+        theirs = rng.choice([nn.Linear(width, inner), Mlp(width, inner, rng.random() < 0.5, nn.SiLU())]).to(BF16)
+        ours = (Linear if type(theirs) is nn.Linear else GatedMLP).from_module(copy.deepcopy(theirs))
+        order = rng.sample(range(len(lead) + 1), len(lead) + 1)
+        x = random(*lead, width).permute(order).contiguous().permute([order.index(it) for it in sorted(order)])
+        launches.clear()
+        torch.testing.assert_close(ours(x), theirs(x), rtol=0.03, atol=0.03)
+        assert all("kkn" in {it.layout for it in problem.requests} for problem in launches)
+        x.requires_grad_()
+        found = [torch.autograd.grad(it(x).sum(), [x, *it.parameters()]) for it in (ours, theirs)]
+        torch.testing.assert_close(*found, rtol=0.05, atol=0.1)
+        assert all({"kkn", "knn", "mnn"} & {it.layout for it in problem.requests} for problem in launches)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_batch_invariance_reaches_every_forward_call(trains, launches):
+    def mlp():
+        return Mlp(32, 32, True, nn.SiLU()).to(BF16)
+
+    models = [
+        Linear(32, 32, dtype=BF16, batch_invariant=True),
+        Linear.from_module(mlp().up_proj, batch_invariant=True),
+        GatedMLP(*list(mlp().children())[:3], batch_invariant=True),
+        GatedMLP.from_module(mlp(), batch_invariant=True),
+        convert(nn.Sequential(mlp()), gated=[Mlp], batch_invariant=True),
+    ]
+    with torch.set_grad_enabled(trains):
+        for model in (*models, torch.compile(models[-1], fullgraph=True, backend="aot_eager")):
+            model(random(5, 32))
+    assert [problem.batch_invariant for problem in launches] == [True] * 10
 
 
 def test_the_modules_share_weights_and_follow_autocast(monkeypatch, launches):

@@ -145,7 +145,7 @@ class Twin:
 
     def _row(self, vector, x, cu_seqlens_m):
         if cu_seqlens_m is None or vector.dim() == 1:
-            return vector.float()[..., None, :]
+            return vector.float()[..., None, :] if x.dim() > 1 else vector.float()
         groups = torch.bucketize(torch.arange(len(x)), cu_seqlens_m[1:-1], right=True)
         return vector.float()[groups]
 

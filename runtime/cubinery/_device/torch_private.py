@@ -1,4 +1,4 @@
-"""All that the runtime uses of torch's private names. Each is only quicker than its public fallback."""
+"""The private functions and classes of torch that the runtime uses, each with a public fallback."""
 
 from __future__ import annotations
 
@@ -33,10 +33,19 @@ def forward_ad() -> Any:
     return module if hasattr(module, "_current_level") else SimpleNamespace(_current_level=0)
 
 
+def transforms_are_active() -> Callable[[], bool]:
+    """Those of `torch.func`. Without it, a call refuses their tensors, which have no memory."""
+    return _find("_C._are_functorch_transforms_active", lambda: False)
+
+
+def fake_classes() -> tuple[type, ...]:
+    """Of what stands for a tensor while torch traces a program."""
+    paths = "_subclasses.FakeTensor", "_subclasses.functional_tensor.FunctionalTensor"
+    return tuple(filter(None, map(_find, paths)))
+
+
 def is_fake(tensor: Any) -> bool:
-    """Whether it stands for a tensor while torch traces a program."""
-    kinds = _find("_subclasses.FakeTensor"), _find("_subclasses.functional_tensor.FunctionalTensor")
-    return isinstance(tensor, kinds) if all(kinds) else type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+    return isinstance(tensor, fake_classes()) or type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
 def tensor_guard(tensors: Sequence[Any], shapes: list[list], strides: list[list]) -> Callable[..., bool] | None:

@@ -33,7 +33,8 @@ class Operations(Dispatcher):
         add_to_output: bool = False, rounding: str = "nearest", sr_seed: int | Tensor = 0,
         cu_seqlens_m: Tensor = None, cu_seqlens_k: Tensor = None,
         a_idx: Tensor = None, batch_idx_permute: Tensor = None,
-        accumulate: str = "exact", config: Config | None = None, stream: Any = None, workspace: Tensor = None,
+        accumulate: str = "exact", batch_invariant: bool = False,
+        config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
         """`alpha · (a @ b.mT) · colvec_scale · rowvec_scale + beta · c + rowvec_bias + colvec_bias`."""
 
@@ -45,7 +46,8 @@ class Operations(Dispatcher):
         rowvec_bias: Tensor = None, colvec_bias: Tensor = None,
         rowvec_scale: Tensor = None, colvec_scale: Tensor = None,
         cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
-        accumulate: str = "exact", config: Config | None = None, stream: Any = None, workspace: Tensor = None,
+        accumulate: str = "exact", batch_invariant: bool = False,
+        config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
         """An activation of `gemm`'s formula, whose own value goes to `preact_out` if that is given."""
 
@@ -57,7 +59,8 @@ class Operations(Dispatcher):
         rowvec_bias: Tensor = None, colvec_bias: Tensor = None,
         rowvec_scale: Tensor = None, colvec_scale: Tensor = None,
         cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
-        accumulate: str = "exact", config: Config | None = None, stream: Any = None, workspace: Tensor = None,
+        accumulate: str = "exact", batch_invariant: bool = False,
+        config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
         """A gate over `gemm`'s formula, with half as many columns.
 
@@ -69,7 +72,8 @@ class Operations(Dispatcher):
         self, a: Tensor, b: Tensor, *, out: Tensor = None, out_dtype: Any = None, sum_sq_out: Tensor = None,
         alpha: float | Tensor = 1.0, beta: float | Tensor = 1.0, c: Tensor = None, rowvec_scale: Tensor = None,
         cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
-        accumulate: str = "exact", config: Config | None = None, stream: Any = None, workspace: Tensor = None,
+        accumulate: str = "exact", batch_invariant: bool = False,
+        config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> tuple[Tensor, Tensor]:
         """With `x = alpha · (a @ b.mT) + beta · c`: `x · rowvec_scale`, and each row's sum of `x²` in fp32."""
 
@@ -77,6 +81,6 @@ class Operations(Dispatcher):
     def gemm_amax(
         self, a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, *,
         out: Tensor = None, out_dtype: Any = None, amax_out: Tensor = None, sf_vec_size: int | None = None,
-        config: Config | None = None, stream: Any = None, workspace: Tensor = None,
+        batch_invariant: bool = False, config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> tuple[Tensor, Tensor]:
         """The product of block-scaled FP8 or FP4 operands, and its largest magnitude before conversion."""

@@ -42,6 +42,7 @@ _opened_by_name: list[Dispatcher] = []
 
 def entry_point(operation: Operation) -> Callable[..., Any]:
     """The method that runs an operation. Each signature is checked once, and then recognised by its prepared call."""
+    any_size = operation, None
 
     def call(self: Dispatcher, /, *arguments: Any, **keywords: Any) -> Any:
         if (compiler := _modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
@@ -49,7 +50,7 @@ def entry_point(operation: Operation) -> Callable[..., Any]:
         try:
             b = arguments[1]
             key = operation, (b[0] if type(b) is tuple else b).nbytes
-            alike = self._prepared.get(key, ())
+            alike = self._prepared.get(key) or self._prepared.get(any_size, ())
         except (AttributeError, IndexError, TypeError, RuntimeError):
             key, alike = None, ()
         for prepared in alike:
@@ -141,7 +142,7 @@ class Dispatcher:
         fits: list[Candidate] = []
         if not problem.empty:
             fits = self._fitting(problem.requests, problem.config, device.capability)
-            if not (fits := [it for it in fits if not selection.refusal(it.variant, problem)]):
+            if not (fits := selection.serving(fits, problem, device, self._table(device))):
                 raise selection.miss(self.indexes, problem, device)
         table = self._table(device) if fits else {}
         used = {view.source for view in problem.views.values()}

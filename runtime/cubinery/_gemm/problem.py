@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -51,6 +52,7 @@ class Problem:
             self._read_options(term)
             self._read_scalar(term)
         self._read_operands()
+        self._read_invariance()
         self._read_groups()
         self._read_weights()
         self._read_results()
@@ -148,6 +150,21 @@ class Problem:
         self.k = b.shape[-1] * per_unit(self._keys["b_dtype"])
         self._axis = "m" if by_m else "k" if by_k else None
         self._keys["ragged"] = f"{self._axis or 'none'}{'+gather' * bool(indices)}"
+
+    def _read_invariance(self) -> None:
+        self.batch_invariant = self._options["batch_invariant"]
+        if not isinstance(self.batch_invariant, bool):
+            raise ArgumentError(f"batch_invariant is {self.batch_invariant!r}; it must be False or True")
+        if not self.batch_invariant:
+            return
+        for holds, cause in (
+            (self._axis == "k", "cu_seqlens_k, which sums over the tokens"),
+            ("stochastic" in self._terms, "stochastic rounding, whose bits depend on a row's position"),
+            ((self.config.split_k or 1) > 1, f"the config's split_k={self.config.split_k}"),
+        ):
+            if holds:
+                raise ArgumentError(f"batch_invariant does not combine with {cause}")
+        self.config = replace(self.config, split_k=1)
 
     def _read_groups(self) -> None:
         """Also finds `lead`, the output's dimensions before n."""

@@ -20,6 +20,7 @@ from cubinery.config import Config
 from cubinery.errors import NoKernelError
 
 _COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILING, "provider", "epilogue", "arch")]
+_TYPICAL_ROWS = 512
 
 
 class Candidate(NamedTuple):
@@ -98,6 +99,18 @@ def fitting(
     return sorted((it for it in alike if not misfits(it.variant, requests, config, capability)), key=precedence)
 
 
+def serving(fits: Sequence[Candidate], problem: Problem, device: Device, table: Times) -> list[Candidate]:
+    """Those of `fitting` that take this very call."""
+    if problem.batch_invariant and fits:
+        # None of these splits K, so their sums agree. One epilogue's code also rounds alike after them.
+        first = fits[0].variant
+        fits = [it for it in fits if it.variant.untiled() == first.untiled()]
+        if any(term.partials for term in first.terms):
+            # The tiling decides the order of a sum along n, so one tiling serves every m.
+            fits = [ranked(fits, shape_of(problem)._replace(l=1, m=_TYPICAL_ROWS), device, table)[0][0]]
+    return [it for it in fits if not refusal(it.variant, problem)]
+
+
 def ranked(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> list[tuple[Candidate, str, float]]:
     """The fastest first, each with how its microseconds are known. What was measured comes before the rest."""
     shape = shape.rounded()
@@ -117,7 +130,7 @@ def best(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) 
 
 def explain(indexes: Sequence[Index], problem: Problem, device: Device, table: Times) -> Explanation:
     candidates, wanted = candidates_of(indexes), (problem.requests, problem.config, device.capability)
-    fits = [it for it in fitting(candidates, *wanted) if not refusal(it.variant, problem)]
+    fits = serving(fitting(candidates, *wanted), problem, device, table)
     chosen, rejected, ranking = None, {}, ranked(fits, shape_of(problem), device, table)
     if ranking:
         (chosen, known, least), *others = ranking
@@ -127,12 +140,13 @@ def explain(indexes: Sequence[Index], problem: Problem, device: Device, table: T
                 if (how, time) == (known, least)
                 else f"it fits, but is {how} at {time:.1f} µs against {least:.1f} {known}"
             )
-    reasons = {}
+    reasons, microseconds = {}, {it.entry.name: time for it, _, time in ranking}
     for it in candidates:
         found = misfits(it.variant, *wanted) or list(filter(None, [refusal(it.variant, problem)]))
+        if not found and it.entry.name not in microseconds:
+            found = ["it fits, but its last bits could differ, and the call is batch-invariant"]
         reasons[it.entry.name] = it.variant.op != problem.operation.name, len(found), "; ".join(found)
     rejected.update({name: why for name, (*_, why) in sorted(reasons.items(), key=lambda it: it[1][:2]) if why})
-    microseconds = {it.entry.name: time for it, _, time in ranking}
     return Explanation(chosen=chosen.entry.name if chosen else None, rejected=rejected, microseconds=microseconds)
 
 

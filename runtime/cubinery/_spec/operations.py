@@ -165,6 +165,7 @@ class Operation:
         #: The keywords that are neither arrays nor scalars, with their defaults.
         self.options: dict[str, Any] = {
             "config": None,
+            "batch_invariant": False,
             "out_dtype": None,
             **({"sf_vec_size": None} if scale_layout else {"accumulate": "exact"}),
             **{term.switch.name: term.switch.default for term in self.terms if term.switch},

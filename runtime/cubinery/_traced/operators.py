@@ -161,6 +161,10 @@ def _define(operation: Operation, writes: bool) -> None:
         return None if writes else results
 
     def fake(*arguments: Any) -> Any:
+        on_meta = {it.is_meta: key for key, it in zip(parameters, arguments, strict=False) if torch.is_tensor(it)}
+        if len(on_meta) > 1 and not tracing.recordings:
+            # Torch sends such a call here, where nothing would write its results.
+            raise ArgumentError(f"{on_meta[True]} is on the meta device and {on_meta[False]} is not; use one device")
         # Symbolic sizes are checked when the call runs.
         if all(map(_is_concrete, arguments)):
             forward(partial(_record, operation), arguments)

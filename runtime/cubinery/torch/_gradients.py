@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from cubinery._spec.operations import OPERATIONS
 from cubinery._traced import operators
 from cubinery._traced.alignment import new_aligned, realigning
 from cubinery.errors import ArgumentError
+from cubinery.torch._operands import dense
 
 _aten = torch.ops.aten
 
@@ -26,8 +28,10 @@ GATES = {
 }
 
 
-def multiply(name: str, op: str, a: Tensor, b: Any, **options: Any) -> Any:
+def multiply(name: str, invariant: bool, op: str, a: Tensor, b: Any, **options: Any) -> Any:
     """An operation of the library with this name. An operand that is misaligned is copied."""
+    if invariant:
+        options["batch_invariant"] = True
     if not torch.compiler.is_dynamo_compiling() and type(a) is Tensor:
         return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, **options)
     return operators.call(name, OPERATIONS[op], (a, b), options, realign=True)
@@ -35,11 +39,7 @@ def multiply(name: str, op: str, a: Tensor, b: Any, **options: Any) -> Any:
 
 def rows(x: Tensor) -> Tensor:
     """As a matrix that is contiguous in its last dimension."""
-    return dense(x.reshape(-1, x.shape[-1]))
-
-
-def dense(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return dense(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
 def _expect_first_derivative() -> None:
@@ -52,22 +52,31 @@ def _expect_first_derivative() -> None:
 
 class LinearFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, name: str, invariant: bool) -> Tensor:
         ctx.name = name
         ctx.save_for_backward(x, weight)
-        return multiply(name, "gemm", x, weight, rowvec_bias=bias)
+        return multiply(name, invariant, "gemm", x, weight, rowvec_bias=bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _expect_first_derivative()
-        (x, weight), gemm, grad = ctx.saved_tensors, partial(multiply, ctx.name, "gemm"), rows(grad)
-        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        (x, weight), gemm, grad = ctx.saved_tensors, partial(multiply, ctx.name, False, "gemm"), rows(grad)
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         return (
             gemm(grad, weight.mT).reshape(x.shape) if wants_x else None,
             gemm(grad.mT, rows(x).mT) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
+            None,
         )
+
+
+def gate_and_preact(
+    x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str, invariant: bool
+) -> tuple[Tensor, Tensor]:
+    preact = new_aligned(x, (*x.shape[:-1], 2 * gate.shape[0]), x.dtype)
+    options = {"activation": activation, "rowvec_bias": bias, "preact_out": preact}
+    return multiply(name, invariant, "gemm_gated", x, (gate, up), **options), preact
 
 
 class GateFunction(torch.autograd.Function):
@@ -75,10 +84,9 @@ class GateFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str
+        ctx: Any, x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str, invariant: bool
     ) -> Tensor:
-        preact = new_aligned(x, (*x.shape[:-1], 2 * gate.shape[0]), x.dtype)
-        out = multiply(name, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias, preact_out=preact)
+        out, preact = gate_and_preact(x, gate, up, bias, activation, name, invariant)
         ctx.activation, ctx.name = activation, name
         ctx.save_for_backward(x, gate, up, preact)
         return out
@@ -86,8 +94,9 @@ class GateFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _expect_first_derivative()
-        (x, gate, up, preact), gemm, grad = ctx.saved_tensors, partial(multiply, ctx.name, "gemm"), rows(grad)
-        wants_x, wants_gate, wants_up, wants_bias, _, _ = ctx.needs_input_grad
+        (x, gate, up, preact), gemm = ctx.saved_tensors, partial(multiply, ctx.name, False, "gemm")
+        grad = rows(grad)
+        wants_x, wants_gate, wants_up, wants_bias = ctx.needs_input_grad[:4]
         function, backward = GATES[ctx.activation]
         g, u = rows(preact).chunk(2, -1)
         of_g, of_u = dense(backward(grad * u, g)), dense(grad * function(g))
@@ -96,6 +105,7 @@ class GateFunction(torch.autograd.Function):
             gemm(of_g.mT, rows(x).mT) if wants_gate else None,
             gemm(of_u.mT, rows(x).mT) if wants_up else None,
             torch.cat((of_g.sum(0), of_u.sum(0))) if wants_bias else None,
+            None,
             None,
             None,
         )

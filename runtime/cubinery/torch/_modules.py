@@ -17,8 +17,9 @@ from torch.nn.modules import module as torch_module
 
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library
+from cubinery.torch._exported import differentiable_gate, differentiable_linear
 from cubinery.torch._formulas import Gated, prove
-from cubinery.torch._gradients import GATES, GateFunction, LinearFunction, multiply
+from cubinery.torch._gradients import GATES, multiply
 from cubinery.torch._interpreter import Unproven, is_unhooked
 from cubinery.torch._operands import PLAIN_TENSORS, prepare
 
@@ -34,20 +35,23 @@ class Linear(nn.Linear):
 
     #: Set by `convert`: what the kernels do not take is left to torch, and the output is contiguous.
     _converted = False
+    _batch_invariant = False
 
-    def __init__(self, *arguments: Any, library: Library | None = None, **keywords: Any) -> None:
+    def __init__(
+        self, *arguments: Any, library: Library | None = None, batch_invariant: bool = False, **keywords: Any
+    ) -> None:
         super().__init__(*arguments, **keywords)
-        self._library_name = (library or DEFAULT)._name
+        self.__dict__.update(_settings(library, batch_invariant))
 
     @classmethod
-    def from_module(cls, linear: nn.Linear, *, library: Library | None = None) -> Linear:
+    def from_module(cls, linear: nn.Linear, *, library: Library | None = None, batch_invariant: bool = False) -> Linear:
         """It shares the other's parameters and buffers, so tied weights and optimisers go on working.
 
         It has the other's attributes, and the hooks that the other has now.
         """
         _expect_plain("the module", linear)
-        made = cls(linear.in_features, linear.out_features, bias=False, device="meta", library=library)
-        made.__dict__.update(_state(linear), _library_name=made._library_name)
+        made = cls(linear.in_features, linear.out_features, bias=False, device="meta")
+        made.__dict__.update(_state(linear), **_settings(library, batch_invariant))
         return made
 
     def forward(self, input: Tensor) -> Tensor:
@@ -59,9 +63,9 @@ class Linear(nn.Linear):
             return F.linear(input, weight, bias)
         differentiates, (x, weight, bias) = prepared
         if differentiates:
-            out = LinearFunction.apply(x, weight, bias, self._library_name)
+            out = differentiable_linear(x, weight, bias, self._library_name, self._batch_invariant)
         else:
-            out = multiply(self._library_name, "gemm", x, weight, rowvec_bias=bias)
+            out = multiply(self._library_name, self._batch_invariant, "gemm", x, weight, rowvec_bias=bias)
         return out.contiguous() if self._converted else out
 
 
@@ -71,7 +75,7 @@ class GatedMLP(nn.Module):
     While `gate_proj` or `up_proj` is wrapped or has a hook, each is called as a module, and torch applies the gate.
     """
 
-    _converted = False
+    _converted = _batch_invariant = False
     #: The class of the module that this was made from. Its `forward` runs when none of `_formulas` holds.
     _own_class: Any = None
     _formulas: tuple[Gated, ...] = ()
@@ -84,18 +88,26 @@ class GatedMLP(nn.Module):
         *,
         activation: str = "swiglu",
         library: Library | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__()
         _expect_gate(activation)
         for name, linear in zip(_PROJECTIONS, (gate_proj, up_proj, down_proj), strict=True):
             _expect_plain(name, linear)
-            setattr(self, name, Linear.from_module(linear, library=library))
+            setattr(self, name, Linear.from_module(linear, library=library, batch_invariant=batch_invariant))
         if gate_proj.weight.shape != up_proj.weight.shape or (gate_proj.bias is None) != (up_proj.bias is None):
             raise ArgumentError(f"gate_proj is {gate_proj} and up_proj {up_proj}; they must be alike")
-        self.activation, self._library_name = activation, (library or DEFAULT)._name
+        self.__dict__.update(_settings(library, batch_invariant), activation=activation)
 
     @classmethod
-    def from_module(cls, mlp: nn.Module, *, activation: str | None = None, library: Library | None = None) -> GatedMLP:
+    def from_module(
+        cls,
+        mlp: nn.Module,
+        *,
+        activation: str | None = None,
+        library: Library | None = None,
+        batch_invariant: bool = False,
+    ) -> GatedMLP:
         """From a module whose `forward` is a gated MLP. With `activation`, that gate takes the place of `act_fn`.
 
         It shares the other's parameters and buffers, and has its attributes and the hooks that it has now.
@@ -117,8 +129,8 @@ class GatedMLP(nn.Module):
             raise ArgumentError(f"activation is {activation!r}, but the forward computes {formulas[0].activation}")
         for name, child in made._modules.items():
             if _is_plain(child):
-                made._modules[name] = Linear.from_module(child, library=library)
-        _become_gated(made, cls, own_class, formulas, (library or DEFAULT)._name)
+                made._modules[name] = Linear.from_module(child, library=library, batch_invariant=batch_invariant)
+        _become_gated(made, cls, own_class, formulas, _settings(library, batch_invariant))
         return made
 
     def forward(self, x: Any = _ABSENT, *arguments: Any, **keywords: Any) -> Any:
@@ -147,11 +159,12 @@ class GatedMLP(nn.Module):
             return None
         if (prepared := prepare((x, *weights), self._converted)) is None:
             return None
-        (differentiates, (x, gate, up, gate_bias, up_bias)), name = prepared, self._library_name
+        differentiates, (x, gate, up, gate_bias, up_bias) = prepared
+        name, invariant = self._library_name, self._batch_invariant
         bias = None if gate_bias is None else torch.cat((gate_bias, up_bias))
         if differentiates:
-            return GateFunction.apply(x, gate, up, bias, activation, name)
-        return multiply(name, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias)
+            return differentiable_gate(x, gate, up, bias, activation, name, invariant)
+        return multiply(name, invariant, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias)
 
     def __getattr__(self, name: str) -> Any:
         """Also the methods and constants of the class that this was made from."""
@@ -184,6 +197,13 @@ class _ThreeProjections(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def _settings(library: Library | None, batch_invariant: bool) -> dict[str, Any]:
+    """The attributes that say how a module's calls run."""
+    if not isinstance(batch_invariant, bool):
+        raise ArgumentError(f"batch_invariant is {batch_invariant!r}; it must be False or True")
+    return {"_library_name": (library or DEFAULT)._name, "_batch_invariant": batch_invariant}
 
 
 def _is_bare(module: Any) -> bool:
@@ -279,14 +299,16 @@ def _loss(cls: type, module: nn.Module) -> str | None:
     return None
 
 
-def _become_gated(module: nn.Module, cls: type, own_class: type, formulas: tuple[Gated, ...], library: str) -> None:
+def _become_gated(module: nn.Module, cls: type, own_class: type, formulas: tuple[Gated, ...], settings: dict) -> None:
     if formulas and not hasattr(module, "activation"):
         module.activation = formulas[0].activation
     module.__class__ = cls
-    vars(module).update(_own_class=own_class, _formulas=formulas, _library_name=library)
+    vars(module).update(settings, _own_class=own_class, _formulas=formulas)
 
 
-def convert(model: nn.Module, *, gated: Sequence[type] = (), library: Library | None = None) -> nn.Module:
+def convert(
+    model: nn.Module, *, gated: Sequence[type] = (), library: Library | None = None, batch_invariant: bool = False
+) -> nn.Module:
     """In place, make each plain `torch.nn.Linear` a `Linear`, and each module of a `gated` class a `GatedMLP`.
 
     The model computes what it did: the modules keep their identity, attributes and hooks, and torch runs whatever the
@@ -298,7 +320,7 @@ def convert(model: nn.Module, *, gated: Sequence[type] = (), library: Library | 
     classes = list(gated) if isinstance(gated, Iterable) else None
     if classes is None or not all(isinstance(it, type) for it in classes):
         raise ArgumentError(f"gated is {gated!r}; it must be a list of classes, such as [LlamaMLP]")
-    name = (library or DEFAULT)._name
+    settings = _settings(library, batch_invariant)
     if type(model) is nn.Linear or type(model) in classes:
         model = _copy(model)
         model._modules.update({key: _copy(it) for key, it in model._modules.items() if type(it) is nn.Linear})
@@ -321,11 +343,11 @@ def convert(model: nn.Module, *, gated: Sequence[type] = (), library: Library | 
     # Nothing below can fail. Classes change, and not objects, to which hooks, optimisers and wrappers refer.
     for linear in linears:
         linear.__class__ = Linear
-        vars(linear).update(_library_name=name, _converted=True)
+        vars(linear).update(settings, _converted=True)
         # A wrapper that replaced `forward`, as accelerate's hooks do, keeps the method that it calls.
         torch_s, ours = MethodType(nn.Linear.forward, linear), MethodType(Linear.forward, linear)
         vars(linear).update({key: ours for key, it in vars(linear).items() if type(it) is MethodType and it == torch_s})
     for module, formulas in mlps:
-        _become_gated(module, GatedMLP, type(module), formulas, name)
+        _become_gated(module, GatedMLP, type(module), formulas, settings)
         module._converted = True
     return model

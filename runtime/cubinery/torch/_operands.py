@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
 from cubinery import tracing
+from cubinery._device import torch_private
+from cubinery._device.views import padded
 from cubinery.errors import ArgumentError
 
 #: Any other class, such as a sharded or a quantised tensor, has a meaning of its own for `F.linear`.
-PLAIN_TENSORS = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+PLAIN_TENSORS = (Tensor, nn.Parameter, *torch_private.fake_classes())
+_transforms_are_active, _forward_ad = torch_private.transforms_are_active(), torch_private.forward_ad()
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -38,11 +39,20 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
         wants_gradient = wants_gradient or tensor.requires_grad
     if not suits:
         return None
-    if x.stride(-1) != 1:
-        tensors = (x.contiguous(), *tensors[1:])
     if autocast is not None:
         tensors = tuple(it.to(autocast) if it is not None and _autocasts(it) else it for it in tensors)
+    if x.size(-1) == 1:
+        tensors = tuple(it if it is None or it.dim() < 2 else dense(it) for it in tensors)
+    elif x.stride(-1) != 1:
+        tensors = (dense(tensors[0]), *tensors[1:])
     return wants_gradient and torch.is_grad_enabled(), tensors
+
+
+def dense(x: Tensor) -> Tensor:
+    """Contiguous in its last dimension. A single column is padded, or it would count as contiguous in its rows."""
+    if x.size(-1) == 1:
+        return F.pad(x, (0, padded(1, x.element_size()) - 1))[..., :1]
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _autocasts(tensor: Tensor) -> bool:
@@ -58,4 +68,4 @@ def _is_ordinary(x: Tensor) -> bool:
     """Whether a launch can stand for torch's operator. `torch.func`, forward mode and `jit.trace` would not see it."""
     if type(x) not in PLAIN_TENSORS or x.is_nested or not on_device(x):
         return False
-    return not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing())
+    return not (_transforms_are_active() or _forward_ad._current_level >= 0 or torch.jit.is_tracing())

@@ -1,0 +1,53 @@
+"""The modules' functions as operators with gradients, since `torch.export` keeps no `autograd.Function`'s backward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cubinery.torch._gradients import GateFunction, LinearFunction, gate_and_preact, multiply
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, library: str, invariant: bool) -> Tensor:
+    with torch.no_grad():
+        return multiply(library, invariant, "gemm", x, weight, rowvec_bias=bias)
+
+
+def _save_linear(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    x, weight, _, ctx.name, _ = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _gate(
+    x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, library: str, invariant: bool
+) -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
+        return gate_and_preact(x, gate, up, bias, activation, library, invariant)
+
+
+def _save_gate(ctx: Any, inputs: tuple, output: tuple) -> None:
+    x, gate, up, _, ctx.activation, ctx.name, _ = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(x, gate, up, output[1])
+
+
+def _define(name: str, forward: Any, save: Any, backward: Any) -> None:
+    operator = torch.library.custom_op(f"cubinery::{name}", forward, mutates_args=())
+    operator.register_fake(forward)
+    operator.register_autograd(lambda ctx, grad, *unused: backward(ctx, grad), setup_context=save)
+
+
+_define("linear", _linear, _save_linear, LinearFunction.backward)
+_define("gate", _gate, _save_gate, GateFunction.backward)
+
+
+def differentiable_linear(*arguments: Any) -> Tensor:
+    """`LinearFunction`, also while a program is exported."""
+    return (torch.ops.cubinery.linear if torch.compiler.is_exporting() else LinearFunction.apply)(*arguments)
+
+
+def differentiable_gate(*arguments: Any) -> Tensor:
+    """`GateFunction`, likewise."""
+    return torch.ops.cubinery.gate(*arguments)[0] if torch.compiler.is_exporting() else GateFunction.apply(*arguments)

@@ -1,0 +1,77 @@
+"""Which kernels `batch_invariant=True` leaves. tests/gpu has the bits."""
+
+import subprocess
+import sys
+
+import pytest
+
+from cubinery import ArgumentError, Config, NoKernelError
+from stand_in import Array
+
+MANIFEST = """
+defaults: {op: gemm, dtype: bf16}
+kernels:
+  whole: {tile: 128x256}
+  split: {tile: 16x64, swap_ab: true, split_k: 2, dtype: [bf16, fp16]}
+  biased: {tile: 16x64, swap_ab: true, epilogue: rowvec_bias}
+  squares: {op: gemm_sq_reduce, tile: [128x256, 64x64]}
+"""
+ROWS = (1, 8, 100, 1000, 8192)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    pytest.importorskip("cutlass")
+    root = tmp_path_factory.mktemp("invariance")
+    (root / "kernels.yaml").write_text(MANIFEST)
+    subprocess.run([sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache"], cwd=root, check=True)
+    return root / "artifacts"
+
+
+def operands(m, dtype="bf16"):
+    return (Array(m, 8192, dtype=dtype), Array(2048, 8192, dtype=dtype)), {"out": Array(m, 2048, dtype=dtype)}
+
+
+def kernels(lib, gpu, op, **options):
+    """Those that calls of every size launch."""
+    gpu.launches.clear()
+    for m in ROWS:
+        arguments, given = operands(m)
+        if op == "gemm_sq_reduce":
+            given.update(sum_sq_out=Array(m, dtype="fp32"), workspace=Array(2**24, dtype="uint8"))
+        getattr(lib, op)(*arguments, **given, **options)
+    return {launch.kernel for launch in gpu.launches if launch.kernel.count("x")}
+
+
+def test_no_kernel_splits_k_or_has_another_epilogue(lib, gpu):
+    assert len(kernels(lib, gpu, "gemm")) > 1
+    (only,) = kernels(lib, gpu, "gemm", batch_invariant=True)
+    assert "128x256" in only
+    arguments, given = operands(8)
+    explained = lib.explain("gemm", *arguments, **given, batch_invariant=True)
+    assert explained.chosen.startswith("gemm-bf16-kkn-128x256") and "the call is batch-invariant" in str(explained)
+
+
+def test_one_tiling_sums_the_squares_of_every_size(lib, gpu):
+    assert len(kernels(lib, gpu, "gemm_sq_reduce")) > len(kernels(lib, gpu, "gemm_sq_reduce", batch_invariant=True))
+
+
+def test_a_miss_asks_for_a_kernel_without_split_k(lib):
+    arguments, given = operands(8, "fp16")
+    with pytest.raises(NoKernelError, match=r"my_gemm: {op: gemm, dtype: fp16, split_k: 1}"):
+        lib.gemm(*arguments, **given, batch_invariant=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_invariant": "yes"}, "must be False or True"),
+        ({"rounding": "stochastic"}, "does not combine with stochastic rounding"),
+        ({"config": Config(split_k=2)}, "does not combine with the config's split_k=2"),
+        ({"cu_seqlens_k": Array(2, dtype="int32")}, "does not combine with cu_seqlens_k"),
+    ],
+)
+def test_what_cannot_be_invariant_is_refused(options, message, lib):
+    arguments, given = operands(8)
+    with pytest.raises(ArgumentError, match=message):
+        lib.gemm(*arguments, **given, **{"batch_invariant": True, **options})
