@@ -36,7 +36,7 @@ def launches(monkeypatch):
         named = operation.name_arguments(arguments, keywords)
         if tracing.has_no_memory(named):
             return library._trace(operation, arguments, keywords)
-        problem = Problem(operation, describe(operation, {**named, "stream": 0}, describe=operators._describe))
+        problem = Problem(operation, describe(operation, {**named, "stream": 0}, describe=operators.describe))
         _expect_no_tangent(*((name, named[name]) for name in problem.arrays.keys() & named.keys()))
         if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in named.values()):
             raise gradient_refusal("it")

@@ -162,17 +162,6 @@ def test_tuples_pointers_defaults_and_scalars_that_decide_the_launch(mine, gpu):
     assert gpu.launches[-1] == gpu.launches[0]
 
 
-def test_compile_only_skips_a_call_and_a_bound_one(mine, gpu):
-    torch = pytest.importorskip("torch")
-    x, fill = torch.empty(4, 8, device="meta"), mine["fill"]
-    with cubinery.compile_only():
-        for arguments in ((x, 4096, (1, 1.0)), (None, 4096, (1, x))):
-            assert fill(*arguments) is None and fill.bind(*arguments)() is None
-        assert not gpu.modules
-        fill.bind(fp32(4, 8), 4096, (1, 1.0))()
-    assert len(gpu.launches) == 1
-
-
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
@@ -311,6 +300,7 @@ def test_params_keep_their_types_and_can_be_paired_or_excluded(tmp_path):
         ('{entry: "m:f", options: [--opt-level, 2]}', "options is one text"),
         ('{entry: "m:f", options: --gpu-arch sm_80}', "Use the key arch"),
         ("{op: gemm, dtype: bf16, arch: sm_80}", "sm_80 is only for your own kernels"),
+        ('{entry: "m:f", writes: []}', "lists the arguments that the kernel changes"),
         ("{op: gemm, dtype: bf16, params: {a: 1}}", "params is for an entry of your own kernel"),
     ],
 )

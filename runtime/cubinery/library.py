@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from cubinery import tracing
 from cubinery._device import driver
+from cubinery._device.frameworks import is_dynamo_tracing
 from cubinery._gemm.api import Operations
 from cubinery._gemm.dispatcher import only_artifact
 from cubinery._gemm.selection import Explanation
@@ -37,10 +38,12 @@ class Library(Operations):
 
     def __getitem__(self, name: str) -> UserKernel:
         """A user's kernel, by its entry's name, or by `package:name` where packages share that."""
+        if is_dynamo_tracing():
+            return _traced_kernel(self._name, name)
         if name not in self._user_kernels:
             from cubinery._user import kernels
 
-            self._user_kernels[name] = kernels.find(self.indexes, name)
+            self._user_kernels[name] = kernels.find(self.indexes, name, partial(_traced_kernel, self._name, name))
         return self._user_kernels[name]
 
     def only(self, name: str) -> Library:
@@ -79,6 +82,12 @@ class Library(Operations):
         from cubinery._traced import operators
 
         return operators.call(self._name, operation, arguments, keywords, realign=False)
+
+
+def _traced_kernel(library: str, name: str, selected: tuple = ()) -> Any:
+    from cubinery._traced import user_operator
+
+    return user_operator.TracedKernel(library, name, selected)
 
 
 def _operation(op: str) -> Operation:

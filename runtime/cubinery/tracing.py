@@ -62,6 +62,9 @@ def has_no_memory(named: Mapping[str, Any]) -> bool:
 def record(problem: Any) -> None:
     if not problem.empty:
         sizes = {name: getattr(problem, name) for name in "lmnk"}
-        call = RecordedCall(op=problem.operation.name, **sizes, config=problem.config, _problem=problem)
-        for calls in list(recordings.values()):
-            calls.append(call)
+        append(RecordedCall(op=problem.operation.name, **sizes, config=problem.config, _problem=problem))
+
+
+def append(call: RecordedCall) -> None:
+    for calls in list(recordings.values()):
+        calls.append(call)

@@ -147,7 +147,7 @@ def _items(node: Node) -> list[Node]:
 def _axes(node: Node, what: str, *other_keys: str) -> Axes:
     given = node.mapping(what, "{tile: 128x128, cluster: 2x1}")
     for key in given:
-        if key in ("entry", "params", "options"):
+        if key in ("entry", "params", "options", "writes"):
             raise node.key_place(key).error(
                 f'{key} is for an entry of your own kernel, such as {{entry: "mine:rmsnorm"}}, and not for {what}.'
             )

@@ -18,7 +18,7 @@ from cubinery_aot.manifest.values import KEYS, axis
 #: For each param, its values.
 Params = dict[str, tuple[Any, ...]]
 
-_KEYS = ("entry", "params", "arch", "options", "configs", "exclude", "extends")
+_KEYS = ("entry", "params", "arch", "options", "writes", "configs", "exclude", "extends")
 _EXAMPLE = "{width: [4096, 8192]}"
 _INTEGER = re.compile(r"[+-]?[0-9][0-9_]{0,30}(?<!_)")
 _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -30,6 +30,7 @@ class UserEntry:
     archs: tuple[str, ...]
     function: str = ""
     options: str = ""
+    writes: tuple[str, ...] = ()
     params: Params = field(default_factory=dict)
     configs: tuple[Params, ...] = ({},)
     exclude: tuple[tuple[Place, Params], ...] = ()
@@ -58,6 +59,8 @@ class UserEntry:
             changes["archs"] = tuple(choice.value for choice in axis("arch", given["arch"]))
         if "options" in given:
             changes["options"] = _options(given["options"])
+        if "writes" in given:
+            changes["writes"] = _writes(given["writes"])
         if "params" in given:
             own = _params(given["params"], "params")
             changes["params"] = {**self.params, **own}
@@ -83,10 +86,15 @@ class UserEntry:
             if line := next((at.line for at, item in self.exclude if _matches(item, arch, params)), None):
                 dropped[f"excluded by line {line}"] += 1
             else:
-                variants[UserVariant.create(entry=self.function, params=params, arch=arch, options=self.options)] = None
+                variants[self._variant(arch, params)] = None
         if not variants:
             raise self.place.error(f"entry {name!r} gives no variant: {'; also, '.join(dropped)}.")
         return list(variants), dropped
+
+    def _variant(self, arch: str, params: dict[str, Any]) -> UserVariant:
+        return UserVariant.create(
+            entry=self.function, params=params, arch=arch, options=self.options, writes=self.writes
+        )
 
     def matches(self) -> list[tuple[Item, bool]]:
         """Each item of `exclude`, and whether it matches a combination."""
@@ -116,6 +124,13 @@ def _options(node: Node) -> str:
     if "gpu-arch" in text:
         raise node.place.error("options cannot name the architecture. Use the key arch.")
     return text
+
+
+def _writes(node: Node) -> tuple[str, ...]:
+    names = [] if node.value is None else [item.text("writes", "out") for item in node.items()]
+    if not names or not all(re.fullmatch(r"[\w.]+", name) for name in names):
+        raise node.place.error("writes lists the arguments that the kernel changes, such as [out, stats.mean].")
+    return tuple(sorted(set(names)))
 
 
 def _params(node: Node, what: str) -> Params:

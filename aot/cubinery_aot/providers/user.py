@@ -40,6 +40,7 @@ def source(variant: UserVariant) -> KernelSource:
     except TypeError as error:
         raise BuildError(f"the fake arguments of {variant.function} do not suit {signature}: {error}") from None
     bound.apply_defaults()
+    _check_writes(variant, bound.arguments)
     notes: dict[str, dict[str, Any]] = {}
     for parameter, value in bound.arguments.items():
         for name, leaf in _leaves(parameter, value):
@@ -55,6 +56,23 @@ def source(variant: UserVariant) -> KernelSource:
     defaults = {name: it.default for name, it in signature.parameters.items() if type(it.default) in (bool, int, float)}
     passed = [name for name, value in bound.arguments.items() if _is_plain(value)]
     return KernelSource(function, bound.arguments, notes, passed, defaults, variant.options)
+
+
+def _check_writes(variant: UserVariant, arguments: Mapping[str, Any]) -> None:
+    """A wrong name would let torch take a result for unchanged. A variant may have `None` for one."""
+    from cutlass import cute
+
+    leaves = dict(leaf for name, value in arguments.items() for leaf in _leaves(name, value))
+    kinds = (cute.Tensor, cute.Pointer, type(None))
+    known = [name for name, leaf in leaves.items() if isinstance(leaf, kinds) or hasattr(leaf, "__dlpack__")]
+    for written in variant.writes:
+        if not any(
+            f"{name}.".startswith(f"{written}.") or (written.startswith(f"{name}.") and leaves[name] is None)
+            for name in known
+        ):
+            raise BuildError(
+                f"writes names {written}, which is no tensor or pointer of the kernel.{did_you_mean(written, known)}"
+            )
 
 
 def _call(variant: UserVariant) -> tuple[Any, Any]:

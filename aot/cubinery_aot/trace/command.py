@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import runpy
 import sys
+import textwrap
 import traceback
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from cubinery._gemm.problem import Problem
 from cubinery._spec import architectures
 from cubinery._store import tuning
 from cubinery._store.artifact import TUNING, Index
+from cubinery._user.kernels import RecordedKernelCall
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
 from cubinery_aot.printing import as_entry, counted, echo_json, json_option
-from cubinery_aot.trace import cover
+from cubinery_aot.trace import cover, user_calls
 from cubinery_aot.tune.command import SHAPES
 
 _FIRST_LINE = "# Written by `cubinery trace`. Remove this line to keep it from being written again.\n"
@@ -72,40 +74,46 @@ def trace(
         or (index and tuple(sorted({kernel.variant.arch for kernel in index.kernels})))
         or (architectures.DEFAULT,)
     )
-    problems = _run(script, arguments)
+    problems, own = _run(script, arguments)
+    count = len(problems) + len(own)
     served = cover.smallest(problems, archs)
-    text = cover.manifest(name, archs, [variant for variant, _ in served])
+    text = cover.manifest(name, archs, [variant for variant, _ in served]) + user_calls.entries(own)
     missed = cover.misses(problems, index, archs) if index else {}
+    refused = user_calls.refusals(own, index, archs) if index else {}
 
     if output or not index:
         for variant, _ in served:
             if reason := cover.refusal(variant, archs):
                 raise BuildError(f"no kernel can be built for the calls that need {as_entry(variant)}: {reason}.")
     shapes = shapes or (output and output.parent / SHAPES)
-    if shapes:
+    if shapes and problems:
         _write_shapes(shapes, problems)
     if output:
         write_atomically(output, (_FIRST_LINE + text).encode())
     lacking = {arch: [as_entry(v) for v, _ in cover.smallest(found, [arch])] for arch, found in missed.items()}
     if as_json:
-        echo_json({"calls": len(problems), "entries": [variant.entry() for variant, _ in served], "missing": lacking})
+        entries = [it.entry() for it, _ in served] + list({it.variant: it.entry for it in own}.values())
+        missing = {arch: [*lacking.get(arch, ()), *refused.get(arch, ())] for arch in (*lacking, *refused)}
+        echo_json({"calls": count, "entries": entries, "missing": missing})
     elif not output and not index:
         click.echo(text, nl=False)
     elif output:
-        click.echo(
-            f"{output}: {counted(len(served), 'entry', 'entries')} for {counted(len(problems), 'distinct call')}"
-        )
-    for arch, entries in lacking.items():
+        written = counted(len(served) + len({it.kernel for it in own}), "entry", "entries")
+        click.echo(f"{output}: {written} for {counted(count, 'distinct call')}")
+    for arch, lines in lacking.items():
         click.echo(f"{folder} does not serve {counted(len(missed[arch]), 'call')} on {arch}. Add:", err=True)
-        click.echo("\n".join(f"  {entry}" for entry in entries), err=True)
-    if missed:
+        click.echo("\n".join(f"  {entry}" for entry in lines), err=True)
+    for arch, reasons in refused.items():
+        click.echo(f"{folder} does not serve these calls of your own kernels on {arch}:", err=True)
+        click.echo(textwrap.indent("\n".join(reasons), "  "), err=True)
+    if missed or refused:
         raise SystemExit(1)
     if index and not as_json:
-        click.echo(f"{folder} serves all {counted(len(problems), 'distinct call')} on {', '.join(archs)}")
+        click.echo(f"{folder} serves all {counted(count, 'distinct call')} on {', '.join(archs)}")
 
 
-def _run(script: Path, arguments: tuple[str, ...]) -> list[Problem]:
-    """As `python SCRIPT` would."""
+def _run(script: Path, arguments: tuple[str, ...]) -> tuple[list[Problem], list[RecordedKernelCall]]:
+    """As `python SCRIPT` would. Gives the distinct GEMMs, and calls of users' kernels."""
     before = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
@@ -120,10 +128,11 @@ def _run(script: Path, arguments: tuple[str, ...]) -> list[Problem]:
         raise BuildError(f"{script} failed, so nothing was written.") from None
     finally:
         sys.argv, sys.path[:] = before
-    problems = {(it._problem.requests, it.config, it.l, it.m, it.n, it.k): it._problem for it in calls}
-    if not problems:
+    gemms = (it for it in calls if not isinstance(it, RecordedKernelCall))
+    problems = {(it._problem.requests, it.config, it.l, it.m, it.n, it.k): it._problem for it in gemms}
+    if not calls:
         raise BuildError(f"{script} made no call of cubinery on meta or fake tensors. Build its model on 'meta'.")
-    return list(problems.values())
+    return list(problems.values()), user_calls.distinct(it for it in calls if isinstance(it, RecordedKernelCall))
 
 
 def _write_shapes(path: Path, problems: list[Problem]) -> None:

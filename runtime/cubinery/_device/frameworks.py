@@ -12,3 +12,7 @@ def _is(module: str, kind: str) -> Callable[[Any], bool]:
 
 
 is_torch, is_cupy, is_jax = _is("torch", "Tensor"), _is("cupy", "ndarray"), _is("jax", "Array")
+
+
+def is_dynamo_tracing() -> bool:
+    return "torch.compiler" in sys.modules and sys.modules["torch.compiler"].is_dynamo_compiling()

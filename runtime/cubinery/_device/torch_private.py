@@ -60,3 +60,9 @@ def tensor_guard(tensors: Sequence[Any], shapes: list[list], strides: list[list]
     except TypeError:
         return None
     return check if check(*tensors) else None
+
+
+def constant_for_dynamo(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that its import of dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function

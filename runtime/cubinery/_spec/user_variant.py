@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from cubinery._spec import architectures
@@ -23,15 +23,23 @@ class UserVariant(Record):
     params_json: str
     #: For the DSL's compiler, as `cute.compile` takes them.
     options: str = ""
+    #: The arguments that it changes. If there are none, it may change any.
+    writes: tuple[str, ...] = ()
     op: ClassVar[str] = "user"
     provider: ClassVar[str] = "user"
 
     @classmethod
     def create(
-        cls, *, entry: str, params: Mapping[str, Any], arch: str = architectures.DEFAULT, options: str = ""
+        cls,
+        *,
+        entry: str,
+        params: Mapping[str, Any],
+        arch: str = architectures.DEFAULT,
+        options: str = "",
+        writes: Sequence[str] = (),
     ) -> UserVariant:
         params_json = json.dumps(params, sort_keys=True, allow_nan=False)
-        return cls(function=entry, arch=arch, params_json=params_json, options=options)
+        return cls(function=entry, arch=arch, params_json=params_json, options=options, writes=tuple(writes))
 
     @property
     def params(self) -> dict[str, Any]:
@@ -44,7 +52,11 @@ class UserVariant(Record):
     @property
     def _optional(self) -> dict[str, Any]:
         """The keys that are stored only if they are set, so that older releases can read the other kernels."""
-        return {"options": self.options} if self.options else {}
+        return {key: value for key, value in (("options", self.options), ("writes", list(self.writes))) if value}
+
+    def lists_as_written(self, argument: str) -> bool:
+        """A tuple's name stands for its members."""
+        return any(f"{argument}.".startswith(f"{name}.") for name in self.writes)
 
     def entry(self) -> dict[str, str]:
         """The manifest entry for this variant alone."""

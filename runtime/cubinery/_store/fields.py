@@ -122,6 +122,7 @@ _USER_VARIANT = {
     ),
     "arch": one_of(CHOICES["arch"]),
     "options": TEXT,
+    "writes": list_of(TEXT),
 }
 
 _FIXED = whole(0, 2**63 - 1)

@@ -5,6 +5,7 @@ Each has two: `gemm` makes its results, and `gemm_out` writes into those that it
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from typing import Any
@@ -112,21 +113,21 @@ def _parameters(operation: Operation, writes: bool) -> dict[str, tuple[str, Any]
     return {key: found[key] for key in sorted(found, key=[*_RELEASED, *found].index)}
 
 
-def _describe(name: str, value: Any, stream: int, written: bool) -> arrays.Array:
+def describe(name: str, value: Any, stream: int, written: bool) -> arrays.Array:
     if not isinstance(value, torch.Tensor):
         raise ArgumentError(f"{name} is of type {type(value).__name__}; a traced call takes torch tensors")
     address = value.storage_offset() * value.element_size()
     return arrays.Array(tuple(value.shape), value.stride(), arrays.dtype_name(value.dtype), 0, address)
 
 
-def _is_concrete(value: Any) -> bool:
+def is_concrete(value: Any) -> bool:
     sizes = (*value.shape, *value.stride(), value.storage_offset()) if isinstance(value, torch.Tensor) else (value,)
     return not any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes)
 
 
 def _record(operation: Operation, *arguments: Any, **keywords: Any) -> None:
     named = operation.name_arguments(arguments, {**keywords, "stream": 0})
-    checked = problem.Problem(operation, problem.describe(operation, named, describe=_describe))
+    checked = problem.Problem(operation, problem.describe(operation, named, describe=describe))
     for message in checked.warnings:
         warn(message)
     tracing.record(checked)
@@ -166,7 +167,7 @@ def _define(operation: Operation, writes: bool) -> None:
             # Torch sends such a call here, where nothing would write its results.
             raise ArgumentError(f"{on_meta[True]} is on the meta device and {on_meta[False]} is not; use one device")
         # Symbolic sizes are checked when the call runs.
-        if all(map(_is_concrete, arguments)):
+        if all(map(is_concrete, arguments)):
             forward(partial(_record, operation), arguments)
         return (
             None
@@ -174,8 +175,11 @@ def _define(operation: Operation, writes: bool) -> None:
             else _results(operation, _allocate(operation, dict(zip(parameters, arguments, strict=False))))
         )
 
-    tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-    _operators.define(f"{name}({', '.join(listed)}) -> {returns}", tags=tags)
+    define(f"{name}({', '.join(listed)}) -> {returns}", run, fake)
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    name = _operators.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     _operators.impl(name, run, "CompositeExplicitAutograd")
     # So a tensor that requires a gradient reaches the call, which refuses it.
     _operators.impl(name, torch.library.fallthrough_kernel, "Autograd")

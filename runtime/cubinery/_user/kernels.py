@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from cubinery import tracing
 from cubinery._device import arrays, driver, torch_private
+from cubinery._device.frameworks import is_dynamo_tracing
 from cubinery._launch import guards, kernel
-from cubinery._launch.call import Call
+from cubinery._launch.call import Call, Describe
 from cubinery._launch.launcher import Launcher
 from cubinery._spec import architectures
 from cubinery._spec.user_variant import UserVariant, as_param
 from cubinery._store.artifact import Index, IndexEntry
-from cubinery._user.arguments import Checked, Parameters, members
+from cubinery._user.arguments import Checked, Parameters
+from cubinery.config import Config
 from cubinery.errors import ArgumentError, NoKernelError
 
 _MOST_LISTED = 8
@@ -25,7 +27,28 @@ class _Built(NamedTuple):
     variant: UserVariant
 
 
-def find(indexes: Sequence[Index], name: str) -> UserKernel:
+class RecordedKernelCall(tracing.RecordedCall):
+    """A call of a user's kernel under `compile_only`. Its `op` is "user", and its sizes are 0."""
+
+    kernel: str
+    variant: UserVariant
+
+    @property
+    def entry(self) -> dict[str, str]:
+        return self.variant.entry()
+
+    def refusal(self, index: Index, gpu: tuple[int, int]) -> str | None:
+        """Why this folder would not serve the call on a GPU of this compute capability."""
+        call, scalars, params = self._problem
+        try:
+            find([index], self.kernel)._choose(call, scalars, params, gpu)
+        except (ArgumentError, NoKernelError) as error:
+            return str(error)
+        return None
+
+
+def find(indexes: Sequence[Index], name: str, traced: Any = None) -> UserKernel:
+    """`traced` gives, for the params that `select` was given, what stands for the kernel while torch traces."""
     found: dict[tuple[str, str], list[_Built]] = {}
     for index in indexes:
         for entry in index.kernels:
@@ -34,7 +57,7 @@ def find(indexes: Sequence[Index], name: str) -> UserKernel:
                     found.setdefault((index.package, own), []).append(_Built(index, entry, entry.variant))
     matches = [key for key in found if name in (key[1], ":".join(key))]
     if len(matches) == 1:
-        return UserKernel(name, found[matches[0]])
+        return UserKernel(name, found[matches[0]], traced)
     names = ", ".join(":".join(key) for key in matches or found) or "none"
     if matches:
         raise ArgumentError(f"several packages have a kernel named {name!r}. Name one: {names}")
@@ -48,23 +71,31 @@ class UserKernel:
     Where several variants fit a call, add their params as keywords.
     """
 
-    def __init__(self, name: str, variants: Sequence[_Built]) -> None:
-        self._name, self._variants = name, variants
+    def __init__(self, name: str, variants: Sequence[_Built], traced: Any = None, selected: tuple = ()) -> None:
+        self._name, self._variants, self._traced, self._selected = name, variants, traced, selected
+        self._selections: dict[str, UserKernel] = {}
         self._parameters = Parameters(name, [it.entry.signature for it in variants if it.entry.signature])
         self._param_names = {param for it in variants for param in it.variant.params} - set(self._parameters.names)
         self._prepared: tuple[guards.PreparedCall, ...] = ()
 
     def select(self, **params: Any) -> UserKernel:
         """The variants with these params. It serves where a param has the name of an argument."""
-        return UserKernel(self._name, self._having(params))
+        selected = (*self._selected, *params.items())
+        if is_dynamo_tracing():
+            return self._traced(selected)
+        if (key := repr(params)) not in self._selections:
+            self._selections[key] = UserKernel(self._name, self._having(params), self._traced, selected)
+        return self._selections[key]
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        if tracing.recordings and _diverts((arguments, keywords)):
-            return
+        if is_dynamo_tracing():
+            return self._traced(self._selected)(*arguments, **keywords)
         values, others = self._flatten(arguments, keywords)
         for prepared in self._prepared:
             if prepared(values, others):
                 return
+        if any(map(_has_no_memory, values)):
+            return self._traced(self._selected)(*arguments, **keywords, **others)
         call, launcher = self._check(values, others)
         prepared = guards.prepare(call, launcher, self._parameters.leaves, list(others))
         launched = prepared(values, others)
@@ -73,10 +104,27 @@ class UserKernel:
 
     def bind(self, *arguments: Any, **keywords: Any) -> Callable[[], None]:
         """Check a call once. The function returned launches it on the same tensors."""
-        if tracing.recordings and _diverts((arguments, keywords)):
-            return lambda: None
+        if is_dynamo_tracing() or any(map(_has_no_memory, self._named(arguments, keywords).values())):
+            return self._traced(self._selected).bind(*arguments, **keywords)
         call, launcher = self._check(*self._flatten(arguments, keywords))
         return launcher.bind(call, None)
+
+    def _named(self, arguments: tuple, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._parameters.leaves, self._flatten(arguments, dict(keywords))[0], strict=True))
+
+    def _may_write(self, leaf: str) -> bool:
+        return any(not it.variant.writes or it.variant.lists_as_written(leaf) for it in self._variants)
+
+    def _record(self, arguments: tuple, keywords: dict[str, Any], describe: Describe) -> None:
+        """Checks a call on tensors that have no memory, for any GPU, and lists it."""
+        values, params = self._flatten(arguments, keywords)
+        problem = *self._describe(values, {"stream": 0}, describe), params
+        variant, sizes = self._choose(*problem, None)[0].variant, dict.fromkeys("lmnk", 0)
+        tracing.append(
+            RecordedKernelCall(
+                op="user", **sizes, config=Config(), _problem=problem, kernel=self._name, variant=variant
+            )
+        )
 
     def _flatten(self, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         """A value for each leaf of the parameters; and the params and the stream."""
@@ -87,20 +135,25 @@ class UserKernel:
                 others["stream"] = keywords.pop("stream")
         return self._parameters.flatten(arguments, keywords), others
 
-    def _check(self, values: tuple, others: dict[str, Any]) -> tuple[Call, Launcher]:
-        """Every extent and integer is a size, so one check serves all calls that pass it in the same way."""
+    def _describe(self, values: tuple, others: dict[str, Any], describe: Describe) -> tuple[Call, dict[str, Any]]:
+        """The call, and all its numbers."""
         named = dict(zip(self._parameters.leaves, values, strict=True))
-        if any(arrays.is_torch(value) and torch_private.is_fake(value) for value in values):
-            raise ArgumentError(f"{self._name} is not a torch operator, so it cannot take fake tensors")
         scalars = {name: number for name, value in named.items() if (number := arrays.number(value)) is not None}
         found = [name for name, value in named.items() if value is not None and name not in scalars]
-        call = Call({**named, **others}, found, [name for name in scalars if name not in self._parameters.selecting])
-        for name in found:
-            call.generalise(name, range(len(call.arrays[name].shape)), self._parameters.alignments[name])
+        numbers = [name for name in scalars if name not in self._parameters.selecting]
+        written = [name for name in found if all(it.variant.lists_as_written(name) for it in self._variants)]
+        return Call({**named, **others}, found, numbers, written, describe), scalars
+
+    def _check(self, values: tuple, others: dict[str, Any]) -> tuple[Call, Launcher]:
+        """Every extent and integer is a size, so one check serves all calls that pass it in the same way."""
+        call, scalars = self._describe(values, others, arrays.describe)
+        for name, array in call.arrays.items():
+            call.generalise(name, range(len(array.shape)), self._parameters.alignments[name])
         scalars.update({name: call.symbol(name) for name, number in call.numbers.items() if type(number) is int})
 
-        built, checked = self._choose(call, scalars, {name: it for name, it in others.items() if name != "stream"})
-        loaded, binding = kernel.loaded(built.folder, built.entry, driver.device(call.device)), checked.binding
+        device, params = driver.device(call.device), {name: it for name, it in others.items() if name != "stream"}
+        built, checked = self._choose(call, scalars, params, device.capability)
+        loaded, binding = kernel.loaded(built.folder, built.entry, device), checked.binding
         # An address or a float counts as a size too if a grid or a guard depends on it. An empty array may be null.
         deciding = loaded.artifact.plan.deciding_inputs
         floats = [name for name, number in call.numbers.items() if type(number) is float]
@@ -124,13 +177,15 @@ class UserKernel:
             + _listed([_spell(it.variant.params) for it in self._variants])
         )
 
-    def _choose(self, call: Call, scalars: Mapping[str, Any], params: Mapping[str, Any]) -> tuple[_Built, Checked]:
-        device, variants = driver.device(call.device), self._having(params)
-        runnable = [it for it in variants if architectures.runs_on(it.variant.arch, device.capability)]
-        if not runnable:
-            archs = ", ".join(sorted({it.variant.arch for it in variants}))
-            gpu = architectures.name(device.capability)
-            raise NoKernelError(f"{self._name} is built for {archs}, and the GPU is {gpu}. Add its arch to the entry.")
+    def _choose(
+        self, call: Call, scalars: Mapping[str, Any], params: Mapping[str, Any], gpu: tuple[int, int] | None
+    ) -> tuple[_Built, Checked]:
+        """Without a compute capability, a variant of any architecture will do."""
+        variants = self._having(params)
+        runnable = [it for it in variants if not gpu or architectures.runs_on(it.variant.arch, gpu)]
+        if gpu and not runnable:
+            archs, own = ", ".join(sorted({it.variant.arch for it in variants})), architectures.name(gpu)
+            raise NoKernelError(f"{self._name} is built for {archs}, and the GPU is {own}. Add its arch to the entry.")
         fits: dict[str, tuple[_Built, Checked]] = {}
         reasons = {}
         for built in sorted(runnable, key=lambda it: architectures.precedence(it.variant.arch)):
@@ -157,9 +212,8 @@ class UserKernel:
         return next(iter(fits.values()))
 
 
-def _diverts(value: Any) -> bool:
-    inner = members(value)
-    return tracing.diverts(value) if inner is None else any(map(_diverts, inner.values()))
+def _has_no_memory(value: Any) -> bool:
+    return arrays.is_torch(value) and (torch_private.is_fake(value) or tracing.diverts(value))
 
 
 def _spell(params: Mapping[str, Any]) -> str:
