@@ -14,7 +14,9 @@ pytest.importorskip("torch")
 
 import torch
 
+import cubinery
 from cubinery._device import driver
+from cubinery._gemm.dispatcher import Dispatcher
 
 from .conftest import PACKAGE
 from .support import assert_exact, ints, nans, product
@@ -37,11 +39,11 @@ def python(*arguments, **options):
     return done.stdout
 
 
-def test_a_repeated_call_takes_its_shortcut_with_this_torch(lib, monkeypatch):
+def test_a_call_with_new_rows_is_not_checked_again_with_this_torch(lib, monkeypatch):
     for _ in range(2):
         lib.gemm(ints(72, 64), ints(40, 64))
-    monkeypatch.delattr(type(lib), "_run")
-    a, b = ints(72, 64), ints(40, 64)
+    monkeypatch.delattr(Dispatcher, "_first_call")
+    a, b = ints(75, 64), ints(40, 64)
     assert_exact(lib.gemm(a, b), product(a, b))
 
 
@@ -169,6 +171,15 @@ def test_calls_that_differ_only_in_their_rows(lib):
         lib.gemm(a[:m], b, c=c[:m], colvec_scale=scale[:m], out=out[:m])
         assert_exact(out[:m], product(a[:m], b) * scale[:m, None] + c[:m])
         assert out[m:].isnan().all()
+
+
+def test_a_profile_shows_the_operation_types_and_tile(lib):
+    x, config = ints(64, 64), cubinery.Config(tile=(128, 128))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        lib.gemm_act(x, x, activation="relu", config=config)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events()]
+    assert any(all(part in name for part in ("gemm_act", "relu", "bf16", "128x128")) for name in names), names
 
 
 def test_doctor_finds_nothing_wrong():

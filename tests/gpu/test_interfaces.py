@@ -91,6 +91,34 @@ def test_cupy_arrays(lib, protocol):
     assert_exact(tensors[2], product(*tensors[:2]))
 
 
+def test_a_launch_waits_for_the_stream_of_the_cuda_array_interface(lib):
+    x, values, side = ints(64, 64, dtype=torch.float16), ints(64, 64, dtype=torch.float16), torch.cuda.Stream()
+    for _ in range(2):
+        w = torch.zeros_like(values)
+        interface = {**w.__cuda_array_interface__, "version": 3, "stream": side.cuda_stream}
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(200_000_000)
+            w.copy_(values)
+        assert_exact(lib.gemm(x, Interfaced(interface)), product(x, values))
+
+
+class Interfaced:
+    def __init__(self, interface):
+        self.__cuda_array_interface__ = interface
+
+
+def test_a_jax_array_is_read_but_never_written(lib, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jnp = pytest.importorskip("jax.numpy")
+    x, ones = ints(64, 64), jnp.ones((64, 64), jnp.bfloat16)
+    if ones.device.platform != "gpu":
+        pytest.skip("needs JAX with CUDA")
+    assert_exact(lib.gemm(x, ones), product(x, torch.ones_like(x)))
+    with pytest.raises(cubinery.ArgumentError, match="out is read-only"):
+        lib.gemm(x, x, out=ones)
+
+
 @pytest.fixture
 def quack(lib):
     from cubinery.compat import quack

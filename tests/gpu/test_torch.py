@@ -69,6 +69,28 @@ def test_export(strict):
     assert_is_layer(program.module()(x, w, kept), x, w, kept)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(("width", "inner"), [(1, 64), (64, 1), (48, 72)])
+def test_an_exported_linear_trains(width, inner, strict):
+    linear, x = Linear(width, inner, device=DEVICE, dtype=torch.bfloat16), ints(5, width).contiguous().requires_grad_()
+    linear.load_state_dict({"weight": ints(inner, width), "bias": ints(inner)})
+    for module in (linear, torch.export.export(linear, (x,), strict=strict).module()):
+        out, grad = module(x), ints(5, inner).contiguous()
+        of_x, of_weight = torch.autograd.grad(out, (x, module.weight), grad)
+        assert_exact(out, product(x, linear.weight) + linear.bias)
+        assert_exact(of_x, product(grad, linear.weight.T))
+        assert_exact(of_weight, product(grad.T, x.T))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autograd_notices_a_write_through_out(compiled):
+    x, saved, factor = ints(64, 64), ints(64, 64).clone(), ints(64, 64).clone().requires_grad_()
+    loss = (factor * saved).sum()
+    (torch.compile(cubinery.gemm, fullgraph=True) if compiled else cubinery.gemm)(x, x, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("width", "inner"), [(256, 512), (101, 77)])
 def test_the_modules_train_under_autocast(width, inner, compiled):

@@ -19,9 +19,10 @@ from cubinery._gemm.problem import Problem as Checked
 from cubinery._gemm.problem import describe
 from cubinery._spec.operations import OPERATIONS
 from cubinery.errors import Error
+from cubinery_aot.bench import host_forms
 from cubinery_aot.bench.contests import Contest, Contests, mismatch
 from cubinery_aot.bench.race import HOST_CALLS, HOST_ROUNDS, Timing, race_host
-from cubinery_aot.bench.suites import Problem
+from cubinery_aot.bench.suites import NEW_M, Problem
 
 OURS = "cubinery"
 _POINTER_SETS = 16
@@ -57,12 +58,15 @@ def measure(contests: Contests, problem: Problem) -> dict[str, Timing]:
     if problem.form == "allocating":
         gemm = library.gemm
         return race_host({OURS: lambda: gemm(x, w), "F.linear": lambda: F.linear(x, w)})
-    return race_host({"out": _new_pointers, "new M": _new_rows, "bound": _bound}[problem.form](contests, x, w))
+    if problem.form.startswith(NEW_M):
+        return race_host(_new_rows(contests, x, w, problem.form.removeprefix(NEW_M)))
+    return race_host({"out": _new_pointers, "bound": _bound}[problem.form](contests, x, w))
 
 
-def _with_out(library: Any, sets: list[tuple[torch.Tensor, ...]]) -> Contenders:
+def _new_pointers(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
+    sets = [(x.clone(), w.clone(), x.new_empty(len(x), len(w))) for _ in range(_POINTER_SETS)]
     ours, theirs = itertools.cycle(sets).__next__, itertools.cycle([(x, w.T, out) for x, w, out in sets]).__next__
-    gemm, mm = library.gemm, torch.mm
+    gemm, mm = contests.library.gemm, torch.mm
 
     def call_ours() -> None:
         x, w, out = ours()
@@ -75,18 +79,23 @@ def _with_out(library: Any, sets: list[tuple[torch.Tensor, ...]]) -> Contenders:
     return {OURS: call_ours, "mm(out=)": call_theirs}
 
 
-def _new_pointers(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
-    sets = [(x.clone(), w.clone(), x.new_empty(len(x), len(w))) for _ in range(_POINTER_SETS)]
-    return _with_out(contests.library, list(sets))
-
-
-def _new_rows(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
-    """Each of our calls has an M of its own. The peer repeats one shape, which is its cheapest case."""
+def _new_rows(contests: Contests, x: torch.Tensor, w: torch.Tensor, name: str) -> Contenders:
+    """Each of our calls has a number of tokens of its own. The peer is the same call with one number."""
     count = (HOST_ROUNDS + 1) * HOST_CALLS
-    tall, out = contests.random(len(x) + count + 1, x.shape[1]), contests.random(len(x) + count + 1, len(w))
-    rows = random.Random(0).sample(range(len(x) + 1, len(tall)), count)
-    ours = _with_out(contests.library, [(tall[:m], w, out[:m]) for m in rows])[OURS]
-    return {**_new_pointers(contests, x, w), OURS: ours}
+    form = host_forms.forms(contests.random(2 * (len(x) + count + 1), x.shape[1]), w)[name]
+    method = getattr(contests.library, form(len(x))[0])
+
+    def through(rows: list[int]) -> Callable[[], None]:
+        following = itertools.cycle([form(m) for m in rows]).__next__
+
+        def call() -> None:
+            _, arguments, keywords = following()
+            method(*arguments, **keywords)
+
+        return call
+
+    unseen = random.Random(0).sample(range(len(x) + 1, len(x) + 1 + count), count)
+    return {OURS: through(unseen), "repeated": through([len(x)] * _POINTER_SETS)}
 
 
 def _bound(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
@@ -94,7 +103,7 @@ def _bound(contests: Contests, x: torch.Tensor, w: torch.Tensor) -> Contenders:
     library, out = contests.library, x.new_empty(len(x), len(w))
     operation, alone = OPERATIONS["gemm"], library.only(library.explain("gemm", x, w, out=out).chosen)
     call = describe(operation, {"a": x, "b": w, "out": out})
-    frame = alone._launcher(Checked(operation, call), call).frame_for(())
+    frame = alone._launcher(Checked(operation, call), call).frame_for(call.example)
     frame.patch(list(call.given.values()))
     launch, ((config, function, pointers),) = driver.api().cuLaunchKernelEx, frame.launches
 

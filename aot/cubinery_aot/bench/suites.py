@@ -18,6 +18,12 @@ MOST_TOKENS = 16384
 BANDS = (64, 300, 1200, MOST_TOKENS)
 #: A larger call takes over 3 ms, and tells nothing that a smaller one does not.
 _MOST_PRODUCTS = 1e12
+#: The calls whose host time is taken with a number of tokens that they have never seen.
+NEW_M = "new M, "
+NEW_SIZES = (
+    *("out=", "(1, m, k)", "(2, m, k)", "activation", "gated"),
+    *("square sum", "block scales", "ragged", "weight gradient"),
+)
 
 _Item = TypeVar("_Item")
 
@@ -155,6 +161,7 @@ SUITES: dict[str, list[Problem]] = {
     ],
     "random": [Problem("gemm", *shape, "kkn", races_quack=False) for shape in _model_like(30)],
     "host": [
-        Problem("host", 64, 64, 64, call, call) for call in ("out", "allocating", "bound", "new M", "first result")
+        Problem("host", 64, 64, 64, call, call)
+        for call in ("out", "allocating", "bound", *(NEW_M + it for it in NEW_SIZES), "first result")
     ],
 }
