@@ -104,6 +104,20 @@ def test_batches_are_raced_against_bmm(clock, form):
     assert result["errors"] == {} and result["peer"] == "cuBLAS"
 
 
+@pytest.mark.parametrize("wanted", [False, True])
+def test_batch_invariance_reaches_our_call(clock, wanted):
+    seen = set()
+
+    class Watched(Twin):
+        def gemm(self, a, b, batch_invariant=False):
+            seen.add(batch_invariant)
+            return super().gemm(a, b)
+
+    session = Session(Watched(), CPU, "Twin GPU", batch_invariant=wanted)
+    (result,) = session.run(("suite", Problem("gemm", 24, 32, 64, "kkn")))
+    assert result["errors"] == {} and seen == {wanted}
+
+
 def test_the_chart_has_few_lines_and_cuts_no_ratio_off():
     rows = [
         {"suite": suite, "part": p.part, "band": p.band, "peer": "cuBLAS", "ratio": (0.25, 1, 4)[at % 3]}

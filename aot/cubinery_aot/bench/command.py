@@ -32,6 +32,7 @@ from cubinery_aot.bench.suites import SUITES
     help="A build of quack's kernels, whose best for each shape joins the race.",
 )
 @click.option("--back-to-back", is_flag=True, help="Leave out the small kernel that stands before each timed call.")
+@click.option("--batch-invariant", is_flag=True, help="Make our calls with batch_invariant=True.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; the table goes to standard error.")
 @click.option(
     "--timeout",
@@ -48,6 +49,7 @@ def bench(
     chart: Path | None,
     quack: Path | None,
     back_to_back: bool,
+    batch_invariant: bool,
     as_json: bool,
     timeout: float,
 ) -> None:
@@ -63,6 +65,6 @@ def bench(
     if not tasks:
         raise click.UsageError(f"no row of {', '.join(suites)} has {' or '.join(patterns)} in its name")
     folders.indexes_in(folder)
-    start = partial(report.start, folder, quack, back_to_back)
+    start = partial(report.start, folder, quack, back_to_back, batch_invariant)
     if not report.run(tasks, start, timeout=timeout, output=output, chart=chart, as_json=as_json):
         raise SystemExit(1)

@@ -26,11 +26,11 @@ _WORST_SHOWN = 10
 Row = dict[str, Any]
 
 
-def start(folder: Path | None, quack: Path | None, back_to_back: bool) -> pool.Session:
+def start(folder: Path | None, quack: Path | None, back_to_back: bool, batch_invariant: bool) -> pool.Session:
     """Runs in the worker, so that the parent never imports torch."""
     from cubinery_aot.bench import session
 
-    return session.start(folder, quack, back_to_back)
+    return session.start(folder, quack, back_to_back, batch_invariant)
 
 
 def run(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Session:
     #: A library of quack's kernels, whose best for each problem joins the race.
     quack: Any = None
     back_to_back: bool = False
+    batch_invariant: bool = False
 
     def run(self, task: tuple[str, Problem]) -> Iterator[dict[str, Any]]:
         problem = task[1]
@@ -46,6 +48,8 @@ class Session:
 
     def _kernel(self, problem: Problem) -> dict[str, Any]:
         contest: Contest = getattr(Contests(self.library, self.device), problem.kind)(problem)
+        if self.batch_invariant:
+            contest.arguments = partial(_batch_invariant, contest.arguments)
         sets = input_sets(contest.make)
         ours = tilings.caller(self.library, contest.op, contest.arguments)
         args, options = contest.arguments(*sets[0])
@@ -79,10 +83,15 @@ class Session:
         return _row(results, list(results)[1:], None)
 
 
-def start(folder: Path | None, quack: Path | None, back_to_back: bool) -> Session:
+def start(folder: Path | None, quack: Path | None, back_to_back: bool, batch_invariant: bool) -> Session:
     device = cuda_device()
     gpu = torch.cuda.get_device_name(device)
-    return Session(cubinery.load(folder), device, gpu, quack and cubinery.load(quack), back_to_back)
+    return Session(cubinery.load(folder), device, gpu, quack and cubinery.load(quack), back_to_back, batch_invariant)
+
+
+def _batch_invariant(arguments: tilings.Arguments, *inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    positional, options = arguments(*inputs)
+    return positional, {**options, "batch_invariant": True}
 
 
 def _row(results: Mapping[str, Timing | str], peers: list[str], artifact: str | None) -> dict[str, Any]:
