@@ -49,9 +49,19 @@ def test_a_row_overrules_the_model_for_its_gpu_and_its_rounded_m(folder, gpu, tm
 
 def test_rounding_keeps_the_number_of_tiles():
     for m in range(1, 5000):
-        rounded = tuning.rounded_rows(m)
+        rounded = tuning.rounded_tokens(m)
         assert -(-m // 128) == -(-rounded // 128) or m > 4096
-        assert m <= rounded == tuning.rounded_rows(rounded) <= max(m + 15, 1.25 * m)
+        assert tuning.Shape(PLAIN, 1, rounded, 8, 8).rounded() == tuning.Shape(PLAIN, 1, m, 8, 8).rounded()
+        assert m <= rounded == tuning.rounded_tokens(rounded) <= max(m + 15, 1.25 * m)
+
+
+def test_a_table_of_the_first_release_is_read(folder, tmp_path):
+    data = (ROOT / "tests/fixtures/format-1/nvidia-h200.json").read_bytes()
+    name, times = tuning.parse(data, Path("table"))
+    shape = tuning.Shape(PLAIN, 1, 16, 4096, 4096)
+    assert name == "NVIDIA H200" and min(times[shape], key=times[shape].get).startswith("16x64x128 c1x1 swap")
+    index = Index.read(with_table(folder, tmp_path, name, times))
+    assert tuning.read([index], name)[shape._replace(m=9).as_selected().rounded()] == times[shape]
 
 
 @pytest.fixture

@@ -1,80 +1,156 @@
-"""Estimated run time of a variant, for ranking the ones that can serve a call.
+"""Estimated run times, for ranking the variants that can serve a call.
 
-Tiles run in waves. A wave is bound by a block's tensor cores or shared memory, or by what all its blocks share: L2 and
-memory. The whole launch is bound by power. The rates are fitted to bf16 GEMMs on an H100, as docs/performance.md
-describes.
+Tiles run in waves. A rough model, which only counts waves and steps, shortlists the tilings. A fine one ranks the
+shortlist: a wave is bound by a CTA's tensor cores, by its loads, or by what all CTAs share, which is L2 and memory, and
+the whole call by power. `rates` has each tiling's numbers for both.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 from cubinery._device.driver import Device
-from cubinery._spec.formats import BITS, FP8
+from cubinery._gemm import rates
+from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
 
-#: For each microsecond, in one block.
-_PRODUCTS = 3e6
-_SHARED_BYTES = 3.5e5
-_WIDENED_VALUES = 2.6e4
-_GATHERED_BYTES = 3e4
-_EXCHANGED_VALUES = 1e4
-_STORED_VALUES = 3.3e4
-_ACTIVATED_VALUES = 2e4
-#: For each microsecond, in the whole GPU.
-_L2_BYTES = 9.8e6
-_MEMORY_EFFICIENCY = 0.87
-#: At the power limit, the GPU affords this many products on real data, or on a tile's padding, or bytes from L2.
-_POWER_PRODUCTS, _POWER_PADDED_PRODUCTS, _POWER_L2_BYTES = 1.4e9, 6.9e8, 5e7
-#: Bounds that are close slow each other. They add up as a norm of this order.
-_NORM = 6
-_LAUNCH, _CLUSTER_LAUNCH = 2.3, 0.3
+#: The shortlist holds at most so many tilings, which the rough model expects within this factor of the best.
+SHORTLIST, MARGIN = 12, 1.5
+#: About how many values of the product stay in L2.
+_L2_VALUES = 1.5e7
 
 
-def estimate(variant: Variant, l: int, m: int, n: int, k: int, device: Device) -> float:
-    """Microseconds, roughly. With a ragged variant, `l` is the number of groups and `m` or `k` is their total."""
-    assert variant.tile and variant.cluster
-    (tile_m, tile_n), (down, across), splits = variant.block_tile, variant.cluster, variant.split_k or 1
-    size, l, m, n = down * across * splits, max(l, 1), max(m, 1), max(n, 1)
-    tile_rows = l * -(-m // (tile_m * down))
-    if variant.ragged_axis == "m":
-        # The sizes are on the device. Take the groups as about even, each ending halfway through a tile.
-        l = min(l, m)
-        tile_rows, m = max(l, m // (tile_m * down) + l // 2), -(-m // l)
-    elif variant.ragged_axis:
+class Work(NamedTuple):
+    """A call as the model sees it. The groups of a ragged one are `l` batches of their mean size."""
+
+    l: float
+    m: float
+    n: int
+    k: int
+    #: The share of the operands whose rows do not start on a cache line, and of the product that L2 does not hold.
+    misaligned: float
+    spilled: float
+    #: Whether the batches differ in m.
+    uneven: bool
+
+
+def work(request: Variant, l: int, m: int, n: int, k: int) -> Work:
+    """With a ragged request, `l` is the number of groups and `m` or `k` is their total."""
+    axis, layout, line = request.ragged_axis, request.layout, 1024 // BITS[request.dtype]
+    misaligned = ((k if layout[0] == "k" else m) % line != 0) + ((k if layout[1] == "k" else n) % line != 0)
+    l, m, n = max(l, 1), max(m, 1), max(n, 1)
+    if axis == "k":
         k = -(-k // l)
-    tile_cols = -(-n // (tile_n * across))
-    clusters, cluster_m, cluster_n = tile_rows * tile_cols, l * m / tile_rows, n / tile_cols
-    # Larger clusters do not divide the GPU's groups of multiprocessors.
-    resident = max(1, device.multiprocessors * (11 if size <= 2 else 10) // 11 // size)
-    full_waves = (clusters - 1) // resident
+    # The sizes of the groups are on the device. When rows are few, some groups get none.
+    if axis == "m":
+        batches = max(1, l * -math.expm1(-m / l))
+        return Work(batches, m / batches, n, k, misaligned / 2, m * n / (m * n + _L2_VALUES), True)
+    return Work(l, m, n, k, misaligned / 2, l * m * n / (l * m * n + _L2_VALUES), False)
 
-    memory_rate = _MEMORY_EFFICIENCY * device.memory_bytes
-    depth = -(-k // (variant.tile[2] * splits)) * variant.tile[2]
-    rows, cols = (tile_n, tile_m) if variant.swap_ab else (max(tile_m, 64), tile_n)
-    a_size = b_size = BITS[variant.dtype] / 8
-    products, speed, widening, before = depth * rows * cols, 1, 0.0, 0.0
-    if variant.block_scaled and variant.swap_ab:
-        a_size, widening = 2, depth * tile_n / _WIDENED_VALUES
-    elif variant.block_scaled:
-        a_size, b_size, before = 2, 2, l * n * k * (b_size + 2) / memory_rate
-    elif variant.dtype in FP8:
-        speed = 2
 
-    own = (products / (speed * _PRODUCTS) + widening) ** _NORM
-    own += (depth * a_size * (rows // 64 * (64 + cols) + tile_m + tile_n) / _SHARED_BYTES) ** _NORM
-    if variant.gathers:
-        own += (depth * a_size * min(tile_m, cluster_m) / _GATHERED_BYTES) ** _NORM
-    loaded = (cluster_m * a_size + cluster_n * b_size) * k
-    moved = l * ((m * a_size + n * b_size) * k + m * n * BITS[variant.out_dtype] / 8) / clusters
-    shared = (loaded / _L2_BYTES) ** _NORM + (moved / memory_rate) ** _NORM
-    power = (cluster_m * cluster_n * k / _POWER_PRODUCTS + products * size / _POWER_PADDED_PRODUCTS) / speed
-    energy = clusters * (power + loaded / _POWER_L2_BYTES)
+def regime(m: float, k: int) -> str:
+    """The rough model has rates for each, since it knows nothing of memory or of the epilogue."""
+    return "shallow" if k <= 256 else "few rows" if m <= 64 else "deep"
 
-    def wave(count: int) -> float:
-        return (own + shared * count**_NORM) ** (1 / _NORM) + tile_m * tile_n * (splits - 1) / _EXCHANGED_VALUES
 
-    # With pingpong, an epilogue hides behind the next tile.
-    exposed = 0 if variant.pingpong else full_waves * tile_m * tile_n
-    waves = full_waves * wave(resident) + wave(clusters - full_waves * resident) + exposed / _STORED_VALUES
-    activating = exposed / _ACTIVATED_VALUES if variant.activation not in (None, "none") else 0
-    fixed = _LAUNCH + _CLUSTER_LAUNCH * (size > 1) + before
-    return fixed + activating + (waves**_NORM + energy**_NORM) ** (1 / _NORM)
+def counts(grid: tuple[int, ...], work: tuple) -> tuple[float, int, int, float]:
+    """A batch's rows and columns of tiles, the steps along k, and the waves before the last."""
+    (span_m, span_n, span_k, resident), (l, m, n, k, _, _, uneven) = grid, work
+    rows, cols = math.hypot(0.9, m / span_m + 0.4) if uneven else -(-m // span_m), -(-n // span_n)
+    return rows, cols, -(-k // span_k), (l * rows * cols - 0.5) // resident
+
+
+def rough(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
+    """Microseconds. Like `fine`, it is plain arithmetic, so that the fit can pass tensors for the numbers."""
+    (launch, step, gap, traffic), (rows, cols, steps, waves) = rates, counts
+    return launch + (waves + 1) * (steps * step + gap) + work[0] * rows * cols * steps * traffic
+
+
+def fine(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
+    # fmt: off
+    (launch, ramp, prepare, multiply, issue, edge_m, edge_n, edge_k, feed_a, feed_b, l2_a, l2_b, memory_a, memory_b,
+     memory_out, cold, misaligned, droop, gap, drain, shared_drain, order) = rates
+    # fmt: on
+    span_m, span_n, span_k, resident = grid
+    l, m, n, k, is_misaligned, spilled, _ = work
+    rows, cols, steps, waves = counts
+    last = l * rows * cols - waves * resident
+    fixed = launch + ramp * steps / (steps + 2) + edge_k * (steps - k / span_k) + prepare * l * n * k
+    outside_m, outside_n = rows * span_m - m, cols * span_n - n
+    issue = issue + edge_m * outside_m / (outside_m + 16) + edge_n * outside_n / (outside_n + 16)
+
+    # From here on, of one cluster's tile.
+    m, n, loaded = m / rows, n / cols, k + k * misaligned * is_misaligned
+    area, fetch = m * n, (m * memory_a / cols + n * memory_b / rows) * k
+    loads = (steps * issue + (m * feed_a + n * feed_b) * loaded + fetch * cold) ** order
+    shared = ((m * l2_a + n * l2_b) * loaded) ** order + (fetch + area * memory_out * spilled) ** order
+    multiply = multiply * steps
+    droop, root = droop * multiply * area / (span_m * span_n), 1 / order
+    last_wave = ((multiply + droop * last) ** order + loads + shared * last**order) ** root
+    full_wave = ((multiply + droop * resident + gap) ** order + loads + shared * resident**order) ** root
+    return fixed + waves * full_wave + last_wave + area * (drain + last * shared_drain)
+
+
+def sustained(rates: Any, burst: Any, work: Any, counts: Any) -> Any:
+    """From the microseconds of a short burst to those of a long run, in which the power limit sets the clock."""
+    multiply, shared, l2, product, memory_in, memory_out, order = rates
+    (l, m, n, k, _, spilled, _), (rows, cols, steps, _) = work, counts
+    energy = rows * cols * steps * (multiply + shared + l2) + m * n * (k * product + spilled * memory_out)
+    return burst * (1 + (l * (energy + (m + n) * k * memory_in) / burst) ** order) ** (1 / order)
+
+
+class Model:
+    """The estimates for some variants that all serve one request. A variant is known by its place in the list."""
+
+    def __init__(self, variants: Sequence[Variant], request: Variant, device: Device) -> None:
+        self._variants, self._request, self._device = variants, request, device
+        # A variant with spare epilogue terms is never faster than its simpler twin.
+        tilings = [(v.tile, v.cluster, v.pingpong, v.swap_ab, v.split_k, v.scheduler, v.provider) for v in variants]
+        fewest: dict[tuple, float] = {}
+        for tiling, variant in zip(tilings, variants, strict=True):
+            fewest[tiling] = min(len(variant.epilogue), fewest.get(tiling, math.inf))
+        self._places = [at for at, it in enumerate(variants) if len(it.epilogue) == fewest[tilings[at]]]
+        self._rough: dict[str, list[tuple]] = {}
+        self._fine: list[tuple | None] = [None] * len(variants)
+
+    def best(self, l: int, m: int, n: int, k: int) -> int:
+        it = tuple(work(self._request, l, m, n, k))
+        places = self._shortlist(it)
+        return places[0] if len(places) == 1 else min([(self._microseconds(at, it), at) for at in places])[1]
+
+    def microseconds(self, l: int, m: int, n: int, k: int) -> list[float]:
+        """Of every variant, shortlisted or not."""
+        it = work(self._request, l, m, n, k)
+        return [self._microseconds(at, it) for at in range(len(self._variants))]
+
+    def _shortlist(self, work: tuple) -> list[int]:
+        l, m, n, k, _, _, uneven = work
+        if (known := self._rough.get(name := regime(m, k))) is None:
+            variants, device = (self._variants[at] for at in self._places), self._device
+            known = [(*rates.grid(it, device), *rates.rough(it, self._request, device, name)) for it in variants]
+            self._rough[name] = known
+        if uneven:
+            times = [rough(it[4:], it[:4], work, counts(it[:4], work)) for it in known]
+        else:
+            # `counts` and `rough` again, without the calls, which would triple the time. Both counts are negated.
+            m, n, k = -m, -n, -k
+            times = [
+                launch
+                + (tiles := m // span_m * (n // span_n) * -l) // resident * ((steps := k // span_k) * step - gap)
+                + tiles * steps * traffic
+                for span_m, span_n, span_k, resident, launch, step, gap, traffic in known
+            ]
+        limit = MARGIN * min(times)
+        near = sorted([(time, at) for time, at in zip(times, self._places, strict=True) if time <= limit])
+        return [at for _, at in near[:SHORTLIST]]
+
+    def _microseconds(self, place: int, work: tuple) -> float:
+        if not (known := self._fine[place]):
+            about = self._variants[place], self._request, self._device
+            known = rates.fine(*about), rates.power(*about), tuple(rates.grid(about[0], self._device))
+            self._fine[place] = known
+        fine_rates, power_rates, grid = known
+        counted = counts(grid, work)
+        return sustained(power_rates, fine(fine_rates, grid, work, counted), work, counted)

@@ -144,21 +144,24 @@ class Dispatcher:
             fits = self._fitting(problem.requests, problem.config, device.capability)
             if not (fits := selection.serving(fits, problem, device, self._table(device))):
                 raise selection.miss(self.indexes, problem, device)
-        table = self._table(device) if fits else {}
+        fastest = selection.chooser(fits, shape, device, self._table(device)) if fits else None
         used = {view.source for view in problem.views.values()}
         launcher = Launcher(call, problem.allocations, (problem.l, problem.m, problem.k), used)
         connected, numbers = dict[Any, KernelCall](), list(call.numbers)
 
         @lru_cache(maxsize=1024)
         def choose(l: int, m: int, k: int) -> KernelCall:
-            best = selection.best(fits, shape._replace(l=l, m=m, k=k), device, table) if fits else None
+            best = fastest(l, m, k) if fastest else None
             name = best and (best.folder.folder, best.entry.stem)
             if name not in connected:
                 loaded = best and kernel.loaded(best.folder, best.entry, device)
                 connected[name] = launcher.connect(loaded, partial(_binding, problem, loaded, numbers))
             return connected[name]
 
-        launcher.select = lambda l, m, k: choose(l, tuning.rounded_rows(m), k)
+        if tuning.token_axis(shape.request) == "k":
+            launcher.select = lambda l, m, k: choose(l, m, tuning.rounded_tokens(k))
+        else:
+            launcher.select = lambda l, m, k: choose(l, tuning.rounded_tokens(m), k)
         launcher.select(shape.l, shape.m, shape.k)
         return launcher
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from cubinery._device.driver import Device
@@ -21,6 +23,9 @@ from cubinery.errors import NoKernelError
 
 _COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILING, "provider", "epilogue", "arch")]
 _TYPICAL_ROWS = 512
+_computed = attrgetter("epilogue", "arch", *_COMPARED)
+#: All the weights of a network share one.
+_model = lru_cache(maxsize=256)(cost.Model)
 
 
 class Candidate(NamedTuple):
@@ -95,8 +100,27 @@ def fitting(
             architectures.precedence(v.arch),
         )
 
-    alike = (it for it in candidates if (it.variant.op, it.variant.dtype) == (requests[0].op, requests[0].dtype))
-    return sorted((it for it in alike if not misfits(it.variant, requests, config, capability)), key=precedence)
+    # Hundreds of variants compute a few things, and unless the config pins a tiling, nothing else decides.
+    key = (lambda variant: variant) if config.tiling() else _computed
+    op, dtype = requests[0].op, requests[0].dtype
+    alike = [(it, key(it.variant)) for it in candidates if it.variant.op == op and it.variant.dtype == dtype]
+    examples = {kind: it.variant for it, kind in alike}
+    served = {kind for kind, variant in examples.items() if not misfits(variant, requests, config, capability)}
+    return sorted((it for it, kind in alike if kind in served), key=precedence)
+
+
+def chooser(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> Callable[..., Candidate]:
+    """A function from l, m and k to the candidate to run. What was measured comes before what is estimated."""
+    if len(fits) == 1:
+        return lambda l, m, k: fits[0]
+    request, n = shape.request, shape.n
+    model = _model(tuple(it.variant for it in fits), request, device)
+
+    def choose(l: int, m: int, k: int) -> Candidate:
+        measured = table and _measured(fits, Shape(request, l, m, n, k), table)
+        return fits[min(measured, key=measured.__getitem__) if measured else model.best(l, m, n, k)]
+
+    return choose
 
 
 def serving(fits: Sequence[Candidate], problem: Problem, device: Device, table: Times) -> list[Candidate]:
@@ -112,32 +136,35 @@ def serving(fits: Sequence[Candidate], problem: Problem, device: Device, table: 
 
 
 def ranked(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> list[tuple[Candidate, str, float]]:
-    """The fastest first, each with how its microseconds are known. What was measured comes before the rest."""
-    shape = shape.rounded()
-    measured = table.get(shape, {})
+    """The choice, then the others from the fastest on, each with how its microseconds are known."""
+    request, l, m, n, k = shape = shape.as_selected()
+    chosen, measured = chooser(fits, shape, device, table)(l, m, k), _measured(fits, shape, table)
+    estimated = _model(tuple(it.variant for it in fits), request, device).microseconds(l, m, n, k)
+    rated = [
+        (it, "measured", measured[at]) if at in measured else (it, "estimated", estimated[at])
+        for at, it in enumerate(fits)
+    ]
+    return sorted(rated, key=lambda it: (it[0] is not chosen, it[1] != "measured", it[2]))
 
-    def rated(candidate: Candidate) -> tuple[Candidate, str, float]:
-        if measured and (time := measured.get(tuning.label(candidate.variant))):
-            return candidate, "measured", time
-        return candidate, "estimated", cost.estimate(candidate.variant, *shape[1:], device)
 
-    return sorted(map(rated, fits), key=lambda it: (it[1] != "measured", it[2]))
-
-
-def best(fits: Sequence[Candidate], shape: Shape, device: Device, table: Times) -> Candidate:
-    return ranked(fits, shape, device, table)[0][0]
+def _measured(fits: Sequence[Candidate], shape: Shape, table: Times) -> dict[int, float]:
+    """The table's microseconds, by place."""
+    row = table.get(shape.rounded())
+    return {at: time for at, it in enumerate(fits) if (time := row.get(tuning.label(it.variant)))} if row else {}
 
 
 def explain(indexes: Sequence[Index], problem: Problem, device: Device, table: Times) -> Explanation:
     candidates, wanted = candidates_of(indexes), (problem.requests, problem.config, device.capability)
     fits = serving(fitting(candidates, *wanted), problem, device, table)
-    chosen, rejected, ranking = None, {}, ranked(fits, shape_of(problem), device, table)
+    chosen, rejected, ranking = None, {}, ranked(fits, shape_of(problem), device, table) if fits else []
     if ranking:
         (chosen, known, least), *others = ranking
         for other, how, time in others:
             rejected[other.entry.name] = (
                 "it fits as well, but is no simpler and comes later"
                 if (how, time) == (known, least)
+                else "it fits, but did not make the shortlist"
+                if how == known and time < least
                 else f"it fits, but is {how} at {time:.1f} µs against {least:.1f} {known}"
             )
     reasons, microseconds = {}, {it.entry.name: time for it, _, time in ranking}

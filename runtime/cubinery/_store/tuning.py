@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,17 +32,36 @@ class Shape(NamedTuple):
     k: int
 
     def rounded(self) -> Shape:
-        return self._replace(m=rounded_rows(self.m))
+        """A table's row serves all counts of tokens that round alike."""
+        return self._with_tokens(_rounded_for_table)
+
+    def as_selected(self) -> Shape:
+        return self._with_tokens(rounded_tokens)
+
+    def _with_tokens(self, rounding: Callable[[int], int]) -> Shape:
+        if token_axis(self.request) == "k":
+            return self._replace(k=rounding(self.k))
+        return self._replace(m=rounding(self.m))
 
 
 #: For each shape, the microseconds of each tiling by its label.
 Times = dict[Shape, dict[str, float]]
 
 
-def rounded_rows(m: int) -> int:
-    """Selection sees m rounded up: to 16, or above 256 to 64, or above 2048 to a 16th of its power of two."""
-    unit = 16 if m <= 256 else 64 if m <= 2048 else 1 << (m - 1).bit_length() - 5
-    return -(-m // unit) * unit
+def token_axis(request: Variant) -> str:
+    """The size that changes from call to call. In a weight's gradient it is k."""
+    return request.ragged_axis or ("k" if request.layout.startswith("mn") else "m")
+
+
+def rounded_tokens(count: int) -> int:
+    """As selection sees them: up to 8, or above 512 to a 64th of the next power of two. That divides a table's rows."""
+    unit = 8 if count <= 512 else 1 << (count - 1).bit_length() - 6
+    return -(-count // unit) * unit
+
+
+def _rounded_for_table(count: int) -> int:
+    unit = 16 if count <= 256 else 64 if count <= 2048 else 1 << (count - 1).bit_length() - 5
+    return -(-count // unit) * unit
 
 
 def file_name(gpu: str) -> str:

@@ -1,0 +1,168 @@
+"""Fits selection's cost model to what sweep.py measured, and reports how well it picks. Needs torch, and no GPU.
+
+Shapes of held-out models are only reported on. docs/performance.md gives the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from measurements import Measurement, read
+
+from cubinery._gemm import cost, rates
+from cubinery._spec.variant import Variant
+from cubinery_aot import manifest
+
+#: How strongly a trait's factors are held to 1: those of all tilings, of a group of them, and of a single one.
+STIFFNESS = {"all": 1e-4, "group": 0.02, "tile": 0.1}
+#: Errors count less for a tiling that is slower than the best by more than this share.
+NEAR = 0.15
+#: An error that all tilings of a shape share changes no pick, so this much of it is forgiven.
+FORGIVEN = 0.8
+#: Each step of the descent sees about so many shapes.
+SHAPES_IN_STEP = 400
+
+
+class Tier(NamedTuple):
+    """One of the cost model's three formulas."""
+
+    nominal: Callable[..., tuple[float, ...]]
+    traits: Callable[..., list[str]]
+    #: From the rates, the grid, the work, the counts and the time of a burst.
+    microseconds: Callable[..., Any]
+    #: The second half of the fit also lowers the expected loss of a pick that is blurred by this share.
+    blur: float
+
+
+TIERS = {
+    "power": Tier(rates.nominal_power, rates.power_traits, lambda r, _, w, c, t: cost.sustained(r, t, w, c), 0.03),
+    "fine": Tier(rates.nominal_fine, rates.traits, lambda *it: cost.fine(*it[:4]), 0.02),
+    "rough": Tier(rates.nominal_rough, rates.traits, lambda *it: cost.rough(*it[:4]), 0.06),
+}
+#: A shape, and the times to fit.
+Target = tuple[Measurement, dict[Variant, float]]
+
+
+class Part:
+    """Some shapes as tensors, with an element for each time measured. `places` numbers the tilings."""
+
+    def __init__(self, targets: list[Target], places: dict[tuple, int]) -> None:
+        rows = []
+        for number, (it, times) in enumerate(targets):
+            work = cost.work(it.shape.request, *it.selected_sizes)
+            for variant, time in times.items():
+                place = places.setdefault((variant, it.shape.request, it.gpu), len(places))
+                grid = rates.grid(variant, it.gpu)
+                rows.append((number, place, time, it.times[variant], *grid, *work, *cost.counts(grid, work)))
+        shape, tiling, measured, burst, *rest = torch.tensor(rows).T.contiguous()
+        self._count, self._shape, self._tiling = len(targets), shape.long(), tiling.long()
+        self._known = rest[: len(grid)], rest[len(grid) : len(grid) + len(work)], rest[len(grid) + len(work) :], burst
+        self._measured = measured.log()
+        self._loss_of_pick = self._above_least(self._measured)
+        weight = 1 / (1 + (self._loss_of_pick / NEAR) ** 2)
+        self._weight = weight / self._total(weight)[self._shape]
+
+    def _total(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(self._count).index_add(0, self._shape, values)
+
+    def _above_least(self, values: torch.Tensor) -> torch.Tensor:
+        least = torch.zeros(self._count).scatter_reduce(0, self._shape, values.detach(), "amin", include_self=False)
+        return values - least[self._shape]
+
+    def loss(self, tier: Tier, numbers: torch.Tensor, picks: bool) -> torch.Tensor:
+        """`numbers` has a row for each of the model's rates, and a column for each tiling."""
+        estimated = tier.microseconds(numbers.index_select(1, self._tiling).unbind(), *self._known).log()
+        error = estimated - self._measured
+        error = error - FORGIVEN * self._total(error * self._weight)[self._shape]
+        loss = (self._weight * error.hypot(torch.tensor(tier.blur))).sum()
+        if picks:
+            odds = (-self._above_least(estimated) / tier.blur).exp()
+            loss = loss + (self._total(odds * self._loss_of_pick) / self._total(odds)).sum() / 2
+        return loss
+
+
+def fit(tier: Tier, targets: list[Target], steps: int) -> dict[str, str]:
+    """For each trait, a factor for each rate."""
+    places: dict[tuple, int] = {}
+    count = -(-len(targets) // SHAPES_IN_STEP)
+    parts = [Part(targets[at::count], places) for at in range(count)]
+    traits = [tier.traits(variant, request) for variant, request, _ in places]
+    names = {name: at for at, name in enumerate(sorted({name for it in traits for name in it}))}
+    pairs = [(tiling, names[name]) for tiling, it in enumerate(traits) for name in it]
+    has = torch.sparse_coo_tensor(torch.tensor(pairs).T, torch.ones(len(pairs)), check_invariants=True).coalesce()
+    stiffness = torch.tensor([[STIFFNESS.get(name.split()[0], STIFFNESS["group"])] for name in names])
+    nominal = torch.tensor([tier.nominal(*it) for it in places])
+    logarithms = torch.zeros(len(names), nominal.shape[1], requires_grad=True)
+    optimiser = torch.optim.Adam([logarithms], betas=(0.9, 0.99))
+    for step in range(steps):
+        numbers = (nominal * torch.sparse.mm(has, logarithms).exp()).T.contiguous()
+        loss = count * parts[step % count].loss(tier, numbers, 2 * step > steps) + (stiffness * logarithms**2).sum()
+        optimiser.param_groups[0]["lr"] = 0.02 * (1 - step / steps)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    factors = logarithms.exp().tolist()
+    return {name: " ".join(f"{value:.3g}" for value in factors[at]) for name, at in names.items()}
+
+
+def store(measurements: list[Measurement], steps: int) -> None:
+    """The rough model is fitted to times at the power limit, so the fit of power takes effect first."""
+    stored = rates.stored()
+    stored["gpu"] = measurements[0].gpu.name
+    if long := [(it, it.sustained) for it in measurements if it.sustained]:
+        stored["power"] = fit(TIERS["power"], long, steps)
+    stored["fine"] = fit(TIERS["fine"], [(it, it.times) for it in measurements], steps)
+    regimes: dict[str, list[Target]] = {}
+    for it in measurements:
+        work = cost.work(it.shape.request, *it.selected_sizes)
+        regimes.setdefault(cost.regime(work.m, work.k), []).append((it, it.at_power_limit().times))
+    stored.update(
+        {f"rough, {name}": fit(TIERS["rough"], targets, steps // 2) for name, targets in sorted(regimes.items())}
+    )
+    Path(rates.FACTORS).write_text(json.dumps(stored, indent=0) + "\n")
+
+
+def losses(measurements: list[Measurement]) -> dict[str, list[float]]:
+    """By kind of call: the time of the stored fit's pick over the best time."""
+    found: dict[str, list[float]] = {}
+    for it in measurements:
+        if len(variants := list(it.times)) > 1:
+            pick = variants[cost.Model(variants, it.shape.request, it.gpu).best(*it.selected_sizes)]
+            for kind in ("all", it.kind.name):
+                found.setdefault(kind, []).append(it.times[pick] / min(it.times.values()))
+    return found
+
+
+def _among(measurement: Measurement, built: set[Variant]) -> Measurement:
+    return measurement._replace(times={it: time for it, time in measurement.times.items() if it in built})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sweeps", type=Path, nargs="+", help="what sweep.py wrote")
+    parser.add_argument("--steps", type=int, default=1500, help="0 only reports on the stored fit")
+    parser.add_argument("--manifest", type=Path, help="report on picks among its tilings alone")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    measurements = [it for path in options.sweeps for it in read(path)]
+    if options.steps:
+        store([it for it in measurements if not it.held_out], options.steps)
+    measurements = [it.at_power_limit() for it in measurements]
+    if options.manifest:
+        built = set(manifest.read(options.manifest).variants)
+        measurements = [_among(it, built) for it in measurements]
+    for held_out in (False, True):
+        print("Held-out models" if held_out else "Fitted models")
+        for kind, ratios in sorted(losses([it for it in measurements if it.held_out == held_out]).items()):
+            mean, worst = statistics.geometric_mean(ratios) - 1, max(ratios) - 1
+            print(f"  {kind:<60} {len(ratios):5} shapes; the pick loses {mean:.1%}, at worst {worst:.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Reads what sweep.py wrote, plain or compressed with xz."""
+
+from __future__ import annotations
+
+import json
+import lzma
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cubinery._gemm import cost, rates
+from cubinery._spec.variant import Variant
+from cubinery._store.tuning import Shape
+
+PEER = "cuBLAS"
+
+
+class Gpu(NamedTuple):
+    """What the cost model reads of a `Device`."""
+
+    name: str
+    multiprocessors: int
+    memory_bytes: float
+
+
+class Measurement(NamedTuple):
+    gpu: Any
+    #: What the variants compute. The shape's request may leave out some of their epilogue terms.
+    kind: Variant
+    shape: Shape
+    held_out: bool
+    #: Microseconds, in short bursts.
+    times: dict[Variant, float]
+    peer: float | None
+    #: Those of a few tilings in long rounds, at the power limit. Most shapes have none.
+    sustained: dict[Variant, float]
+
+    @property
+    def selected_sizes(self) -> tuple[int, int, int, int]:
+        """As selection sees them."""
+        return self.shape.as_selected()[1:]
+
+    def at_power_limit(self) -> Measurement:
+        """With the bursts' times converted by the stored fit. cuBLAS is taken to slow down as our best does."""
+        work, times = cost.work(self.shape.request, *self.shape[1:]), {}
+        for variant, time in self.times.items():
+            power, grid = _power(variant, self.shape.request, self.gpu)
+            times[variant] = cost.sustained(power, time, work, cost.counts(grid, work))
+        return self._replace(times=times, peer=self.peer and self.peer * min(times.values()) / min(self.times.values()))
+
+
+@cache
+def _power(variant: Variant, request: Variant, gpu: Any) -> tuple[tuple[float, ...], rates.Grid]:
+    return rates.power(variant, request, gpu), rates.grid(variant, gpu)
+
+
+def read(path: Path) -> list[Measurement]:
+    with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as file:
+        return [_measurement(json.loads(line)) for line in file]
+
+
+def _measurement(line: dict[str, Any]) -> Measurement:
+    kind, times = Variant.create(**line["variant"]), line["microseconds"]
+    ours, sustained = (
+        {_tiled(kind, label): time for label, time in it.items() if label != PEER}
+        for it in (times, line.get("sustained", {}))
+    )
+    shape = Shape(Variant.create(**{**line["variant"], "epilogue": line["terms"]}), *line["sizes"])
+    return Measurement(
+        Gpu(*map(line["gpu"].get, Gpu._fields)), kind, shape, line["held_out"], ours, times.get(PEER), sustained
+    )
+
+
+@cache
+def _tiled(kind: Variant, label: str) -> Variant:
+    """The inverse of `tuning.label`."""
+    tile, cluster, *words = label.split()
+    numbers = {word.rstrip("0123456789"): word.lstrip("aegilpst") for word in words}
+    return replace(
+        kind,
+        tile=tuple(map(int, tile.split("x"))),
+        cluster=tuple(map(int, cluster[1:].split("x"))),  # type: ignore[arg-type]
+        pingpong="pingpong" in words,
+        swap_ab="swap" in words,
+        split_k=int(numbers.get("split", 1)),
+        stages=int(numbers["stages"]),
+        scheduler=next((word for word in words if word in ("dynamic", "grid")), "static"),
+    )

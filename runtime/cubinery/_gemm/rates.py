@@ -1,0 +1,243 @@
+"""The numbers that the cost model knows of a tiling.
+
+They start from round figures for its geometry. Each of its `traits`, from pingpong to the very tile, then multiplies
+them by factors that benchmarks/fit.py has fitted. A trait that was never measured has no factors, so every tiling gets
+an estimate.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from functools import cache
+from typing import NamedTuple
+
+from cubinery._device.driver import Device
+from cubinery._spec.formats import BITS
+from cubinery._spec.variant import VECTORS, Variant
+
+FACTORS = os.path.join(os.path.dirname(__file__), "rates.json")
+
+
+class Rough(NamedTuple):
+    """Microseconds for the launch; in each wave, for each step along k and between tiles; for each tile's step."""
+
+    launch: float
+    step: float
+    gap: float
+    traffic: float
+
+
+class Fine(NamedTuple):
+    """Microseconds, unless a comment says otherwise."""
+
+    launch: float
+    #: What filling and draining the pipeline adds, where k is long enough to fill it.
+    ramp: float
+    #: For each value of B that a launch of its own widens first.
+    prepare: float
+    #: For each step along k: the MMAs, the loads apart from their bytes, and more where a tile crosses an edge.
+    multiply: float
+    issue: float
+    edge_m: float
+    edge_n: float
+    #: For a step that lies wholly beyond k.
+    edge_k: float
+    #: For each value of A and of B that a cluster loads: in that cluster, and in the L2 that all share.
+    feed_a: float
+    feed_b: float
+    l2_a: float
+    l2_b: float
+    #: For each value of A, of B and of the product that passes through memory.
+    memory_a: float
+    memory_b: float
+    memory_out: float
+    #: How much longer a cluster waits for its loads, for each microsecond that memory spends on them.
+    cold: float
+    #: The share by which loads slow down when their rows do not start on a cache line.
+    misaligned: float
+    #: The share by which each cluster that multiplies slows the clock.
+    droop: float
+    #: Between two of a CTA's tiles.
+    gap: float
+    #: For each value of the last wave's product: in its cluster, and in what all share.
+    drain: float
+    shared_drain: float
+    #: Bounds that are close slow each other. They add up as a norm of this order.
+    order: float
+
+
+class Power(NamedTuple):
+    """Microseconds at the GPU's power limit that pay for some work."""
+
+    #: For each step of a cluster's tile: its MMAs, what they read from shared memory, and what it loads from L2.
+    multiply: float
+    shared: float
+    l2: float
+    #: More for each product of real values, as opposed to a tile's padding.
+    product: float
+    #: For each value of the operands and of the product that passes through memory.
+    memory_in: float
+    memory_out: float
+    #: Of the norm that joins this time to that of a short burst.
+    order: float
+
+
+class Grid(NamedTuple):
+    """What one cluster covers, in one step along k, and how many clusters run at once."""
+
+    m: int
+    n: int
+    k: int
+    resident: int
+
+
+def grid(variant: Variant, device: Device) -> Grid:
+    assert variant.tile and variant.cluster
+    (tile_m, tile_n), (down, across), splits = variant.block_tile, variant.cluster, variant.split_k or 1
+    size = down * across * splits
+    # Larger clusters do not divide the GPU's groups of multiprocessors, whose sizes differ from card to card.
+    usable = device.multiprocessors * (1 if size <= 2 else 0.91 if size in (4, 8) else 0.89 if size == 3 else 0.8)
+    resident = max(1, int(usable / size))
+    return Grid(tile_m * down, tile_n * across, variant.tile[2] * splits, resident)
+
+
+def _mma_sides(variant: Variant) -> tuple[int, int]:
+    tile_m, tile_n = variant.block_tile
+    return (tile_n, tile_m) if variant.swap_ab else (max(tile_m, 64), tile_n)
+
+
+def _pace(variant: Variant) -> tuple[float, float]:
+    """The nominal microseconds for one step's MMAs, and between two tiles."""
+    assert variant.tile
+    (tile_m, tile_n), depth = variant.block_tile, variant.tile[2]
+    rows, cols = _mma_sides(variant)
+    # An MMA reads both operands from shared memory, which bounds a narrow one.
+    multiply = depth * rows * max(cols, (cols + 64) / 2) / 3.5e6
+    if not variant.block_scaled:
+        multiply *= BITS[variant.dtype] / 16
+    elif variant.swap_ab:
+        multiply += depth * tile_n / 2.6e4
+    return multiply, 0.5 + (variant.scheduler == "grid") + tile_m * tile_n / (1e5 if variant.pingpong else 2.5e4)
+
+
+def nominal_rough(variant: Variant, request: Variant, device: Device) -> Rough:
+    (multiply, gap), (span_m, span_n, span_k, _) = _pace(variant), grid(variant, device)
+    size = BITS[variant.dtype] / 8
+    feed = sum(variant.block_tile) * span_k / (variant.split_k or 1) * size / 1.5e5
+    return Rough(5, math.hypot(multiply, feed), gap, (span_m + span_n) * span_k * size / 3e7)
+
+
+def nominal_fine(variant: Variant, request: Variant, device: Device) -> Fine:
+    """Round figures for Hopper, which only start the fit. Rates are for each microsecond."""
+    assert variant.tile and variant.cluster
+    (down, across), splits, (multiply, gap) = variant.cluster, variant.split_k or 1, _pace(variant)
+    size, memory = down * across * splits, 0.9 * device.memory_bytes
+    a = b = BITS[variant.dtype] / 8
+    out = BITS[variant.out_dtype] / 8 / (2 if variant.gate_layout else 1) * (1 + ("add_to_output" in request.epilogue))
+    out += sum(BITS[dtype] / 8 for dtype in map(request.dtype_of, ("c", "preact")) if dtype)
+    prepare = 0.0
+    if variant.block_scaled and variant.swap_ab:
+        a = 2
+    elif variant.block_scaled:
+        a, b, prepare = 2, 2, (b + 2) / memory
+    return Fine(
+        # The dynamic scheduler's counter is cleared by a memset.
+        launch=3.5 + 2 * (variant.scheduler == "dynamic"),
+        ramp=0.6,
+        prepare=prepare,
+        multiply=multiply,
+        issue=0.03 + 0.2 / (variant.stages or 4),
+        edge_m=0.03,
+        edge_n=0.03,
+        edge_k=0.5,
+        feed_a=a / (3e4 if variant.gathers else 1.5e5) / (down * splits),
+        feed_b=b / 1.5e5 / (across * splits),
+        l2_a=a / 8e6,
+        l2_b=b / 8e6,
+        memory_a=a / memory,
+        memory_b=b / memory,
+        memory_out=out / memory,
+        cold=6 / size,
+        misaligned=0.2,
+        droop=0.08 * size / device.multiprocessors,
+        gap=gap * (1 + out / 2) / 2,
+        drain=out / 1e5 / (down * across),
+        shared_drain=out / 8e6,
+        order=4,
+    )
+
+
+def nominal_power(variant: Variant, request: Variant, device: Device) -> Power:
+    assert variant.cluster
+    (rows, cols), (span_m, span_n, span_k, _) = _mma_sides(variant), grid(variant, device)
+    size = 2 if variant.block_scaled else BITS[variant.dtype] / 8
+    depth = span_k * math.prod(variant.cluster) * size
+    return Power(
+        multiply=depth * rows * cols / 2e9,
+        shared=depth * rows / 64 * (64 + cols) / 3e8,
+        l2=span_k * size * (span_m + span_n) / 5e7,
+        product=size / 2.8e9,
+        memory_in=BITS[variant.dtype] / 8 / 1.2e7,
+        memory_out=BITS[variant.out_dtype] / 8 / 1.2e7,
+        order=6,
+    )
+
+
+def traits(variant: Variant, request: Variant) -> list[str]:
+    """From the general to the particular. `request` has the epilogue terms that the call uses."""
+    assert variant.tile and variant.cluster
+    style = "pingpong" if variant.pingpong else "cooperative"
+    side = "swapped" if variant.swap_ab else "unswapped"
+    cluster, split = "cluster {}x{}".format(*variant.cluster), f"split {variant.split_k or 1}"
+    found = ["all", style, side, cluster, split, f"{side} {style} of {variant.tile[bool(variant.swap_ab)]}"]
+    kinds = [it for it in (variant.op, variant.layout, variant.ragged) if it not in ("gemm", "kkn", "none")]
+    if BITS[variant.dtype] < 16 and not variant.block_scaled:
+        kinds.append(f"{BITS[variant.dtype]} bits {variant.accumulate}")
+    if {"c", "add_to_output"} & set(request.epilogue):
+        kinds.append("with C")
+    if any(term in VECTORS for term in variant.epilogue):
+        kinds.append("with vectors")
+    if "preact" in request.epilogue:
+        kinds.append("with preact")
+    for kind in kinds:
+        found += kind, f"{kind}, {style}", f"{kind}, {side}", f"{kind}, {split}"
+    if variant.provider == "native":
+        tiling = "tile {}x{}x{}".format(*variant.tile) + f" {cluster} {split} {side} {style}"
+        found += [tiling, f"{tiling}, {' '.join(kinds)}"][: 1 + bool(kinds)]
+    return found
+
+
+def power_traits(variant: Variant, request: Variant) -> list[str]:
+    """Few, because a measurement at the power limit takes long."""
+    return ["all", f"{16 if variant.block_scaled else BITS[variant.dtype]} bits"]
+
+
+def power(variant: Variant, request: Variant, device: Device) -> tuple[float, ...]:
+    return _fitted("power", nominal_power(variant, request, device), power_traits(variant, request))
+
+
+def rough(variant: Variant, request: Variant, device: Device, regime: str) -> tuple[float, ...]:
+    return _fitted(f"rough, {regime}", nominal_rough(variant, request, device), traits(variant, request))
+
+
+def fine(variant: Variant, request: Variant, device: Device) -> tuple[float, ...]:
+    return _fitted("fine", nominal_fine(variant, request, device), traits(variant, request))
+
+
+def _fitted(model: str, nominal: tuple[float, ...], traits: list[str]) -> tuple[float, ...]:
+    factors = filter(None, [_factors(model, trait) for trait in traits])
+    return tuple(map(math.prod, zip(nominal, *factors, strict=True)))
+
+
+@cache
+def _factors(model: str, trait: str) -> tuple[float, ...]:
+    # They are stored as text, so that a process parses only those that it needs.
+    return tuple(map(float, stored().get(model, {}).get(trait, "").split()))
+
+
+@cache
+def stored() -> dict:
+    with open(FACTORS, "rb") as file:
+        return json.load(file)
