@@ -56,7 +56,7 @@ def test_rounding_keeps_the_number_of_tiles():
 
 
 def test_a_table_of_the_first_release_is_read(folder, tmp_path):
-    data = (ROOT / "tests/fixtures/format-1/nvidia-h200.json").read_bytes()
+    data = (ROOT / "tests/fixtures/nvidia-h200.json").read_bytes()
     name, times = tuning.parse(data, Path("table"))
     shape = tuning.Shape(PLAIN, 1, 16, 4096, 4096)
     assert name == "NVIDIA H200" and min(times[shape], key=times[shape].get).startswith("16x64x128 c1x1 swap")
