@@ -22,11 +22,14 @@ def _formats(v: Variant) -> Iterator[str]:
         usable = [it for it in FORMATS if it.scale_layout == operand.scale_layout]
         alike = [it.scales for it in usable if it.dtype == operand.dtype]
         if not alike:
-            dtypes = ", ".join(dict.fromkeys(it.dtype for it in usable))
-            yield f"{v.op} takes operands of {dtypes}, not {v.dtype} and {v.b_dtype}"
+            *dtypes, last = dict.fromkeys(it.dtype for it in usable)
+            yield f"{v.op} takes {', '.join(dtypes)} or {last} operands, not {v.dtype} and {v.b_dtype}"
         if v.dtype != v.b_dtype and not (v.dtype in FP8 and v.b_dtype in FP8):
             why = "e2m1 cannot be mixed with FP8" if scaled else "only e4m3 and e5m2 can be mixed"
             yield f"A is {v.dtype} and B is {v.b_dtype}, but {why}"
+        if operand not in FORMATS and len(alike) > 1:
+            sizes = {str(it.scale_block[1]) for it in usable if it.scale_block and it.scale_dtype == v.sf_dtype}
+            yield f"{v.sf_dtype} scales need sf_vec_size {' or '.join(sorted(sizes))}, not {v.sf_vec_size}"
         if operand not in FORMATS:
             yield f"{operand.dtype} operands take {' or '.join(alike)}, not {operand.scales}"
     # Tensor cores transpose only 16-bit operands, to which block-scaled FP8 is widened.
