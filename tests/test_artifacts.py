@@ -69,7 +69,7 @@ def refused(package, gpu):
         (("kernels", 0, "variant", "tile"), ABSENT, "has no tile"),
         (("kernels", 0, "variant", "tile", 0), 0, "tile of a variant"),
         (("kernels", 0, "variant", "tile", 0), 128, "disagree about its variant"),
-        (("kernels", 1, "variant", "dtype"), 4, "in kernel 2, dtype .* one of bf16"),
+        (("kernels", 0, "variant", "dtype"), 4, "in kernel 1, dtype .* one of bf16"),
         (("kernels", 0, "variant", "pingpong"), 0, "true or false"),
         (("kernels", 0, "variant", "activation"), "relu", "does not apply"),
         (("kernels", 0, "variant", "b_dtype"), "fp16", "breaks a rule"),
@@ -114,6 +114,14 @@ def test_a_folder_that_was_rebuilt_after_it_was_loaded_says_so(package, gpu):
     package.edit_index(("kernels", 0), ABSENT)
     with pytest.raises(ArtifactError, match=r"the folder changed since it was loaded.*load"):
         lib.gemm(Array(200, 96), Array(136, 96), out=Array(200, 136))
+
+
+def test_a_call_reads_only_the_entries_that_could_serve_it_and_preload_reads_all(package, gpu):
+    package.edit_index(("kernels", 1, "cubin_bytes"), "many")
+    call(package.folder, 0)
+    for read in (lambda: call(package.folder, 1), cubinery.load(package.folder).preload):
+        with pytest.raises(ArtifactError, match="in kernel 2, cubin_bytes"):
+            read()
 
 
 def test_a_kernel_is_listed_once(package, refused):

@@ -29,7 +29,7 @@ def doctor(*arguments):
 
 def test_doctor_describes_a_sound_deployment(folder, gpu):
     status, text = doctor(folder)
-    assert status == 0 and "Stand-in GPU, sm_90" in text and "8 kernels for sm_90a, CUDA 12.9" in text
+    assert status == 0 and "Stand-in GPU, sm_90" in text and "9 kernels for sm_90a, CUDA 12.9" in text
     assert json.loads(doctor(folder, "--json")[1])["driver"] == "13.0"
 
 

@@ -107,7 +107,7 @@ def load(*folders: str | os.PathLike | None) -> Library:
             raise ArgumentError(f"a folder is {folder!r}; pass each as a path of its own: load('one', 'two')")
     library = Library(list(map(str, discovery.folders(*given))))
     if not tracing.recordings:
-        library.indexes  # noqa: B018
+        library._opened  # noqa: B018
     return library
 
 

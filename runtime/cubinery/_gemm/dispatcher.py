@@ -26,6 +26,7 @@ from cubinery._launch.kernel_call import KernelCall
 from cubinery._launch.launcher import Launcher
 from cubinery._spec.operations import Operation
 from cubinery._spec.signature import Signature
+from cubinery._spec.variant import Variant
 from cubinery._store import discovery, tuning
 from cubinery._store.artifact import Index
 from cubinery.errors import ArgumentError, NoKernelError
@@ -80,10 +81,31 @@ class Dispatcher:
         return found
 
     @cached_property
+    def _opened(self) -> list[Index]:
+        return [Index.open(Path(it)) for it in (discovery.folders() if self._folders is None else self._folders)]
+
+    @cached_property
     def indexes(self) -> list[Index]:
         """The folders' indexes, in order of precedence."""
-        found = [Index.read(Path(it)) for it in (discovery.folders() if self._folders is None else self._folders)]
+        found = [index.parsed() for index in self._opened]
         return found if self._only is None else [only_artifact(found, self._only)]
+
+    def _indexes_for(self, requests: Sequence[Variant]) -> list[Index]:
+        """They have at least the kernels that serve these requests."""
+        if self._only or "indexes" in vars(self):
+            return self.indexes
+        op, dtype, ragged, layouts = (
+            requests[0].op,
+            requests[0].dtype,
+            requests[0].ragged,
+            [it.layout for it in requests],
+        )
+
+        def may_serve(keys: dict[str, Any]) -> bool:
+            alike = keys.get("op") == op and keys.get("dtype") == dtype and keys.get("ragged", ragged) == ragged
+            return alike and keys.get("layout", layouts[0]) in layouts
+
+        return [index.parsed(may_serve) for index in self._opened]
 
     def _trace(self, operation: Operation, arguments: tuple, keywords: dict[str, Any]) -> Any:
         """For a call on tensors that have no memory."""
@@ -167,7 +189,7 @@ class Dispatcher:
 
     def _table(self, device: driver.Device) -> tuning.Times:
         if device.name not in self._tables:
-            self._tables[device.name] = tuning.read(self.indexes, device.name)
+            self._tables[device.name] = tuning.read(self.indexes if self._only else self._opened, device.name)
         return self._tables[device.name]
 
 
@@ -187,8 +209,8 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def _fitting(dispatcher: Dispatcher, *wanted: Any) -> list[Candidate]:
-    return selection.fitting(selection.candidates_of(dispatcher.indexes), *wanted)
+def _fitting(dispatcher: Dispatcher, requests: Sequence[Variant], *wanted: Any) -> list[Candidate]:
+    return selection.fitting(selection.candidates_of(dispatcher._indexes_for(requests)), requests, *wanted)
 
 
 def _size_of(b: Any) -> int | None:

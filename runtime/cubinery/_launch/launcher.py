@@ -91,7 +91,7 @@ class Launcher:
         yield f"{scope.name(self._frames)}[sizes] = frame"
         if self._written:
             written = ", ".join(values[name] for name in self._written)
-            yield f"{scope.name(torch_private.increment_version())}([{written}])"
+            yield f"{scope.name(torch_private.increment_version())}(({written},))"
 
     def frame_for(self, sizes: tuple) -> Frame | None:
         """`None` if a guard fails."""

@@ -6,9 +6,9 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -113,6 +113,8 @@ class Index(Record):
     tuning: dict[str, str]
     #: The kernels that a newer cubinery wrote: each one's name, and what this one does not know of it.
     unknown: tuple[tuple[str, str], ...] = ()
+    #: The records from which `parsed` makes `kernels` and `unknown`.
+    unparsed: tuple[dict[str, Any], ...] = field(default=(), repr=False, compare=False)
 
     @property
     def needs_upgrade(self) -> str:
@@ -132,24 +134,33 @@ class Index(Record):
 
     @classmethod
     def read(cls, folder: Path) -> Index:
-        path = folder / INDEX
-        with reading(read_file(path), path) as record:
+        return cls.open(folder).parsed()
+
+    @classmethod
+    def open(cls, folder: Path) -> Index:
+        """With no kernels yet: to check them all would be a large part of a process's first call."""
+        with reading(read_file(folder / INDEX), folder / INDEX) as record:
             fields.check(record, "the index", fields.INDEX, fields.INDEX.keys() - {"tuning"})
-            seen: dict[str, dict[str, Any]] = {}
-            kernels: dict[str, IndexEntry] = {}
-            unknown: dict[str, str] = {}
-            for number, item in enumerate(record["kernels"], 1):
-                try:
-                    kernel = _index_entry(item, seen)
-                except fields.Unknown as error:
-                    unknown[PurePosixPath(item["stem"]).name] = str(error)
-                    continue
-                except ValueError as error:
-                    raise ValueError(f"in kernel {number}, {error}") from None
+            named = {key: record.get(key, {}) for key in ("package", "version", "tuning")}
+            return cls(folder=folder, kernels=(), unparsed=tuple(record["kernels"]), **named)
+
+    def parsed(self, wanted: Callable[[dict[str, Any]], bool] | None = None) -> Index:
+        """With its kernels, or with those whose stored variants are `wanted`."""
+        seen: dict[str, dict[str, Any]] = {}
+        kernels: dict[str, IndexEntry] = {}
+        unknown: dict[str, str] = {}
+        for number, item in enumerate(self.unparsed, 1):
+            if wanted and type(variant := item.get("variant")) is dict and not wanted(variant):
+                continue
+            try:
+                kernel = _index_entry(dict(item), seen)
                 if kernels.setdefault(kernel.stem, kernel) is not kernel:
                     raise ValueError(f"{kernel.stem} is listed twice")
-            named = {key: record.get(key, {}) for key in ("package", "version", "tuning")}
-            return cls(folder=folder, kernels=tuple(kernels.values()), unknown=tuple(unknown.items()), **named)
+            except fields.Unknown as error:
+                unknown[PurePosixPath(item["stem"]).name] = str(error)
+            except (ValueError, RecursionError) as error:
+                raise _damaged(self.folder / INDEX, f"in kernel {number}, {error}") from error
+        return replace(self, kernels=tuple(kernels.values()), unknown=tuple(unknown.items()), unparsed=())
 
     def artifact(self, kernel: IndexEntry) -> Artifact:
         path = self.folder / f"{kernel.stem}.json"
@@ -231,4 +242,8 @@ def reading(data: bytes, path: Path, remedy: str = _REMEDY) -> Iterator[Any]:
             raise ArtifactError(f"{path} has format {stated}; this cubinery reads {FORMAT}. Upgrade it.")
         yield record
     except (ValueError, RecursionError) as error:
-        raise ArtifactError(f"{path}: the file is damaged: {error}. {remedy}") from error
+        raise _damaged(path, str(error), remedy) from error
+
+
+def _damaged(path: Path, cause: str, remedy: str = _REMEDY) -> ArtifactError:
+    return ArtifactError(f"{path}: the file is damaged: {cause}. {remedy}")
