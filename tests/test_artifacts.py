@@ -1,5 +1,6 @@
 """Damaged and edited packages give an `ArtifactError`, and nothing is launched."""
 
+import gc
 import json
 import os
 import random
@@ -283,7 +284,12 @@ def test_reading_an_index_is_linear_and_opens_no_other_file(package):
         assert len(cubinery.load(package.folder).indexes[0].kernels) == count
         return time.process_time() - start
 
-    small, large = (min(seconds(count) for _ in range(3)) for count in (500, 5000))
+    # A full collection takes as long as there are objects from other tests.
+    gc.disable()
+    try:
+        small, large = (min(seconds(count) for _ in range(3)) for count in (500, 5000))
+    finally:
+        gc.enable()
     assert large < 20 * small and large < 1
 
 
