@@ -1,5 +1,6 @@
 """The runtime, on real artifacts, against a recording stand-in for the driver."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -143,7 +144,7 @@ def test_leading_dimensions_become_rows_or_else_batches(lib, gpu):
     b, config = Array(256, 64), Config(tile=(128, 256))
     lib.gemm(Array(4, 8, 64), b, out=Array(4, 8, 256), config=config)
     lib.gemm(Array(4, 8, 64, strides=(1024, 64, 1)), b, out=Array(4, 8, 256), config=config)
-    assert [launch.grid[0] for launch in gpu.launches] == [2, 8]
+    assert [math.prod(launch.grid) for launch in gpu.launches] == [2, 8]
     with pytest.raises(ArgumentError, match="leading dimensions"):
         lib.gemm(Array(2, 4, 8, 64, strides=(8192, 1024, 64, 1)), b, out=Array(2, 4, 8, 256))
 

@@ -13,6 +13,7 @@ from cubinery_aot import manifest
 from cubinery_aot.hopper.geometry import Geometry
 from cubinery_aot.hopper.smem import SmemLayout
 from cubinery_aot.providers.registry import resolve
+from cubinery_aot.verify.cases import cases
 
 TESTS = Path(__file__).parent
 
@@ -28,14 +29,16 @@ def wide():
         ({"tile": (256, 256)}, "would spill"),
         ({"tile": (128, 256), "pingpong": True}, "would spill"),
         ({"tile": (320, 128)}, "tile M must be"),
-        ({"tile": (128, 100)}, "tile N must be a multiple of 16"),
-        ({"tile": (24, 64)}, "tile M must be a multiple of 16"),
+        ({"tile": (128, 100)}, "tile N must be a multiple of 8"),
+        ({"tile": (128, 104)}, "tile N must be a multiple of 16, unless B is contiguous in k and the results in m"),
+        ({"tile": (20, 64)}, "tile M must be a multiple of 8"),
+        ({"tile": (24, 64), "layout": "mnn"}, "tile M must be a multiple of 16, unless A is contiguous in k"),
         ({"tile": (128, 48), "op": "gemm_gated"}, "multiple of 32"),
         ({"tile": (128, 128, 48)}, "tile K must be"),
         ({"tile": (256, 192, 256)}, "two stages"),
         ({"tile": (128, 128), "stages": 9}, "stages must be from 2 to"),
         ({"tile": (128, 128), "cluster": (4, 4)}, "1 to 8 blocks"),
-        ({"tile": (128, 16), "cluster": (4, 1)}, "slices of 8"),
+        ({"tile": (128, 16), "cluster": (3, 1)}, "cannot share 16 lines"),
         ({"tile": (16, 64), "ragged": "m", "swap_ab": True}, "swap_ab is for dense"),
         ({"tile": (16, 64), "layout": "mnn", "swap_ab": False}, "a tile M below 64 needs"),
         ({"tile": (128, 128), "split_k": 2, "pingpong": True}, "split_k does not combine"),
@@ -76,10 +79,41 @@ def test_the_default_manifest_stays_small():
     assert not any(default.dropped.values())
 
 
-def test_a_sample_of_the_wide_manifest_builds_without_spilling(wide, tmp_path):
+def assert_builds(variants, folder):
     pytest.importorskip("cutlass")
-    sample = list(wide.variants)[::8]
-    entries = (", ".join(f"{key}: {value}" for key, value in variant.entry().items()) for variant in sample)
-    (tmp_path / "kernels.yaml").write_text("kernels:\n" + "".join(f"  k{i}: {{{e}}}\n" for i, e in enumerate(entries)))
-    subprocess.run([sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache"], cwd=tmp_path, check=True)
-    assert {kernel.variant for kernel in Index.read(tmp_path / "artifacts").kernels} == set(sample)
+    entries = (", ".join(f"{key}: {value}" for key, value in variant.entry().items()) for variant in variants)
+    (folder / "kernels.yaml").write_text("kernels:\n" + "".join(f"  k{i}: {{{e}}}\n" for i, e in enumerate(entries)))
+    subprocess.run([sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache"], cwd=folder, check=True)
+    assert {kernel.variant for kernel in Index.read(folder / "artifacts").kernels} == set(variants)
+
+
+def test_a_sample_of_the_wide_manifest_builds_without_spilling(wide, tmp_path):
+    assert_builds(list(wide.variants)[::12], tmp_path)
+
+
+def accepted(rows, swap_ab=False, **keys):
+    """The tiles with so many rows of the MMA that `check` lets pass, the narrowest first."""
+    tiles = ((rows, cols)[:: -1 if swap_ab else 1] for cols in range(8, 257, 8))
+    asked = (Variant.create(**{"op": "gemm", "dtype": "bf16", **keys}, tile=it, swap_ab=swap_ab) for it in tiles)
+    return [result for variant in asked for result in resolve(variant) if isinstance(result, Variant)]
+
+
+def test_the_widest_tiles_that_pass_the_check_build(tmp_path):
+    """Three warpgroups start with 128 registers each, too few for one MMA of over 192 columns."""
+    three_warpgroups = [*accepted(192)[-4:], accepted(192, swap_ab=True)[-1], accepted(192, dtype="e4m3")[-1]]
+    assert [variant.tile[:2] for variant in three_warpgroups[:5:2]] == [(192, 208), (192, 240), (256, 192)]
+    assert_builds([*three_warpgroups, accepted(256)[-1], accepted(256, split_k=2)[-1]], tmp_path)
+
+
+@pytest.mark.parametrize("ragged", ["m", "k"])
+def test_verify_runs_ragged_descriptors_whose_addresses_wrap(ragged):
+    """So that it notices a GPU on which they do not."""
+    pytest.importorskip("cutlass")
+    from cubinery_aot.hopper.tensor_map import WINDOW, backward_stride
+
+    (variant,) = resolve(Variant.create(op="gemm", dtype="bf16", layout="mnn", ragged=ragged, tile=(128, 128)))
+    for case, line_stride in itertools.product(cases(variant, 132, quick=True), (16, 4112, 2**33 + 16)):
+        assert any(case.groups)
+        for start, end in itertools.pairwise(itertools.accumulate(case.groups, initial=0)):
+            offset = (WINDOW - (end - start) + end) * line_stride + WINDOW * backward_stride(line_stride)
+            assert offset == 2**64 + start * line_stride

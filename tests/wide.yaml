@@ -19,6 +19,26 @@ kernels:
       - {tile: 128x128, cluster: [2x2, 4x1, 1x4], layout: [kkn, mnn]}
       - {tile: 128x96, cluster: [3x1, 1x2], stages: 2}
       - {tile: [16x256, 256x64], swap_ab: true, cluster: 1x2}
+      - {tile: [192x208, 192x256], layout: [kkn, mnn], epilogue: none}
+      - {tile: 256x192, swap_ab: true}
+  fine_tiles:
+    swap_ab: true
+    configs:
+      - {tile: [8x64, 72x128, 104x256], epilogue: [none, c+rowvec_bias+colvec_scale], cluster: 1x2}
+      - {tile: 136x128, cluster: [1x4, 2x4], layout: knn, out_dtype: fp32, epilogue: add_to_output}
+      - {tile: 88x64, pingpong: true, epilogue: c+stochastic, c_major: m}
+      - {tile: 56x128, op: gemm_act, activation: silu, epilogue: preact, out_dtype: e4m3}
+      - {tile: 40x128, dtype: e4m3, accumulate: [exact, fast]}
+      - {tile: 24x64, op: gemm_amax, dtype: e2m1, out_dtype: e2m1}
+      - {tile: [8x128, 72x256], op: gemm_gated, gate_layout: concat, layout: [kkn, knn], cluster: 2x1}
+      - {tile: 40x128, op: gemm_gated, gate_layout: concat, dtype: e4m3}
+      - {tile: 128x72, swap_ab: false, layout: kkm, op: [gemm, gemm_sq_reduce]}
+  swapped_gates:
+    op: gemm_gated
+    gate_layout: concat
+    swap_ab: true
+    epilogue: c+rowvec_bias+colvec_bias+rowvec_scale+colvec_scale+preact
+    configs: [{tile: 104x128, pingpong: true}, {tile: 80x256, c_major: m}, {tile: 56x128, split_k: 2}]
   schedulers:
     scheduler: [dynamic, grid]
     ragged: [none, m, m+gather]
@@ -28,6 +48,10 @@ kernels:
     configs:
       - {split_k: [2, 3, 4], tile: [128x64, 64x64], epilogue: c+rowvec_bias}
       - {split_k: [2, 8], tile: 16x64, epilogue: [none, add_to_output+stochastic]}
+      - {split_k: [3, 8], tile: [136x128, 72x256], swap_ab: true, epilogue: c+rowvec_bias+colvec_scale}
+      - {split_k: [2, 5], tile: [128x256, 192x128], epilogue: c, layout: mnn}
+      - {split_k: 4, tile: 128x192, cluster: 2x1, ragged: [none, m+gather], epilogue: c}
+      - {split_k: 3, tile: 128x224, op: gemm_gated, gate_layout: concat, epilogue: c+preact}
       - {split_k: 2, cluster: [2x1, 2x2], layout: [kkn, mnm], scheduler: dynamic}
       - {split_k: 2, tile: [192x64, 256x64], out_dtype: fp32}
       - {split_k: 2, ragged: [m, m+gather], epilogue: c}

@@ -33,3 +33,23 @@ kernels:
   fp8_fast: {op: gemm, dtype: e4m3, accumulate: fast}
   mxfp8: {op: gemm_amax, dtype: e4m3}
   nvfp4: {op: gemm_amax, dtype: e2m1, sf_dtype: e4m3, out_dtype: [fp32, e2m1]}
+
+  # Forms in tilings as unlike as can be. An fp32 result shows the last bit.
+  unlike_tilings:
+    op: gemm_act
+    activation: gelu_erf
+    epilogue: c+rowvec_bias+colvec_scale
+    dtype: [bf16, fp16]
+    out_dtype: fp32
+    configs:
+      - {tile: 128x256, cluster: 2x1}
+      - {tile: 64x96x32, pingpong: true}
+      - {tile: 24x64x256, swap_ab: true}
+      - {tile: 104x192, swap_ab: true}
+  unlike_fp8_tilings:
+    op: gemm
+    dtype: e4m3
+    accumulate: [exact, fast]
+    epilogue: rowvec_bias+rowvec_scale
+    out_dtype: fp32
+    configs: [{tile: 128x256}, {tile: 64x64, pingpong: true}, {tile: 24x64x256, swap_ab: true}]

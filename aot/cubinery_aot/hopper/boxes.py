@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Boolean, Int32, Int64, cute
 
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, divide, max_, min_, repeat, select, when
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, max_, select, when
 from cubinery_aot.hopper.geometry import EDGE_LINES, TOLERATED_LINES, Operand
 from cubinery_aot.hopper.scheduler import row_count
 from cubinery_aot.hopper.tensor_map import in_units, unit_bytes
@@ -27,27 +27,46 @@ class Box(NamedTuple):
     panel: int
 
 
+def _left(ctx: Context, operand: Operand, work: WorkTile) -> Int32:
+    """Rows or columns from the tile's first to the matrix's edge."""
+    return row_count(ctx, work) - work.row if operand is ctx.g.operand_a else ctx.p.n - work.col
+
+
+def is_whole(ctx: Context, operand: Operand, work: WorkTile) -> Boolean:
+    """Whether every box of the tile is loaded at full size."""
+    layout = operand.layout
+    if not operand.k_major:
+        tolerated = layout.swizzle_bytes // unit_bytes(layout) - 1
+    elif operand.skips_lines:
+        tolerated = TOLERATED_LINES if operand.edge_lines else operand.box_lines - 1
+    else:
+        return Boolean(True)
+    return _left(ctx, operand, work) >= operand.extent // len(operand.names) - tolerated
+
+
 class Boxes:
     """The boxes that this CTA loads of one operand's tile: its slice of the lines of every panel."""
 
-    def __init__(self, ctx: Context, operand: Operand, work: WorkTile) -> None:
+    def __init__(self, ctx: Context, operand: Operand, work: WorkTile, whole: bool) -> None:
+        """A tile that is known to be `whole` needs none of the arithmetic for edges."""
         self.ctx, self.operand, self.work = ctx, operand, work
-        layout, parts, is_rows = operand.layout, len(operand.names), operand is ctx.g.operand_a
-        self._first, share = (work.row, ctx.cta_n) if is_rows else (work.col, ctx.cta_m)
+        layout, parts = operand.layout, len(operand.names)
+        self._first, share = (work.row, ctx.cta_n) if operand is ctx.g.operand_a else (work.col, ctx.cta_m)
         share = share if operand.multicast > 1 else 0
         self._own = share * operand.box_lines
         self._panels = layout.panels // layout.inner_parts
-        total = row_count(ctx, work) if is_rows else ctx.p.n
-        inside = clamp(total - self._first, 0, operand.extent // parts)
         #: What reaches a stage from all the CTAs that share it.
         self.bytes: Any = layout.bytes
-        self.is_whole: Any = Boolean(True)
+        if whole:
+            return
+        inside = clamp(_left(ctx, operand, work), 0, operand.extent // parts)
         if not operand.k_major:
             self._kept_panels = ceil_div(inside, layout.swizzle_bytes // unit_bytes(layout))
             self.bytes = self._kept_panels * (parts * layout.panel_bytes)
-            self.is_whole = self._kept_panels == self._panels
         elif operand.skips_lines:
-            self._divide_lines(inside + 7 & -8, share)
+            # TMA writes to multiples of 128 bytes.
+            unit = 128 // layout.swizzle_bytes
+            self._divide_lines(inside + (unit - 1) & -unit, share)
 
     def _divide_lines(self, lines: Int32, share: Any) -> None:
         """Divides the lines inside the matrix into whole slices, one for each CTA, and a rest for small boxes."""
@@ -55,8 +74,10 @@ class Boxes:
         slices, rest = divide(lines, operand.box_lines)
         is_worth_whole = rest > (operand.box_lines - TOLERATED_LINES - 1 if operand.edge_lines else 0)
         slices, rest = slices + select(is_worth_whole, 1, 0), select(is_worth_whole, 0, rest)
-        self._has_whole_slice, self._rest = slices > share, select(slices == share, rest, 0)
-        self.is_whole = slices == operand.multicast
+        self._has_whole_slice = Int32(cute.arch.make_warp_uniform(slices)) > share
+        self._rest = Int32(cute.arch.make_warp_uniform(select(slices == share, rest, 0)))
+        # The last box moves back to overlap the one before it, rather than the edge.
+        self._last_box = max_(self._rest - EDGE_LINES, 0)
         lines = slices * operand.box_lines + (rest + (EDGE_LINES - 1) & -EDGE_LINES)
         self.bytes = lines * (len(operand.names) * operand.layout.line_bytes)
 
@@ -67,10 +88,6 @@ class Boxes:
         """Calls `load`, under run-time control flow, with the boxes that touch the matrix."""
         operand = self.operand
 
-        def load_small(line: Int32) -> None:
-            # The last box moves back to overlap the one before it, rather than the edge.
-            load(self._boxes(k, self._own + max_(min_(line, self._rest - operand.edge_lines), 0), "_edge"))
-
         if not operand.k_major:
             for panel in range(self._panels):
                 with when(self._kept_panels > panel):
@@ -78,8 +95,10 @@ class Boxes:
         elif operand.skips_lines:
             with when(self._has_whole_slice):
                 load(self.whole(k))
-            if operand.edge_lines:
-                repeat(0, self._rest, load_small, step=operand.edge_lines)
+            # Unrolled, as a loop issues boxes more slowly than a small tile is multiplied.
+            for line in range(0, operand.box_lines - TOLERATED_LINES - 1, EDGE_LINES) if operand.edge_lines else ():
+                with when(self._rest > line):
+                    load(self._boxes(k, self._own + (line - EDGE_LINES if line else self._last_box), "_edge"))
         else:
             load(self.whole(k))
 

@@ -8,9 +8,10 @@ from cutlass import Float32
 
 from cubinery_aot.hopper import loads, terms
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import repeat, when
+from cubinery_aot.hopper.control import when
 from cubinery_aot.hopper.epilogue_io import AddSources, Staging, Write, sync_warpgroup
 from cubinery_aot.hopper.pipeline import Pipeline
+from cubinery_aot.hopper.split_k import step_origin
 from cubinery_aot.hopper.work_tile import WorkTile
 
 
@@ -37,16 +38,30 @@ class Epilogue:
         for term in self.terms:
             term.before_mainloop(work)
 
-    def run(self, work: WorkTile, acc: list[Float32]) -> None:
+    def steps(self, acc: list[Float32]) -> list[list[Float32]]:
+        """The accumulators of each step, part after part. The last part of a block's last step can be short."""
         g = self.ctx.g
-        self.staging.store_all_deferred()
+
+        def values(block: int, part: int, col: int) -> list[Float32]:
+            first, width = (block * g.parts + part) * g.part_n + col, min(g.subtile_n, g.part_n - col)
+            padding = 0 if part == g.parts - 1 else g.subtile_n - width
+            return acc[first // 2 : (first + width) // 2] + [Float32(0)] * (padding // 2)
+
+        return [[it for part in range(g.parts) for it in values(block, part, col)] for block, col in g.steps]
+
+    def run(self, work: WorkTile, steps: list[list[Float32]]) -> None:
+        """`steps` are those that this CTA owns."""
+        ctx, g = self.ctx, self.ctx.g
+        self.staging.begin()
         for term in self.terms:
             term.after_mainloop()
-        if g.vectors:
-            sync_warpgroup(self.ctx)
-        for index, (block, col) in enumerate(g.steps):
-            firsts = ((block * g.tile_n + part * g.part_n + col) // 2 for part in range(g.parts))
-            step = terms.Step(work, index, block, col, [acc[first : first + g.subtile_n // 2] for first in firsts])
+        if g.vectors or g.stores_at_once:
+            sync_warpgroup(ctx)
+        count = g.subtile_n // 2
+        for index, values in enumerate(steps):
+            padded = values + [Float32(0)] * (g.parts * count - len(values))
+            parts = [padded[first : first + count] for first in range(0, len(padded), count)]
+            step = terms.Step(work, index, *step_origin(ctx, ctx.warpgroup_m, index), parts)
             for term in self.terms:
                 term.apply(step)
             self.staging.store(step)
@@ -54,12 +69,10 @@ class Epilogue:
                 term.after_step(step)
 
     def skip(self) -> None:
-        """In place of `run`, for rows that another CTA finishes."""
+        """In place of `run`, for a warpgroup that has nothing to store."""
         if self.ctx.g.sources:
             with when(loads.takes_sources(self.ctx)):
-                repeat(
-                    0, self.ctx.g.source_stages, lambda _: self.pipeline.consumer_release(self.pipeline.consumer_wait())
-                )
+                self.pipeline.consumer_discard(self.ctx.g.source_stages)
 
     def finish(self) -> None:
         for term in self.terms:

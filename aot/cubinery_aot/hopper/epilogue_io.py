@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
@@ -13,9 +14,12 @@ from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import Var, divide, max_, min_, repeat, select, when, while_
 from cubinery_aot.hopper.geometry import Subtile, footprint, subtile_offset
 from cubinery_aot.hopper.pipeline import Pipeline
+from cubinery_aot.hopper.split_k import step_origin
 from cubinery_aot.hopper.tensor_map import in_units, unit_bytes
 from cubinery_aot.hopper.terms import Step, Term, first_row, rows_end, scalar_bits
 from cubinery_aot.hopper.work_tile import WorkTile
+
+_CONSUMER_BARRIER = 7
 
 
 def sync_warpgroup(ctx: Context) -> None:
@@ -27,6 +31,12 @@ def _origin(ctx: Context, subtile: Subtile, step: Step) -> tuple[Int32, Int32]:
     return loads.subtile_origin(subtile, first_row(ctx, step), col if subtile.width == ctx.g.subtile_n else col >> 1)
 
 
+def _is_inside(ctx: Context, step: Step, col: int = 0) -> Any:
+    """Whether this column of the step is the tile's. Short steps and short runs reach past its end."""
+    g = ctx.g
+    return len(g.steps) % g.run_steps == g.part_n % g.subtile_n == 0 or step.col + col < g.part_n
+
+
 def _copy_edge(
     ctx: Context, subtile: Subtile, step: Step, tile: Int32, move: Callable[[Int64, Int32, int], None]
 ) -> None:
@@ -36,14 +46,18 @@ def _copy_edge(
     first_unit, first_line = _origin(ctx, subtile, step)
     begin, end = max_(first - first_unit, 0), min_(view.inner - first_unit, in_units(layout, layout.inner))
 
+    lines_end = rows_end(ctx, step.work, view.lines(step.work, ragged))
+    if not subtile.cols_contiguous:
+        lines_end = min_(lines_end, step.work.col + ctx.g.part_n)
+
     def copy(index: Int32) -> None:
         unit, line = divide(index + ctx.thread, layout.outer)
-        with when((unit < end) & (first_line + line < rows_end(ctx, step.work, view.lines(step.work, ragged)))):
+        with when((unit < end) & (first_line + line < lines_end)):
             address = view.line_address(step.work, first_line + line, ragged) + Int64(first_unit + unit) * size
             move(address, tile + layout.offset(line, unit * size), 8 * size)
 
     # All threads run the same iterations. A divergent loop here would cost the main loop its uniform registers.
-    with when(begin < end):
+    with when((begin < end) & _is_inside(ctx, step)):
         repeat(begin * layout.outer, end * layout.outer, copy, step=128)
 
 
@@ -84,7 +98,7 @@ class AddSources(Term):
 
     def after_step(self, step: Step) -> None:
         g = self.ctx.g
-        if (step.index + 1) % g.steps_per_stage == 0 or step.index + 1 == len(g.steps):
+        if (step.index + 1) % g.steps_per_stage == 0 or step.index + 1 == g.run_steps:
             with when(loads.takes_sources(self.ctx)):
                 # A deferred step has no fence of its own, and the arrival could overtake its loads.
                 ptx.fence_proxy_async()
@@ -101,6 +115,9 @@ class Staging:
 
     Stores are slow when every CTA makes them at once. So a tile's last `deferred_steps` steps stay in registers, and
     are stored one by one while the next tile is multiplied.
+
+    A fence, a barrier and a store take some 400 cycles, however small the subtile. So steps share them where each has a
+    buffer: if the whole tile fits, and for the last tile's deferred steps, which take the idle pipeline's stages.
     """
 
     def __init__(self, ctx: Context) -> None:
@@ -108,6 +125,11 @@ class Staging:
         self._bytes = footprint(ctx.g.results)
         self._base = ctx.smem + ctx.g.staging_offset + ctx.consumer * (ctx.g.buffers * self._bytes)
         self._current = Var(0)
+        edges = [ctx.p.edges[subtile.name] for subtile in ctx.g.results]
+        paths = [reduce(or_, (it.first < it.view.inner for it in edges)), *(it.first > 0 for it in edges)]
+        #: Bit 0: threads store an edge. Then for each result: TMA stores some of it. Read now, while the first loads
+        #: are in flight, as these parameters would miss the constant cache in the epilogue.
+        self._paths = Int32(cute.arch.make_warp_uniform(sum(select(it, 1 << i, 0) for i, it in enumerate(paths))))
         self._first_deferred = len(ctx.g.steps) - ctx.g.deferred_steps
         self._deferred = [
             {subtile: [Var(0) for _ in range(subtile.registers)] for subtile in ctx.g.results}
@@ -116,18 +138,30 @@ class Staging:
         self._deferred_work = [Var(0) for _ in WorkTile._fields]
         self._next_deferred = Var(len(ctx.g.steps))
 
-    def _tile(self, subtile: Subtile) -> Int32:
-        return self._base + self._current.get() * self._bytes + subtile_offset(self.ctx.g.results, subtile)
+    def _buffer(self, step: Step) -> Int32:
+        return self._base + (step.index if self.ctx.g.stores_at_once else self._current.get()) * self._bytes
+
+    def _write(self, buffer: Int32, subtile: Subtile, words: list[Int32]) -> None:
+        fragments.write(self.ctx, subtile, buffer + subtile_offset(self.ctx.g.results, subtile), words)
+
+    def begin(self) -> None:
+        """Before a tile's first step. If the stores go at once, a barrier of the warpgroup must follow."""
+        self._store_all_deferred()
+        if self.ctx.g.stores_at_once:
+            self._wait_in_every_warp()
 
     def put(self, step: Step, subtile: Subtile, values: list[Float32]) -> None:
         words = fragments.encode(subtile, values)
         if step.index < self._first_deferred:
-            fragments.write(self.ctx, subtile, self._tile(subtile), words)
+            self._write(self._buffer(step), subtile, words)
         else:
             _assign(self._deferred[step.index - self._first_deferred][subtile], words)
 
     def store(self, step: Step) -> None:
-        if step.index < self._first_deferred:
+        if self.ctx.g.stores_at_once:
+            if step.index == self.ctx.g.run_steps - 1:
+                self._store_many(step.work, 0, self._base)
+        elif step.index < self._first_deferred:
             self._store_buffer(step)
         elif step.index == self._first_deferred:
             _assign(self._deferred_work, step.work)
@@ -139,7 +173,7 @@ class Staging:
             with when(self._has_deferred() & (k_tile & 1 == 0)):
                 self._store_first_deferred()
 
-    def store_all_deferred(self) -> None:
+    def _store_all_deferred(self) -> None:
         if self._deferred:
             with while_(self._has_deferred):
                 self._store_first_deferred()
@@ -150,56 +184,86 @@ class Staging:
     def _store_first_deferred(self) -> None:
         """Stores the oldest deferred subtile. Registers cannot be indexed at run time, so the rest shift down."""
         g, index = self.ctx.g, self._next_deferred.get()
+        step = self._step(WorkTile(*(cell.get() for cell in self._deferred_work)), index)
         for subtile in g.results:
             words = [[cell.get() for cell in deferred[subtile]] for deferred in self._deferred]
-            fragments.write(self.ctx, subtile, self._tile(subtile), words[0])
+            self._write(self._buffer(step), subtile, words[0])
             for deferred, following in zip(self._deferred, words[1:], strict=False):
                 _assign(deferred[subtile], following)
-        block, across = divide(index, g.part_n // g.subtile_n)
-        self._store_buffer(
-            Step(WorkTile(*(cell.get() for cell in self._deferred_work)), 0, block, across * g.subtile_n, [])
-        )
+        self._store_buffer(step)
         self._next_deferred.set(index + 1)
 
-    @contextmanager
-    def _as_issuer(self) -> Iterator[None]:
-        with when(self.ctx.warp == 0), cute.arch.elect_one():
-            yield
+    def _step(self, work: WorkTile, index: Int32) -> Step:
+        return Step(work, 0, *step_origin(self.ctx, self.ctx.warpgroup_m, index), [])
 
-    def _wait(self, pending: int) -> None:
-        with self._as_issuer():
-            ptx.run(f"cp.async.bulk.wait_group.read {pending};")
+    def _wait_in_every_warp(self) -> None:
+        with cute.arch.elect_one():
+            ptx.run("cp.async.bulk.wait_group.read 0;")
 
     def _store_buffer(self, step: Step) -> None:
-        """Issues the TMA store. One barrier covers both that this buffer is written and that the next is free."""
+        """One barrier covers both that this buffer is written and that the next is free."""
         ctx, g = self.ctx, self.ctx.g
         ptx.fence_proxy_async()
-        self._wait(g.buffers - 2)
+        with when(ctx.warp == 0), cute.arch.elect_one():
+            ptx.run(f"cp.async.bulk.wait_group.read {g.buffers - 2};")
         sync_warpgroup(ctx)
-        with self._as_issuer():
-            for subtile in g.results:
-                with when(ctx.p.edges[subtile.name].first > 0):
-                    self._tma_store(subtile, step)
+        with when(ctx.warp == 0), cute.arch.elect_one():
+            self._tma_store(step, self._buffer(step))
             ptx.run("cp.async.bulk.commit_group;")
-
-        def move(target: Int64, source: Int32, bits: int) -> None:
-            ptx.store("global", target, ptx.load_shared(source, bits), bits=bits)
-
-        for subtile in g.results:
-            edge = ctx.p.edges[subtile.name]
-            with when(edge.first < edge.view.inner):
-                _copy_edge(ctx, subtile, step, self._tile(subtile), move)
+        with when(self._paths & 1 != 0):
+            self._store_edges(step, self._buffer(step))
         current = self._current.get()
         self._current.set(select(current == g.buffers - 1, 0, current + 1))
 
-    def _tma_store(self, subtile: Subtile, step: Step) -> None:
-        tensor_map = self.ctx.p.maps[subtile.name]
-        for coords, offset in loads.subtile_boxes(tensor_map, subtile, step.work, *_origin(self.ctx, subtile, step)):
-            ptx.tma_store(tensor_map.descriptor, coords, self._tile(subtile) + offset)
+    def _store_many(self, work: WorkTile, first: int, buffers: Int32) -> None:
+        """The steps from `first` on, which lie in consecutive buffers. The four warps issue them in turn."""
+        ctx, end = self.ctx, self.ctx.g.run_steps
+
+        def each(start: Any, stride: int, store: Callable[[Step, Int32], None]) -> None:
+            repeat(start, end, lambda at: store(self._step(work, at), buffers + (at - first) * self._bytes), stride)
+
+        def issue(step: Step, buffer: Int32) -> None:
+            with cute.arch.elect_one():
+                self._tma_store(step, buffer)
+                ptx.run("cp.async.bulk.commit_group;")
+
+        ptx.fence_proxy_async()
+        sync_warpgroup(ctx)
+        each(ctx.warp + first, 4, issue)
+        with when(self._paths & 1 != 0):
+            each(first, 1, self._store_edges)
+
+    def _tma_store(self, step: Step, buffer: Int32) -> None:
+        ctx = self.ctx
+        for index, subtile in enumerate(ctx.g.results):
+            tensor_map, (unit, line) = ctx.p.maps[subtile.name], _origin(ctx, subtile, step)
+            with when(self._paths & 2 << index != 0):
+                for col in (0,) if subtile.cols_contiguous else range(0, subtile.width, subtile.box_lines):
+                    tile = buffer + subtile_offset(ctx.g.results, subtile) + col * subtile.layout.swizzle_bytes
+                    with when(_is_inside(ctx, step, col)):
+                        for coords, offset in loads.subtile_boxes(tensor_map, subtile, step.work, unit, line + col):
+                            ptx.tma_store(tensor_map.descriptor, coords, tile + offset)
+
+    def _store_edges(self, step: Step, buffer: Int32) -> None:
+        def move(target: Int64, source: Int32, bits: int) -> None:
+            ptx.store("global", target, ptx.load_shared(source, bits), bits=bits)
+
+        for subtile in self.ctx.g.results:
+            _copy_edge(self.ctx, subtile, step, buffer + subtile_offset(self.ctx.g.results, subtile), move)
 
     def drain(self) -> None:
-        self.store_all_deferred()
-        self._wait(0)
+        """After the last tile."""
+        ctx, g = self.ctx, self.ctx.g
+        if self._deferred:
+            # The other warpgroups may still be reading the stages.
+            ptx.barrier_sync(_CONSUMER_BARRIER, 128 * g.consumers)
+            with when(self._has_deferred()):
+                buffers = ctx.smem + ctx.consumer * (g.deferred_steps * self._bytes)
+                for place, deferred in enumerate(self._deferred):
+                    for subtile, cells in deferred.items():
+                        self._write(buffers + place * self._bytes, subtile, [cell.get() for cell in cells])
+                self._store_many(WorkTile(*(cell.get() for cell in self._deferred_work)), self._first_deferred, buffers)
+        self._wait_in_every_warp()
 
 
 class Write(Term):

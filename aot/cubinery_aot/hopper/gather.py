@@ -13,6 +13,7 @@ from cubinery_aot.hopper.control import clamp, either, fold, repeat, select, whe
 from cubinery_aot.hopper.geometry import GATHER_WARPS
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue
+from cubinery_aot.hopper.split_k import ClusterReduction
 from cubinery_aot.hopper.tensor_map import unit_bytes
 from cubinery_aot.hopper.work_tile import WorkTile
 
@@ -33,6 +34,7 @@ class Gatherer:
 
     def run(self, queue: WorkQueue, pipeline: Pipeline) -> None:
         ctx, g = self.ctx, self.ctx.g
+        reduction = ClusterReduction(ctx)
         ptx.griddepcontrol_wait()
         with queue.work_tiles() as (work, turn):
 
@@ -45,6 +47,7 @@ class Gatherer:
                 return following
 
             fold(0, work.k_tiles, self._indices(work, work.row if self.by_rows else work.k_start), gather_stage)
+            reduction.wait_until_read()
             if g.sources:
                 with when(loads.takes_sources(ctx)):
                     repeat(0, g.source_stages, lambda _: ptx.mbarrier_arrive(pipeline.producer_acquire(turn.get())[1]))

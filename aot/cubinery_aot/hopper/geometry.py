@@ -7,30 +7,35 @@ other rows, which are discarded, from whatever follows in the stage.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd
 
 from cubinery._spec.formats import BITS, FP8
 from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper.smem import SmemAllocator, SmemLayout
 
-MAX_STAGES = 16
+MAX_STAGES, _AMPLE_STAGES = 16, 5
 GATHER_WARPS = 2
 #: Registers that a consumer needs beside its accumulators: the minimum, and enough never to spill.
 SPARE_REGISTERS, _AMPLE_REGISTERS = 32, 40
 QUEUE_DEPTH, QUEUE_ITEM_BYTES = 4, 32
-#: Offsets in the control block. A stage has three barriers; a slot of the queue, and a warpgroup's split K, have two.
+#: Offsets in the control block. A stage has three barriers; a slot of the queue two, and split K five.
 _control = SmemAllocator()
 PIPELINE_OFFSET = _control.allocate(MAX_STAGES * 3 * 8)
 QUEUE_OFFSET = _control.allocate(QUEUE_DEPTH * (2 * 8 + QUEUE_ITEM_BYTES))
-REDUCTION_OFFSET = _control.allocate(4 * 2 * 8)
+REDUCTION_OFFSET = _control.allocate(5 * 8)
+STARTED_OFFSET = _control.allocate(8, align=8)
 CONTROL_BYTES = _control.used
+#: A larger split-K inbox overlays the stages, rather than taking their room.
+_MAX_OWN_INBOX_BYTES = 32 * 1024
+#: The assembler fits one MMA's accumulators into the 128 registers with which each of 512 threads starts.
+_MAX_MMA_N_OF_THREE = 192
 #: FP8 MMAs lose low bits as they accumulate, so `exact` moves their sum to fp32 after this many products.
 PROMOTION_K = 128
 #: The height of the small TMA boxes that load a tile on the matrix's edge. A box costs as much as 8 lines outside it.
 EDGE_LINES = 32
 #: With up to this many lines outside the matrix, one whole box is cheaper than several small ones.
-TOLERATED_LINES = 16
+TOLERATED_LINES = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class Operand:
     @property
     def edge_lines(self) -> int:
         """Of the smaller boxes in which a slice on the matrix's edge is loaded; 0 if it has none."""
-        return EDGE_LINES if self.k_major and self.box_lines > EDGE_LINES + TOLERATED_LINES else 0
+        return EDGE_LINES if self.k_major and self.box_lines > EDGE_LINES + 2 * TOLERATED_LINES else 0
 
     @property
     def skips_lines(self) -> bool:
@@ -69,12 +74,8 @@ class Subtile:
     dtype: str
     width: int
     cols_contiguous: bool
-    #: How many of the 64 are the tile's.
-    height: int
-
-    @property
-    def box_lines(self) -> int:
-        return self.height if self.cols_contiguous else self.width
+    #: Of one TMA box. A tile that ends inside its last subtile stores only the boxes before its end.
+    box_lines: int
 
     @property
     def registers(self) -> int:
@@ -108,20 +109,25 @@ class Geometry:
         self.multicast_size, self.splits = self.cluster_m * self.cluster_n, v.split_k or 1
         self.cluster_size = self.multicast_size * self.splits
 
+        #: A concatenated gate halves the tile across the weight: one part is the gate's, and the other the up's.
+        self.parts = 2 if v.gate_layout == "concat" else 1
+        self.part_m = self.tile_m // (self.parts if self.swap else 1)
+        self.part_n = self.tile_n // (1 if self.swap else self.parts)
+
         #: Warpgroups that share a tile. With pingpong two warpgroups take turns, each with a tile of its own.
-        self.tile_warpgroups = 1 if v.pingpong or self.tile_m <= 64 else 3 if self.tile_m == 192 else 2
+        self.tile_warpgroups = 1 if v.pingpong or self.part_m <= 64 else 3 if self.part_m == 192 else 2
         self.turns = 2 if v.pingpong else 1
         self.consumers = self.turns * self.tile_warpgroups
         self.threads = 128 * (self.consumers + 1)
-        #: MMA blocks of 64 rows for each warpgroup.
-        self.m_blocks = max(1, self.tile_m // 64 // self.tile_warpgroups)
-        #: A concatenated gate puts the gate's columns in the left half of the tile and the up's in the right.
-        self.parts = 2 if v.gate_layout == "concat" else 1
-        self.part_n = self.tile_n // self.parts
+        #: A warpgroup's blocks of 64 rows, in each part.
+        self.m_blocks = max(1, self.part_m // 64 // self.tile_warpgroups)
+        #: The rows at which its MMAs start, counted from its first, in the order of its accumulators.
+        self.mma_rows = [64 * it + part for it in range(self.m_blocks) for part in range(0, self.tile_m, self.part_m)]
 
         self.promotes = v.dtype in FP8 and not v.block_scaled and v.accumulate == "exact"
-        #: Block-scaled B is widened to bf16 in registers. Other CTA-scaled operands get a launch of their own.
+        #: Block-scaled B is widened to bf16 in registers. Other block-scaled operands get a launch of their own.
         self.widens = v.block_scaled and self.swap
+        self.reduces_rows = any(term.role == "result" for term in v.terms)
         self.operand_a, self.operand_b = self._operands()[::order]
         self.scales = self._scales()
         stage = SmemAllocator()
@@ -132,8 +138,6 @@ class Geometry:
 
         self.vectors = [name for name in VECTORS if name in v.epilogue]
         self.vector_bytes = 4 * sum(map(self.vector_length, self.vectors))
-        #: One warpgroup's accumulators, as another CTA receives them.
-        self.partial_bytes = self.m_blocks * 64 * self.tile_n * 4
         self._divide_shared_memory()
 
     def _operands(self) -> tuple[Operand, Operand]:
@@ -168,91 +172,148 @@ class Geometry:
         return vector.startswith("rowvec") != self.swap
 
     def vector_length(self, vector: str) -> int:
-        return self.tile_n if self.along_cols(vector) else 64 * self.m_blocks
+        return self.tile_n if self.along_cols(vector) else 64 * len(self.mma_rows)
 
     def _subtiles(self, cols: int) -> tuple[list[Subtile], list[Subtile]]:
         """What an epilogue step of `cols` columns reads, and what it writes."""
-        v, rows = self.variant, min(self.tile_m, 64)
+        v, stored = self.variant, gcd(cols, self.part_n)
+
+        def subtile(name: str, dtype: str, width: int, major: str, box_cols: int) -> Subtile:
+            cols_contiguous = (major == "n") != self.swap
+            return Subtile(name, dtype, width, cols_contiguous, min(self.tile_m, 64) if cols_contiguous else box_cols)
 
         def subtiles(term: str) -> list[Subtile]:
             dtype, major = getattr(v, f"{term}_dtype"), getattr(v, f"{term}_major")
             names = self.part_names(term) if dtype else ()
-            return [Subtile(name, dtype, cols, (major == "n") != self.swap, rows) for name in names]
+            return [subtile(name, dtype, cols, major, cols if term == "c" else stored) for name in names]
 
         out_cols = cols // 2 if v.gate_layout == "interleaved" else cols
-        out = Subtile("out", v.out_dtype, out_cols, (v.layout[2] == "n") != self.swap, rows)
-        old = [replace(out, name="old_out")] if "add_to_output" in v.epilogue else []
+        out = subtile("out", v.out_dtype, out_cols, v.layout[2], stored)
+        old = [subtile("old_out", v.out_dtype, cols, v.layout[2], cols)] if "add_to_output" in v.epilogue else []
         return subtiles("c") + old, [*subtiles("preact"), out]
 
+    @property
+    def stores_columns(self) -> bool:
+        """Whether each column of every result is a line of its own, so that a store can end at any of them."""
+        v = self.variant
+        return all((major == "n") == self.swap for major in (v.layout[2], v.major_of("preact")) if major)
+
+    def _steps(self, width: int) -> list[tuple[int, int]]:
+        return [(block, col) for block in range(self.m_blocks) for col in range(0, self.part_n, width)]
+
+    def _run_steps(self, width: int) -> int:
+        """Steps that a warpgroup runs in one CTA. Split K deals them out, unless a row is reduced across them."""
+        return -(-len(self._steps(width)) // (1 if self.reduces_rows else self.splits))
+
+    def _subtile_widths(self) -> list[int]:
+        """Those that the epilogue can use, the best first."""
+        v = self.variant
+        narrowest = 32 if v.gate_layout == "interleaved" or (v.out_dtype == "e2m1" and not self.swap) else 16
+        # A step's C and vectors need registers beside the accumulators.
+        widest = 32 if v.epilogue and len(self.mma_rows) * self.tile_n > 320 else 64
+        widths = [it for it in (64, 48, 32, 16) if narrowest <= it <= widest]
+        if not self.stores_columns:
+            widths = [it for it in widths if it != 48 and self.part_n % it == 0] or [16]
+
+        def cost(width: int) -> tuple[int, int]:
+            steps = self._run_steps(width)
+            return (steps * width, steps) if self.splits > 1 else (steps, width)
+
+        return sorted(widths, key=cost)
+
     def _divide_shared_memory(self) -> None:
-        """Stages come first. What they leave goes to wider epilogue steps, then to more staging buffers."""
-        inbox_bytes = -(-self.tile_warpgroups // self.splits) * (self.splits - 1) * self.partial_bytes
+        """Stages come first. What they leave goes to wider epilogue subtiles, then to more staging buffers."""
         # The MMA of a tile below 64 rows can read past the end of the last stage.
         overrun = max(0, (64 - self.tile_m) * self.operand_a.layout.swizzle_bytes - self.operand_b.layout.footprint)
-        free = (
-            self.variant.architecture.shared_bytes
-            - CONTROL_BYTES
-            - self.consumers * self.vector_bytes
-            - inbox_bytes
-            - overrun
-        )
-        narrowest = 32 if self.variant.gate_layout == "interleaved" or self.variant.out_dtype == "e2m1" else 16
-        # A step's C and vectors need registers beside the accumulators.
-        widest = 32 if self.variant.epilogue and self.m_blocks * self.tile_n > 320 else 64
-        widths = [cols for cols in (64, 32, 16) if self.part_n % cols == 0 and narrowest <= cols <= widest]
-        widths = widths or [gcd(self.part_n, 16)]
+        room = self.variant.architecture.shared_bytes - CONTROL_BYTES - self.consumers * self.vector_bytes - overrun
 
-        def buffer_bytes(cols: int) -> int:
-            return self.consumers * footprint(self._subtiles(cols)[1])
+        def buffer_bytes(width: int) -> int:
+            return self.consumers * footprint(self._subtiles(width)[1])
 
-        def steps_per_stage(cols: int) -> int:
-            return self.stage_bytes // max(1, self.tile_warpgroups * footprint(self._subtiles(cols)[0]))
+        def steps_per_stage(width: int) -> int:
+            return self.stage_bytes // max(1, self.tile_warpgroups * footprint(self._subtiles(width)[0]))
 
-        widths = [cols for cols in widths if steps_per_stage(cols)] or widths[-1:]
-        self.max_stages = min(MAX_STAGES, (free - 2 * buffer_bytes(widths[-1])) // self.stage_bytes)
-        self.stages = self.variant.stages or self.max_stages
-        free -= self.stages * self.stage_bytes
+        def run_bytes(width: int) -> int:
+            return self._run_steps(width) * 64 * self.parts * width * 4
 
-        self.subtile_n = next((cols for cols in widths if 2 * buffer_bytes(cols) <= free), widths[-1])
-        self.sources, self.results = self._subtiles(self.subtile_n)
+        def runs(width: int) -> int:
+            return -(-len(self._steps(width)) // self._run_steps(width))
+
+        def inbox_bytes(width: int) -> int:
+            return -(-self.tile_warpgroups * runs(width) // self.splits) * (self.splits - 1) * run_bytes(width)
+
+        def stages_beside(width: int, overlay: bool, buffers: int = 2) -> int:
+            free, inbox = room - buffers * buffer_bytes(width), inbox_bytes(width)
+            return min(MAX_STAGES, (free - inbox * (not overlay)) // self.stage_bytes) if inbox <= free else 0
+
+        widths = self._subtile_widths()
+        widths = [width for width in widths if steps_per_stage(width)] or [min(widths)]
+        self.max_stages = max(stages_beside(width, True) for width in widths)
+        # Each choice is a width and a count of buffers. A deep pipeline gives up its last stages for a better one.
+        choices = [(width, 2) for width in widths]
+        if not self._defers and not self.variant.pingpong:
+            choices.insert(0, (widths[0], max(2, self._run_steps(widths[0]))))
+        ample = min(self.max_stages, _AMPLE_STAGES - (self.tile_k * self.operand_b.layout.bits > 1024))
+        depths = (stages_beside(width, inbox_bytes(width) > _MAX_OWN_INBOX_BYTES, count) for width, count in choices)
+        self.stages = self.variant.stages or next((it for it in depths if it >= ample), self.max_stages)
+        fitting = (width for width, count in choices if stages_beside(width, True, count) >= self.stages)
+        self.subtile_n = width = next(fitting, min(widths))
+        self.sources, self.results = self._subtiles(width)
         #: The (block, first column) of each step.
-        self.steps = [(b, col) for b in range(self.m_blocks) for col in range(0, self.part_n, self.subtile_n)]
-        self.steps_per_stage = steps_per_stage(self.subtile_n)
-        self.buffers = max(2, min(free // buffer_bytes(self.subtile_n), len(self.steps)))
+        self.steps = self._steps(width)
+        self.steps_per_stage = steps_per_stage(width)
+        self.runs, self.run_steps, self.run_bytes = runs(width), self._run_steps(width), run_bytes(width)
+        inbox = inbox_bytes(width)
+        self.inbox_overlays = inbox > _MAX_OWN_INBOX_BYTES or (inbox > 0 and stages_beside(width, False) < self.stages)
 
         smem = SmemAllocator()
-        smem.allocate(self.stages * self.stage_bytes + overrun)
-        self.inbox_offset = smem.allocate(inbox_bytes)
-        self.staging_offset = smem.allocate(self.buffers * buffer_bytes(self.subtile_n), align=1024)
+        smem.allocate(max(self.stages * self.stage_bytes, inbox * self.inbox_overlays) + overrun)
+        self.inbox_offset = 0 if self.inbox_overlays else smem.allocate(inbox)
+        self.buffers = max(2, min((room + overrun - smem.used) // buffer_bytes(width), self.run_steps))
+        self.staging_offset = smem.allocate(self.buffers * buffer_bytes(width), align=1024)
         self.vectors_offset = smem.allocate(self.consumers * self.vector_bytes)
         self.control_offset = smem.allocate(CONTROL_BYTES)
         self.smem_bytes = smem.used
 
     @property
+    def mma_widths(self) -> list[int]:
+        """The N of the MMAs that make up a 64-row block. Each starts at a swizzle atom of B."""
+        if self.consumers < 3 or self.tile_n <= _MAX_MMA_N_OF_THREE:
+            return [self.tile_n]
+        return [128, self.tile_n - 128]
+
+    @property
     def source_stages(self) -> int:
         """Stages of the pipeline that a tile's C and old output pass through."""
-        return -(-len(self.steps) // self.steps_per_stage) if self.sources else 0
+        return -(-self.run_steps // self.steps_per_stage) if self.sources else 0
+
+    @property
+    def _defers(self) -> bool:
+        """Whether results can wait in registers for the next tile's main loop. Pingpong hides its stores anyway."""
+        busy = self.splits > 1 or self.promotes or self.widens
+        return self.tile_warpgroups > 1 and not busy and self.variant.scheduler != "grid"
 
     @property
     def deferred_steps(self) -> int:
-        """Steps whose results wait in registers for the next tile's main loop. Pingpong hides its stores anyway."""
-        if (
-            self.tile_warpgroups == 1
-            or self.splits > 1
-            or self.promotes
-            or self.widens
-            or self.variant.scheduler == "grid"
-        ):
+        if not self._defers:
             return 0
         spare = self.consumer_registers - self.accumulator_registers - _AMPLE_REGISTERS - 4 * len(self.vectors)
-        return max(0, min(len(self.steps) - 1, spare // sum(subtile.registers for subtile in self.results)))
+        fitting = spare // sum(subtile.registers for subtile in self.results)
+        # The last tile's leave through the stages.
+        room = self.stages * self.stage_bytes // (self.consumers * footprint(self.results))
+        return max(0, min(len(self.steps) - 1, fitting, room))
+
+    @property
+    def stores_at_once(self) -> bool:
+        """Whether every step has a staging buffer, so that one barrier serves the stores of them all."""
+        return 1 < self.run_steps <= self.buffers and not self.deferred_steps
 
     @property
     def producer_registers(self) -> int:
         """Generous where the accumulators leave room, else the fewest with which the producers do not spill."""
         if self.accumulator_registers <= (96 if self.consumers == 3 else 128):
             return 72 if self.variant.gathers or self.consumers == 3 else 56
-        if self.variant.gathers:
+        if self.variant.gathers or (self.consumers == 3 and self.accumulator_registers <= 112):
             return 56
         return 24 if self.accumulator_registers > 200 else 32 if self.consumers == 3 else 40
 
@@ -265,8 +326,8 @@ class Geometry:
     @property
     def promotion_n(self) -> int:
         """The width of the FP8 MMAs' own accumulator: half the tile where a whole one would not fit."""
-        return self.tile_n if (self.m_blocks + 1) * self.tile_n // 2 <= 192 else self.tile_n // 2
+        return self.tile_n if (len(self.mma_rows) + 1) * self.tile_n // 2 <= 192 else self.tile_n // 2
 
     @property
     def accumulator_registers(self) -> int:
-        return (self.m_blocks * self.tile_n + (self.promotion_n if self.promotes else 0)) // 2
+        return (len(self.mma_rows) * self.tile_n + (self.promotion_n if self.promotes else 0)) // 2

@@ -58,10 +58,8 @@ class _Host:
     def _address(self, name: str) -> Int64:
         return self.arguments[name].toint()
 
-    def _launch(self, call: Any, blocks: Any, threads: int, **options: Any) -> None:
-        call.launch(
-            grid=[blocks, 1, 1], block=[threads, 1, 1], stream=self.arguments["stream"], use_pdl=True, **options
-        )
+    def _launch(self, call: Any, grid: list[Any], threads: int, **options: Any) -> None:
+        call.launch(grid=grid, block=[threads, 1, 1], stream=self.arguments["stream"], use_pdl=True, **options)
 
     def launch(self) -> None:
         g, v = self.g, self.v
@@ -69,13 +67,18 @@ class _Host:
             self._widen("a", v.dtype, v.layout[0] == "k")
             if not g.widens:
                 self._widen("b", v.b_dtype, v.layout[1] == "k")
-        parameters = self._parameters()
-        tiles_m, tiles_n = cluster_tiles(g, parameters.m, parameters.n)
+        tiles_m, tiles_n = cluster_tiles(g, *(self.m, self.n)[:: -1 if g.swap else 1])
         # With ragged m, each group can end in one more partly filled row of tiles.
-        tiles_m = tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches
-        clusters = tiles_m * tiles_n
-        if v.scheduler != "grid":
-            clusters = min_(clusters, self.arguments["resident_clusters"])
+        tiles = (tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches) * tiles_n
+        resident = self.arguments["resident_clusters"]
+        one_wave = not v.ragged_axis and tiles <= resident
+        clusters = tiles if v.scheduler == "grid" else min_(tiles, resident)
+        grid = [
+            select(one_wave, tiles_m, clusters) * g.cluster_size,
+            select(one_wave, tiles_n, 1),
+            select(one_wave, self.batches, 1),
+        ]
+        parameters = self._parameters(Int32(select(one_wave, 1, 0)))
 
         @cute.kernel(preprocess=False)
         def gemm(parameters: Parameters) -> None:
@@ -83,11 +86,11 @@ class _Host:
 
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
         options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": 1}
-        self._launch(named(gemm, v)(parameters), clusters * g.cluster_size, g.threads, **options)
+        self._launch(named(gemm, v)(parameters), grid, g.threads, **options)
         if v.has("sum_sq"):
             partials.add_up(v, self.arguments, self.n, self.batches)
 
-    def _parameters(self) -> Parameters:
+    def _parameters(self, one_wave: Int32) -> Parameters:
         g, v, arguments = self.g, self.v, self.arguments
         for operand in (g.operand_a, g.operand_b):
             for name in operand.names:
@@ -121,6 +124,7 @@ class _Host:
             k=self.k,
             batches=self.batches,
             swizzle=arguments["max_swizzle_size"],
+            one_wave=one_wave,
             maps=self.maps,
             edges=self.edges,
             scalars={term.scalar.name: scalar(term.scalar.name) for term in v.terms if term.scalar},
@@ -135,18 +139,18 @@ class _Host:
         tensor = subtile.name.removeprefix("old_").removesuffix("_up")
         view, unit = self.views[tensor], unit_bytes(subtile.layout)
         given: Any = True if tensor == "out" else view.address != 0
-        offset = Int64(0)
+        offset, n_contiguous = Int64(0), subtile.cols_contiguous != self.g.swap
         if self.g.parts == 2 and tensor != "out":
-            view = view._replace(inner=self.n) if subtile.cols_contiguous else view._replace(outer=self.n)
+            view = view._replace(inner=self.n) if n_contiguous else view._replace(outer=self.n)
             if subtile.name.endswith("_up"):
-                offset = Int64(self.n) * (unit if subtile.cols_contiguous else view.line_stride)
+                offset = Int64(self.n) * (unit if n_contiguous else view.line_stride)
         covered = view.inner
         if subtile in self.g.results:
             # A TMA store writes whole 16-byte chunks, even past the extent.
             covered &= -(16 // unit)
         mapped = view._replace(address=view.address + (offset & -16), inner=covered)
         self.maps[subtile.name] = TensorMap.build(mapped, subtile.layout, subtile.box_lines, self.v.ragged_axis == "m")
-        if subtile in self.g.results or (subtile.name == "c_up" and subtile.cols_contiguous):
+        if subtile in self.g.results or (subtile.name == "c_up" and n_contiguous):
             whole = view._replace(address=view.address + offset, inner=select(given, view.inner, 0))
             self.edges[subtile.name] = Edge(whole, select((offset & 15 == 0) & given, covered, 0))
 
@@ -166,4 +170,4 @@ class _Host:
         blocks = ceil_div(inner, widen.BLOCK_ELEMENTS) * ceil_div(source.outer, widen.BLOCK_LINES) * source.batches
         with when(self.k > 0):
             call = named(widen_matrix, variant, f"widen_{name}")(source, self._address(f"sf{name}"), target)
-            self._launch(call, blocks, widen.THREADS)
+            self._launch(call, [blocks, 1, 1], widen.THREADS)

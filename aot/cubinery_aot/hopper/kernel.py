@@ -13,18 +13,20 @@ that one's epilogue overlaps the other's main loop.
     stage empty         each warp of the tile's consumers, in every multicast peer   producers
     queue slot full     the scheduler warp                                           producers and consumers
     queue slot empty    each producer and consumer warp of the cluster               the scheduler warp
-    partials arrived    the owning warpgroup, with the bytes (split K)               the owning warpgroup
-    partials taken      each warp of the owning warpgroup                            the warpgroups that sent them
+    inbox free          each consumer warp of the CTAs that split a tile's K         their consumers, before sending
+    inbox arrived       the owning warpgroup, with the bytes                         the owning warpgroup
+    inbox read          each consumer warp, in every multicast peer                  producers, if it overlays stages
 
-Named barriers 1 to 3 each join one consumer warpgroup in its epilogue, and 4 and 5 pass the pingpong turn. A CTA does
-not exit until it has seen every arrival that other CTAs owe it: a relaxed cluster barrier would not guarantee that.
+Named barriers 0 and 6 end the set-up (`prologue`). 1 to 3 each join one consumer warpgroup in its epilogue, 4 and 5
+pass the pingpong turn, and 7 joins all consumers after their last tile. A CTA does not exit until it has seen every
+arrival that other CTAs owe it: a relaxed cluster barrier would not guarantee that.
 """
 
 from __future__ import annotations
 
 from cutlass import cute
 
-from cubinery_aot.hopper import loads, ptx
+from cubinery_aot.hopper import loads, prologue, ptx
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import either, select, when
 from cubinery_aot.hopper.epilogue import Epilogue
@@ -33,7 +35,7 @@ from cubinery_aot.hopper.geometry import Geometry
 from cubinery_aot.hopper.mainloop import MainLoop
 from cubinery_aot.hopper.parameters import Parameters
 from cubinery_aot.hopper.pipeline import Pipeline
-from cubinery_aot.hopper.scheduler import WorkQueue, schedule
+from cubinery_aot.hopper.scheduler import WorkQueue, first_item, is_one_wave, row_count, schedule, work_tile
 from cubinery_aot.hopper.split_k import ClusterReduction
 
 _TURN_BARRIER = 4
@@ -41,21 +43,6 @@ _TURN_BARRIER = 4
 
 def gemm(g: Geometry, parameters: Parameters) -> None:
     ctx = Context(g, parameters)
-    with when(ctx.consumer < 0):
-        with when(ctx.warp == 0), cute.arch.elect_one():
-            for tensor_map in parameters.maps.values():
-                ptx.run("prefetch.tensormap [$0];", tensor_map.descriptor)
-        with when(ctx.warp == 1), cute.arch.elect_one():
-            Pipeline(ctx).initialise()
-            WorkQueue(ctx).initialise()
-            if g.splits > 1:
-                ClusterReduction(ctx).initialise()
-            cute.arch.mbarrier_init_fence()
-    if g.cluster_size > 1:
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
-    else:
-        cute.arch.sync_threads()
     either(ctx.consumer < 0, lambda: _produce(ctx), lambda: _consume(ctx))
 
 
@@ -63,20 +50,38 @@ def _produce(ctx: Context) -> None:
     g = ctx.g
     if g.consumers > 1:
         cute.arch.setmaxregister_decrease(g.producer_registers)
-    if g.variant.gathers:
-        with when(ctx.warp >= 2):
-            Gatherer(ctx, ctx.warp - 2).run(WorkQueue(ctx), Pipeline(ctx))
-    with when(ctx.warp == 0):
-        loads.load_tiles(ctx, WorkQueue(ctx), Pipeline(ctx))
-    with when((ctx.warp == 1) & (ctx.rank == 0)):
-        schedule(ctx, WorkQueue(ctx))
+
+    def load() -> None:
+        prologue.arrive(ctx)
+        queue = WorkQueue(ctx, first_item(ctx))
+        if queue.first:
+            loads.prefetch_weights(ctx, work_tile(ctx, queue.first), first=True)
+        prologue.wait_to_load(ctx)
+        loads.load_tiles(ctx, queue, Pipeline(ctx))
+        prologue.after_loads(ctx)
+
+    def assist() -> None:
+        prologue.set_up(ctx)
+        prologue.wait(ctx)
+        with when((ctx.warp == 1) & (ctx.rank == 0) & ~is_one_wave(ctx)):
+            schedule(ctx, WorkQueue(ctx))
+        if g.variant.gathers:
+            with when(ctx.warp >= 2):
+                Gatherer(ctx, ctx.warp - 2).run(WorkQueue(ctx), Pipeline(ctx))
+        elif not g.variant.ragged_axis:
+            with when(ctx.warp == 2), when(prologue.previous_kernel_runs(ctx)):
+                loads.prefetch_weights(ctx, work_tile(ctx, first_item(ctx) or ()), first=False)
+
+    either(ctx.warp == 0, load, assist)
 
 
 def _consume(ctx: Context) -> None:
     g = ctx.g
     pingpong = g.turns > 1
+    prologue.arrive(ctx)
     if g.consumers > 1:
         cute.arch.setmaxregister_increase(g.consumer_registers)
+    prologue.wait(ctx)
 
     def take_turn() -> None:
         if pingpong:
@@ -90,7 +95,7 @@ def _consume(ctx: Context) -> None:
         pass_turn()
     ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()
-    queue, pipeline = WorkQueue(ctx), Pipeline(ctx)
+    queue, pipeline = WorkQueue(ctx, first_item(ctx)), Pipeline(ctx)
     epilogue = Epilogue(ctx, pipeline)
     main_loop = MainLoop(ctx, pipeline, epilogue.staging.store_deferred)
     reduction = ClusterReduction(ctx) if g.splits > 1 else None
@@ -98,28 +103,32 @@ def _consume(ctx: Context) -> None:
 
         def compute() -> None:
             epilogue.before_mainloop(work)
+            if reduction:
+                reduction.before_mainloop()
             take_turn()
-            acc = main_loop.run(work, pass_turn)
-            if reduction is None:
-                return epilogue.run(work, acc)
-
-            def hand_over() -> None:
-                reduction.send(acc)
-                epilogue.skip()
-
-            either(reduction.owns, lambda: epilogue.run(work, reduction.add_up(acc)), hand_over)
+            steps = epilogue.steps(main_loop.run(work, pass_turn))
+            if reduction:
+                steps = reduction.reduce(steps)
+            if reduction is None or reduction.owns is True:
+                epilogue.run(work, steps)
+            else:
+                either(reduction.owns, lambda: epilogue.run(work, steps), epilogue.skip)
 
         def skip() -> None:
             pipeline.skip(work.k_tiles + (select(loads.takes_sources(ctx), g.source_stages, 0) if g.sources else 0))
 
+        def idle() -> None:
+            pipeline.consumer_discard(work.k_tiles)
+            epilogue.skip()
+
         if pingpong:
             either(turn.get() == ctx.turn, compute, skip)
+        elif g.tile_warpgroups > 1 and not reduction:
+            # Rows past the matrix's or the group's end would only take the tensor cores from the other warpgroups.
+            either((work.row + ctx.first_row < row_count(ctx, work)) & (work.col < ctx.p.n), compute, idle)
         else:
             compute()
     with when(queue.turn.get() == ctx.turn):
         # Matches the last tile's `pass_turn`, so that no named barrier is left with pending arrivals.
         take_turn()
     epilogue.finish()
-    if reduction:
-        with when(~reduction.owns):
-            reduction.wait_until_taken()

@@ -9,12 +9,13 @@ from typing import Any
 from cutlass import Int32, cute
 
 from cubinery_aot.hopper import ptx
-from cubinery_aot.hopper.boxes import Box, Boxes
+from cubinery_aot.hopper.boxes import Box, Boxes, is_whole
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, ceil_div, divide, either, min_, repeat, select, when
+from cubinery_aot.hopper.control import ceil_div, divide, either, min_, repeat, select, when
 from cubinery_aot.hopper.geometry import Subtile, footprint, subtile_offset
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue
+from cubinery_aot.hopper.split_k import ClusterReduction, step_origin
 from cubinery_aot.hopper.tensor_map import TensorMap, in_units, unit_bytes
 from cubinery_aot.hopper.work_tile import WorkTile
 
@@ -54,13 +55,10 @@ def subtile_boxes(
 
 def load_tiles(ctx: Context, queue: WorkQueue, pipeline: Pipeline) -> None:
     g = ctx.g
-    waited = Var(0)
+    reduction = ClusterReduction(ctx)
     with queue.work_tiles() as (work, turn):
-        with when(waited.get() == 0):
-            _prefetch_weights(ctx, work)
-            ptx.griddepcontrol_wait()
-            waited.set(1)
         _load_operands(ctx, pipeline, work, turn.get())
+        reduction.wait_until_read()
         if g.sources:
             with when(takes_sources(ctx)):
                 _load_sources(ctx, pipeline, work, turn.get())
@@ -69,10 +67,7 @@ def load_tiles(ctx: Context, queue: WorkQueue, pipeline: Pipeline) -> None:
 
 def _load_operands(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:
     g = ctx.g
-    tiles = [Boxes(ctx, operand, work) for operand in (g.operand_a, g.operand_b)[g.variant.gathers :]]
-    scale_bytes = g.scales.bytes if g.scales else 0
-    whole_bytes = scale_bytes + sum(tile.operand.layout.bytes for tile in tiles)
-    stage_bytes = Int32(scale_bytes) + sum(tile.bytes for tile in tiles)
+    operands = (g.operand_a, g.operand_b)[g.variant.gathers :]
     # With K = 0 the descriptors still have one element, so the single stage starts past it and gets zeros.
     k_start = work.k_start + select(ctx.p.k == 0, g.tile_k, 0)
     mask_a = Int32(sum(1 << i * g.cluster_m for i in range(g.cluster_n))) << ctx.first_peer + ctx.cta_m
@@ -85,39 +80,49 @@ def _load_operands(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32
                 box.descriptor, box.coords, start + box.offset, full, mask if tile.operand.multicast > 1 else None
             )
 
-    def load_elected(*arguments: Any) -> None:
-        with cute.arch.elect_one():
-            load(*arguments)
+    def load_stages(whole: bool) -> None:
+        tiles = [Boxes(ctx, operand, work, whole) for operand in operands]
+        stage_bytes = Int32(g.scales.bytes if g.scales else 0) + sum(tile.bytes for tile in tiles)
 
-    def load_stage(is_whole: bool, k_tile: Int32) -> None:
-        (stage, full), k = pipeline.producer_acquire(turn), k_start + k_tile * g.tile_k
-        with cute.arch.elect_one():
-            ptx.mbarrier_expect_tx(full, whole_bytes if is_whole else stage_bytes)
-            for tile in tiles if is_whole else ():
-                load(tile, stage, full, tile.whole(k))
-            if g.scales:
-                block = work.batch * ceil_div(ctx.p.m, 128) + (work.row >> 7)
-                coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
-                ptx.tma_load(ctx.p.maps["sfb"].descriptor, coords, stage + g.scales_offset, full)
-        for tile in () if is_whole else tiles:
-            tile.each_inside(k, partial(load_elected, tile, stage, full))
+        def load_stage(k_tile: Int32) -> None:
+            (stage, full), k = pipeline.producer_acquire(turn), k_start + k_tile * g.tile_k
+            with cute.arch.elect_one():
+                ptx.mbarrier_expect_tx(full, stage_bytes)
+                for tile in tiles:
+                    if whole:
+                        load(tile, stage, full, tile.whole(k))
+                    else:
+                        tile.each_inside(k, partial(load, tile, stage, full))
+                if g.scales:
+                    block = work.batch * ceil_div(ctx.p.m, 128) + (work.row >> 7)
+                    coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
+                    ptx.tma_load(ctx.p.maps["sfb"].descriptor, coords, stage + g.scales_offset, full)
 
-    loops = (partial(repeat, 0, work.k_tiles, partial(load_stage, is_whole)) for is_whole in (True, False))
-    either(tiles[0].is_whole & tiles[-1].is_whole, *loops)
+        repeat(0, work.k_tiles, load_stage)
+
+    whole = is_whole(ctx, operands[0], work) & is_whole(ctx, operands[-1], work)
+    either(whole, partial(load_stages, True), partial(load_stages, False))
 
 
-def _prefetch_weights(ctx: Context, work: WorkTile) -> None:
-    """Prefetches the weight into L2 while the previous kernel ends. L2 is coherent, so that kernel may write it."""
+def prefetch_weights(ctx: Context, work: WorkTile, first: bool) -> None:
+    """Fetches the weight's first stage, or the few after it, into L2.
+
+    That needs no barrier, nor the end of the previous kernel: L2 is coherent with whatever that one still writes.
+    """
     g = ctx.g
-    tile = Boxes(ctx, g.operand_a if g.swap else g.operand_b, work)
+    operand = g.operand_a if g.swap else g.operand_b
 
-    def prefetch(k_tile: Int32) -> None:
+    def prefetch(k_tile: Any) -> None:
         with cute.arch.elect_one():
-            for box in tile.whole(work.k_start + k_tile * g.tile_k):
+            for box in Boxes(ctx, operand, work, True).whole(work.k_start + k_tile * g.tile_k):
                 ptx.tma_prefetch(box.descriptor, box.coords)
 
-    with when(tile.is_whole):
-        repeat(0, min_(work.k_tiles, min(_PREFETCH_STAGES, _PREFETCH_BYTES // tile.operand.layout.bytes)), prefetch)
+    # Boxes that reach outside the matrix are slow.
+    with when(is_whole(ctx, operand, work) & (ctx.p.k >= g.tile_k)):
+        if first:
+            prefetch(0)
+        else:
+            repeat(1, min_(work.k_tiles, min(_PREFETCH_STAGES, _PREFETCH_BYTES // operand.layout.bytes)), prefetch)
 
 
 def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:
@@ -128,15 +133,15 @@ def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32)
     )
 
     def load_stage(first: Int32) -> None:
-        steps = min_(len(g.steps) - first, g.steps_per_stage)
+        steps = min_(g.run_steps - first, g.steps_per_stage)
         stage, full = pipeline.producer_acquire(turn)
         with cute.arch.elect_one():
             ptx.mbarrier_expect_tx(full, steps * step_bytes)
 
         def load_step(index: Int32) -> None:
             place, warpgroup_m = divide(index, g.tile_warpgroups)
-            block, across = divide(first + place, g.part_n // g.subtile_n)
-            row, col = work.row + 64 * (warpgroup_m * g.m_blocks + block), work.col + across * g.subtile_n
+            block, col = step_origin(ctx, warpgroup_m, first + place)
+            row, col = work.row + 64 * (warpgroup_m * g.m_blocks + block), work.col + col
             for subtile in g.sources:
                 tensor_map, tile = ctx.p.maps[subtile.name], stage + source_offset(ctx, place, warpgroup_m, subtile)
                 with when(is_given(ctx, subtile)), cute.arch.elect_one():
@@ -145,4 +150,4 @@ def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32)
 
         repeat(0, steps * g.tile_warpgroups, load_step)
 
-    repeat(0, len(g.steps), load_stage, step=g.steps_per_stage)
+    repeat(0, g.run_steps, load_stage, step=g.steps_per_stage)

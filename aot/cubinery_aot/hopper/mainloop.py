@@ -31,7 +31,7 @@ class MainLoop:
         if not (g.promotes or g.widens):
             return self._overlapped(work, issued)
         body = self._promote_stage if g.promotes else partial(self._widen_stage, work)
-        acc = fold(0, work.k_tiles, [Float32(0)] * (g.m_blocks * g.tile_n // 2), body)
+        acc = fold(0, work.k_tiles, [Float32(0)] * (len(g.mma_rows) * g.tile_n // 2), body)
         issued()
         return acc
 
@@ -44,32 +44,33 @@ class MainLoop:
 
     def _mma(self, acc: list | None, stage: Int32, block: int, col: int, cols: int, k: int) -> list:
         assert self.a
-        return wgmma.mma(acc, cols, self.a, self.a.at(stage, 64 * block, k), self.b, self.b.at(stage, col, k))
-
-    def _blocks(self, acc: list) -> list:
-        count = self.ctx.g.tile_n // 2
-        return [acc[i : i + count] for i in range(0, len(acc), count)]
+        return wgmma.mma(
+            acc, cols, self.a, self.a.at(stage, self.ctx.g.mma_rows[block], k), self.b, self.b.at(stage, col, k)
+        )
 
     def _overlapped(self, work: WorkTile, issued: Callable[[], None]) -> list[Float32]:
         """A stage is issued before the one before it has finished, so the tensor cores never drain."""
         g = self.ctx.g
+        cols = [(sum(g.mma_widths[:i]), width) for i, width in enumerate(g.mma_widths)]
+        mmas = [(block, col, width) for block in range(len(g.mma_rows)) for col, width in cols]
 
-        def issue(blocks: list) -> list:
+        def issue(acc: list) -> list:
             stage = self._wait()
+            parts = [acc[(block * g.tile_n + col) // 2 :][: width // 2] for block, col, width in mmas]
             wgmma.fence()
             for k in range(0, g.tile_k, self.mma_k):
-                blocks = [self._mma(acc, stage, block, 0, g.tile_n, k) for block, acc in enumerate(blocks)]
+                parts = [self._mma(part or None, stage, *mma, k) for part, mma in zip(parts, mmas, strict=True)]
             wgmma.commit()
-            return [stage, *(value for acc in blocks for value in acc)]
+            return [stage, *(value for part in parts for value in part)]
 
         def next_stage(k_tile: Int32, carried: list) -> list:
-            following = issue(self._blocks(carried[1:]))
+            following = issue(carried[1:])
             wgmma.wait(1)
             self.pipeline.consumer_release(carried[0])
             self.during_mma(k_tile)
             return following
 
-        stage, *acc = fold(1, work.k_tiles, issue([None] * g.m_blocks), next_stage)
+        stage, *acc = fold(1, work.k_tiles, issue([]), next_stage)
         issued()
         wgmma.wait(0)
         self.pipeline.consumer_release(stage)
@@ -82,7 +83,7 @@ class MainLoop:
         sums = [
             (k_start, block, col)
             for k_start in range(0, g.tile_k, PROMOTION_K)
-            for block in range(g.m_blocks)
+            for block in range(len(g.mma_rows))
             for col in range(0, g.tile_n, cols)
         ]
         for k_start, block, col in sums:

@@ -38,11 +38,14 @@ class Parameters(NamedTuple):
     k: Int32
     batches: Int32
     swizzle: Int32
-    maps: dict[str, TensorMap]
-    edges: dict[str, Edge]
-    scalars: dict[str, Scalar]
-    vectors: dict[str, Vector]
+    #: 1 if every tile has a cluster of its own at once.
+    one_wave: Int32
+    #: Fields that the kernel reads first come first, so that one line of the constant cache holds them.
     pointers: dict[str, Int64]
-    gathered: View | None
+    scalars: dict[str, Scalar]
     #: 1 if the variant has C and the call gave one, else 0.
     has_c: Int32 | None
+    edges: dict[str, Edge]
+    vectors: dict[str, Vector]
+    gathered: View | None
+    maps: dict[str, TensorMap]

@@ -30,10 +30,14 @@ class Pipeline:
         if ctx.g.multicast_size > 1:
             self._released = ptx.in_cta(self._released, ctx.first_peer + divide(ctx.lane, ctx.g.multicast_size)[1])
 
-    def initialise(self) -> None:
+    def initialise_empty(self) -> None:
         g = self.ctx.g
         for stage in range(g.stages):
             ptx.mbarrier_init(self._empty(stage), 4 * g.tile_warpgroups * g.multicast_size)
+
+    def initialise_full(self) -> None:
+        g = self.ctx.g
+        for stage in range(g.stages):
             for turn in range(g.turns):
                 ptx.mbarrier_init(self._full(stage, turn), 1 + 32 * GATHER_WARPS * g.variant.gathers)
 
@@ -72,6 +76,10 @@ class Pipeline:
     def consumer_release(self, stage: Int32) -> None:
         size = self.ctx.g.multicast_size
         ptx.mbarrier_arrive(self._released + 8 * stage, self.ctx.lane < size, "cluster" if size > 1 else "cta")
+
+    def consumer_discard(self, stages: Any) -> None:
+        """Releases the next stages unread."""
+        repeat(0, stages, lambda _: self.consumer_release(self.consumer_wait()))
 
     def skip(self, stages: Int32) -> None:
         self._index.set(divide(self._index.get() + stages, self.ctx.g.stages)[1])

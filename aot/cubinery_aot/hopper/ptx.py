@@ -59,6 +59,11 @@ def word(value: int) -> Int32:
     return Int32(value - (value >> 31 << 32))
 
 
+def multiply(a: Float32, b: Float32) -> Float32:
+    """Never fused with a sum, unlike `a * b`."""
+    return compute("mul.rn.f32 $0, $1, $2;", Float32, a, b)
+
+
 def fma(a: Float32, b: Float32, c: Float32) -> Float32:
     return compute("fma.rn.f32 $0, $1, $2, $3;", Float32, a, b, c)
 
@@ -112,6 +117,10 @@ def mbarrier_wait(address: Int32, parity: Any) -> None:
     run(
         "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra AGAIN; }", address, parity
     )
+
+
+def mbarrier_test(address: Int32, parity: Any) -> Boolean:
+    return asm("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", [Boolean], [address, parity])[0]
 
 
 def mbarrier_arrive(address: Int32, predicate: Any = True, space: str = "cta") -> None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, ceil_div, clamp, divide, max_, min_, select, when, while_
+from cubinery_aot.hopper.control import Var, ceil_div, clamp, divide, divide_small, max_, min_, select, when, while_
 from cubinery_aot.hopper.geometry import GATHER_WARPS, QUEUE_DEPTH, QUEUE_ITEM_BYTES, QUEUE_OFFSET, Geometry
 from cubinery_aot.hopper.work_tile import WorkTile
+
+Divide = Callable[[Any, Any], tuple[Int32, Int32]]
 
 
 def row_count(ctx: Context, work: WorkTile) -> Int32:
@@ -21,14 +23,49 @@ def row_count(ctx: Context, work: WorkTile) -> Int32:
 
 
 def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
-    return ceil_div(rows, g.tile_m * g.cluster_m), ceil_div(cols, g.part_n * g.cluster_n)
+    return ceil_div(rows, g.part_m * g.cluster_m), ceil_div(cols, g.part_n * g.cluster_n)
+
+
+def is_one_wave(ctx: Context) -> Boolean:
+    """Then the grid has the shape of the tiles, and the queue is not used."""
+    return Boolean(False) if ctx.g.variant.ragged_axis else ctx.p.one_wave != 0
+
+
+def first_item(ctx: Context) -> list[Any] | None:
+    """Every warp finds the cluster's first tile itself, which is sooner. Ragged tiles all come from the scheduler."""
+    g = ctx.g
+    if g.variant.ragged_axis:
+        return None
+    x, y, z = cute.arch.block_idx()
+    x = divide(x, g.cluster_size)[0]
+    tile_row, tile_col, batch = cells = [Var(Int32(it)) for it in (x, y, z)]
+    with when(~is_one_wave(ctx)):
+        # A persistent grid has a few hundred clusters at most.
+        order = _EvenOrder(ctx, divide if g.variant.scheduler == "grid" else divide_small)
+        for cell, value in zip(cells, order.place(tile_row.get()), strict=True):
+            cell.set(Int32(cute.arch.make_warp_uniform(value)))
+    with when(ctx.p.pointers["batch_idx_permute"] != 0):
+        ptx.griddepcontrol_wait()
+        batch.set(Int32(cute.arch.make_warp_uniform(_group(ctx, batch.get(), True)[0])))
+    return [tile_row.get(), tile_col.get(), batch.get(), 0, 0]
+
+
+def work_tile(ctx: Context, item: Sequence[Any]) -> WorkTile:
+    """This CTA's share of a cluster's item."""
+    g, (tile_row, tile_col, batch, start, end) = ctx.g, item
+    k = end - start if g.variant.ragged_axis == "k" else ctx.p.k
+    row = (tile_row * g.cluster_m + ctx.cta_m) * g.part_m
+    col = (tile_col * g.cluster_n + ctx.cta_n) * g.part_n
+    k_tiles = max_(ceil_div(k, g.tile_k * g.splits), 1)
+    return WorkTile(row, col, batch, start, end, k_tiles, ctx.split * k_tiles * g.tile_k)
 
 
 class WorkQueue:
     """Every CTA has a copy. The cluster's first CTA writes to all copies, and holds the empty barriers."""
 
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
+    def __init__(self, ctx: Context, first: list[Any] | None = None) -> None:
+        """`first` is the item that comes before the queue's, if any."""
+        self.ctx, self.first = ctx, first
         g = ctx.g
         # A CTA that took several tiles ahead would leave nothing to steal.
         self._depth = 1 if g.variant.scheduler == "dynamic" else QUEUE_DEPTH
@@ -96,23 +133,20 @@ class WorkQueue:
     @contextmanager
     def work_tiles(self) -> Iterator[tuple[WorkTile, Var]]:
         """A loop over this CTA's tiles, for a whole warp. Also gives the pingpong warpgroup that owns the tile."""
-        ctx, g = self.ctx, self.ctx.g
         item = [Var(0) for _ in range(5)]
         self.turn = turn = Var(0)
 
-        def more() -> Any:
-            for cell, value in zip(item, self._take(), strict=False):
+        def assign(values: Sequence[Any]) -> None:
+            for cell, value in zip(item, values, strict=False):
                 cell.set(value)
-            return item[0].get() >= 0
 
-        with while_(more):
-            tile_row, tile_col, batch, start, end = (cell.get() for cell in item)
-            k = end - start if g.variant.ragged_axis == "k" else ctx.p.k
-            row = (tile_row * g.cluster_m + ctx.cta_m) * g.tile_m
-            col = (tile_col * g.cluster_n + ctx.cta_n) * g.part_n
-            k_tiles = max_(ceil_div(k, g.tile_k * g.splits), 1)
-            yield WorkTile(row, col, batch, start, end, k_tiles, ctx.split * k_tiles * g.tile_k), turn
-            turn.set(turn.get() ^ g.turns - 1)
+        assign(self.first or self._take())
+        with while_(lambda: item[0].get() >= 0):
+            yield work_tile(self.ctx, [cell.get() for cell in item]), turn
+            turn.set(turn.get() ^ self.ctx.g.turns - 1)
+            item[0].set(-1)
+            with when(~is_one_wave(self.ctx)):
+                assign(self._take())
 
 
 def schedule(ctx: Context, queue: WorkQueue) -> None:
@@ -125,9 +159,8 @@ def schedule(ctx: Context, queue: WorkQueue) -> None:
     clusters = divide(cute.arch.grid_dim()[0], g.cluster_size)[0]
     index = Var(divide(cute.arch.block_idx()[0], g.cluster_size)[0])
     slot = Var(queue.reserve())
-    with while_(lambda: order.seek(index.get())):
-        queue.put(slot.get(), order.item(index.get()))
-        slot.set(queue.reserve())
+
+    def advance() -> None:
         if g.variant.scheduler == "dynamic":
             text = "@$3 atom.relaxed.gpu.global.add.u32 $0, [$2], 1;"
             taken = ptx.asm(text, [Int32], [0, p.pointers["tile_counter"], ctx.lane == 0], tied=1)[0]
@@ -135,6 +168,13 @@ def schedule(ctx: Context, queue: WorkQueue) -> None:
         else:
             # The grid scheduler launches a cluster for every tile, so this steps past the end.
             index.set(index.get() + clusters)
+
+    if not g.variant.ragged_axis:
+        advance()
+    with while_(lambda: order.seek(index.get())):
+        queue.put(slot.get(), order.item(index.get()))
+        slot.set(queue.reserve())
+        advance()
     queue.close(slot.get())
 
 
@@ -154,7 +194,7 @@ def _group(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]
     return batch, start, clamp(end, start, total)
 
 
-def _swizzled(index: Int32, tiles_m: Int32, tiles_n: Int32, width: Int32) -> list[Int32]:
+def _swizzled(index: Int32, tiles_m: Int32, tiles_n: Int32, width: Int32, divide: Divide = divide) -> list[Int32]:
     """Tiles in bands, `width` across the shorter side, so that a wave is nearly square and shares much of L2.
 
     Every other band runs backwards, and starts on the operand tiles that the band before it left in the cache.
@@ -172,17 +212,21 @@ def _swizzled(index: Int32, tiles_m: Int32, tiles_n: Int32, width: Int32) -> lis
 class _EvenOrder:
     """Every batch has the same tiles."""
 
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
+    def __init__(self, ctx: Context, divide: Divide = divide) -> None:
+        self.ctx, self.divide = ctx, divide
         self.tiles_m, self.tiles_n = cluster_tiles(ctx.g, ctx.p.m, ctx.p.n)
         self.tiles = self.tiles_m * self.tiles_n
 
     def seek(self, index: Int32) -> Any:
         return index < self.tiles * self.ctx.p.batches
 
+    def place(self, index: Int32) -> list[Int32]:
+        """A tile's row, its column, and its batch's position in the order."""
+        position, index = self.divide(index, self.tiles)
+        return [*_swizzled(index, self.tiles_m, self.tiles_n, self.ctx.p.swizzle, self.divide), position]
+
     def item(self, index: Int32) -> list[Any]:
-        position, index = divide(index, self.tiles)
-        tile = _swizzled(index, self.tiles_m, self.tiles_n, self.ctx.p.swizzle)
+        *tile, position = self.place(index)
         return [*tile, *_group(self.ctx, position, True)]
 
 

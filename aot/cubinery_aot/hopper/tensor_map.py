@@ -14,7 +14,7 @@ from cubinery_aot.hopper.smem import SmemLayout
 from cubinery_aot.hopper.work_tile import WorkTile
 
 #: The length in lines of a ragged descriptor's window, and so the limit of a group's.
-_WINDOW = 2**30
+WINDOW = 2**30
 _UNITS = {8: cutlass.Uint8, 16: cutlass.Uint16, 32: cutlass.Uint32}
 
 
@@ -25,6 +25,10 @@ def unit_bytes(layout: SmemLayout) -> int:
 
 def in_units(layout: SmemLayout, elements: Any) -> Any:
     return elements >> 1 if layout.bits == 4 else elements
+
+
+def backward_stride(line_stride: Any) -> Any:
+    return -line_stride & 2**64 // WINDOW - 1
 
 
 class View(NamedTuple):
@@ -66,8 +70,11 @@ class TensorMap(NamedTuple):
         shape: tuple = (max_(view.inner, 1), max_(view.outer, 1), view.batches)
         strides: tuple = (view.line_stride, view.batch_stride)
         if ragged:
-            shape = (shape[0], Int32(_WINDOW), view.outer + 1, Int32(_WINDOW + 1))
-            strides = (view.line_stride, view.line_stride, -view.line_stride & 2**64 // _WINDOW - 1)
+            # A stride cannot be negative. This one, times the fourth coordinate, is -WINDOW lines modulo 2^64, so it
+            # relies on TMA's address wrapping around, which NVIDIA does not document. Every access to a ragged matrix
+            # wraps, so on a GPU or driver that disagrees, every ragged artifact fails `cubinery verify`.
+            shape = (shape[0], Int32(WINDOW), view.outer + 1, Int32(WINDOW + 1))
+            strides = (view.line_stride, view.line_stride, backward_stride(view.line_stride))
         pointer = cute.make_ptr(_UNITS[8 * unit], view.address, cutlass.AddressSpace.gmem, assumed_align=16)
         steps = (cute.assume(stride >> unit.bit_length() - 1, divby=16 // unit) for stride in strides)
         tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(1, *steps)))
@@ -76,7 +83,7 @@ class TensorMap(NamedTuple):
         layout = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
         # Loads, multicast loads and stores all take the same descriptor.
         atom, _ = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, layout, box)
-        return cls(atom, Int32(_WINDOW) if ragged else None)
+        return cls(atom, Int32(WINDOW) if ragged else None)
 
     @property
     def descriptor(self) -> Int64:

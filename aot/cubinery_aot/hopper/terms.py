@@ -1,10 +1,15 @@
-"""The epilogue's arithmetic. A term changes or observes the values of one step."""
+"""The epilogue's arithmetic. A term changes or observes the values of one step.
+
+Each term rounds its own result. If the compiler could fuse two, a value's bits would depend on the variant's tiling,
+and on the terms that it has but the call leaves out.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import add
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
@@ -25,7 +30,7 @@ class Step:
 
     work: WorkTile
     index: int
-    #: Run-time values, for a step that was deferred.
+    #: Run-time values, for a step that was deferred or that split K dealt out.
     block: Any
     col: Any
     #: The thread's values, for each part.
@@ -73,7 +78,7 @@ class Alpha(Term):
         self.alpha = ptx.as_float(scalar_bits(ctx, "alpha"))
 
     def apply(self, step: Step) -> None:
-        step.parts = [[value * self.alpha for value in part] for part in step.parts]
+        step.parts = [[ptx.multiply(value, self.alpha) for value in part] for part in step.parts]
 
 
 class VectorTerm(Term):
@@ -84,6 +89,8 @@ class VectorTerm(Term):
         g = ctx.g
         self.name, self.dtype = name, getattr(g.variant, f"{name}_dtype")
         self.scales, self.along_cols, self.length = name.endswith("scale"), g.along_cols(name), g.vector_length(name)
+        #: Only a vector along the weight differs between the gate and the up.
+        self.part_length = g.part_n if self.along_cols else 64 * g.m_blocks
         earlier = sum(map(g.vector_length, g.vectors[: g.vectors.index(name)]))
         self.staged = ctx.smem + ctx.consumer * g.vector_bytes + (g.vectors_offset + 4 * earlier)
 
@@ -92,12 +99,11 @@ class VectorTerm(Term):
         self.loaded = []
         for at in (ctx.thread + i for i in range(0, self.length, 128)):
             batch = work.batch
-            if self.along_cols:
-                part = select(at >= g.part_n, 1, 0) if g.parts > 1 else 0
-                index, start, count = work.col + at - part * g.part_n, part * ctx.p.n, ctx.p.n
-            else:
-                index, count = work.row + ctx.first_row + at, row_count(ctx, work)
-                batch, start = (0, work.start) if g.variant.ragged_axis == "m" else (batch, 0)
+            part = select(at >= self.part_length, 1, 0) if self.part_length < self.length else 0
+            first, count = (work.col, ctx.p.n) if self.along_cols else (work.row + ctx.first_row, row_count(ctx, work))
+            index, start = first + at - part * self.part_length, part * count
+            if g.variant.ragged_axis == "m" and not self.along_cols:
+                batch, start = 0, work.start
             address = vector.address + Int64(batch) * vector.batch_stride + Int64(start + index) * vector.stride
             exists = (vector.address != 0) & (at < self.length) & (index < count)
             neutral = formats.ONE[self.dtype] if self.scales else 0
@@ -112,18 +118,18 @@ class VectorTerm(Term):
     def _operands(self, step: Step, part: int) -> list[Float32]:
         """One for each of the thread's values."""
         ctx, g = self.ctx, self.ctx.g
+        staged = self.staged + 4 * (part * self.part_length % self.length)
         if self.along_cols:
-            first = self.staged + 4 * fragments.own_col(ctx) + 4 * (part * g.part_n + step.col)
+            first = staged + 4 * fragments.own_col(ctx) + 4 * step.col
             pairs = (ptx.load_shared_vector(first + 4 * col, 2, Float32) for col in range(0, g.subtile_n, 8))
             return [value for pair in pairs for value in 2 * pair]
-        first = self.staged + 4 * fragments.own_row(ctx) + 4 * 64 * step.block
+        first = staged + 4 * fragments.own_row(ctx) + 4 * 64 * step.block
         upper, lower = (ptx.load_shared(first + 4 * row, kind=Float32) for row in (0, 8))
         return [upper, upper, lower, lower] * (g.subtile_n // 8)
 
     def apply(self, step: Step) -> None:
         for part, values in enumerate(step.parts):
-            pairs = zip(values, self._operands(step, part), strict=True)
-            step.parts[part] = [value * operand if self.scales else value + operand for value, operand in pairs]
+            step.parts[part] = list(map(ptx.multiply if self.scales else add, values, self._operands(step, part)))
 
 
 class Activation(Term):
@@ -189,14 +195,14 @@ class _RowReduction(Term):
         ctx, g = self.ctx, self.ctx.g
         if step.col == 0:
             self.totals = [Float32(0), Float32(0)]
-        cols_left = ctx.p.n - step.work.col - fragments.own_col(ctx)
+        cols_left = min_(ctx.p.n - step.work.col, g.tile_n) - fragments.own_col(ctx)
         for i, value in enumerate(step.parts[0]):
             down, across = fragments.position(i)
             real = select(cols_left > step.col + across, value, Float32(0))
             self.totals[down // 8] = self.combine(self.totals[down // 8], real)
         # Otherwise the compiler may put this off to the last step, and keep every value until then.
         self.totals = wgmma.fence_operands(self.totals)
-        if step.col + g.subtile_n == g.tile_n:
+        if step.col + g.subtile_n >= g.tile_n:
             for down, total in zip((0, 8), self.totals, strict=True):
                 row = first_row(ctx, step) + fragments.own_row(ctx) + down
                 self.row_done(step.work, row, row < rows_end(ctx, step.work, row_count(ctx, step.work)), total)

@@ -40,7 +40,7 @@ def _auto_set(v: Variant) -> list[Tiling]:
             Tiling((128, 256)),
             *([Tiling((64, 256)), Tiling((16, 128, 128))] if v.gathers else [Tiling((64, 128, 128))]),
         ]
-    few_rows = Tiling((16, 64, 256 if v.dtype in FP8 else 128), swap_ab=_can_swap(v), split_k=2)
+    few_rows = Tiling((16, 64, 256 if v.dtype in FP8 else 128), swap_ab=_swaps_few_rows(v), split_k=2)
     if v.dtype in FP8:
         return [_LARGE[0], Tiling((128, 128)), Tiling((128, 64)), _DECODE[0], Tiling((64, 64, 256)), few_rows]
     if v.layout[0] == "m":
@@ -56,14 +56,18 @@ def resolve(variant: Variant) -> list[Variant | str]:
 
 
 def _can_swap(v: Variant) -> bool:
-    return not v.ragged_axis and not (v.has("gate") or v.has("sum_sq"))
+    return not v.ragged_axis and v.gate_layout != "interleaved" and not v.has("sum_sq")
+
+
+def _swaps_few_rows(v: Variant) -> bool:
+    return _can_swap(v) and not v.has("gate")
 
 
 def _settle(v: Variant) -> Variant | str:
     """Give every `auto` key beside the tile a value."""
     assert v.tile
     m, n = v.tile[:2]
-    swap_ab = m < 64 and _can_swap(v) if v.swap_ab is None else v.swap_ab
+    swap_ab = m < 64 and _swaps_few_rows(v) if v.swap_ab is None else v.swap_ab
     depth = 256 if v.block_scaled and swap_ab else 128 if v.dtype in FP8 and not v.block_scaled else 64
     large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.ragged_axis and (v.split_k or 1) == 1
     v = replace(
@@ -91,13 +95,15 @@ def _faults(v: Variant) -> Iterator[str]:
     if v.split_k > 1 and v.pingpong:
         yield "split_k does not combine with pingpong"
     if v.swap_ab and not _can_swap(v):
-        yield "swap_ab is for dense gemm, gemm_act and gemm_amax"
+        yield "swap_ab is for dense gemm, gemm_act, gemm_amax, and gemm_gated with gate_layout concat"
+    if v.swap_ab and v.has("gate") and rows not in (128, 256):
+        yield "with swap_ab, gemm_gated needs tile N 128 or 256"
     heights = (64, 128, 192, 256) if v.swap_ab else (16, 32, 64, 128, 192, 256)
     if rows not in heights:
         yield f"tile {rows_name} must be {', '.join(map(str, heights[:-1]))} or 256"
     if rows < 64 and "m" in (v.layout[0], v.layout[2], v.major_of("c"), v.major_of("preact")):
         yield "without swap_ab, a tile M below 64 needs A contiguous in k, and the results and C in n"
-    multiple = 32 if v.has("gate") or (v.out_dtype == "e2m1" and not v.swap_ab) else 16
+    multiple = 32 if (v.has("gate") or v.out_dtype == "e2m1") and not v.swap_ab else 8
     if cols % multiple or not 0 < cols <= 256:
         yield f"tile {cols_name} must be a multiple of {multiple}, up to 256"
     if depth not in (32, 64, 128, 256):
@@ -107,14 +113,22 @@ def _faults(v: Variant) -> Iterator[str]:
     if v.cluster[0] * v.cluster[1] * v.split_k > 8:
         yield f"split_k {v.split_k} times cluster {spell('cluster', v.cluster)} is more than a cluster's 8 blocks"
     g = Geometry(v)
+    if cols % 16 and not (g.stores_columns and g.operand_b.k_major):
+        name, along = ("A", "n") if v.swap_ab else ("B", "m")
+        exception = f"{name} is contiguous in k and the results in {along}"
+        yield f"tile {cols_name} must be a multiple of 16, unless {exception}"
+    if g.promotes and g.promotion_n % 8:
+        yield f"exact FP8 accumulation takes this tile in halves, so tile {cols_name} must be a multiple of 16"
     if g.widens and (rows > 128 or g.m_blocks > 1 or depth < 128):
         yield "with swap_ab, gemm_amax needs tile N 64 (or 128 without pingpong) and tile K 128 or 256"
     if v.gathers and g.operand_a.layout.swizzle_bytes < 128:
         yield "gathering needs 128 bytes of tile K"
     for operand in (g.operand_a, g.operand_b):
         lines = operand.layout.outer // (len(operand.names) if operand.k_major else 1)
-        if lines % (8 * operand.multicast):
-            yield f"cluster {spell('cluster', v.cluster)} cannot share {lines} lines of an operand in slices of 8"
+        # TMA writes to multiples of 128 bytes.
+        unit = 128 // operand.layout.swizzle_bytes
+        if lines % (unit * operand.multicast):
+            yield f"cluster {spell('cluster', v.cluster)} cannot share {lines} lines of an operand in equal slices"
     if g.accumulator_registers + SPARE_REGISTERS > g.consumer_registers:
         yield f"its {g.accumulator_registers} accumulators for each thread would spill"
     if not g.steps_per_stage:

@@ -1,0 +1,88 @@
+"""From launch to the first load. Unless a kernel before it overlaps it, every cycle here adds to a call's time.
+
+So the TMA warp does no set-up and waits only for what its first load needs: the pipeline's barriers, in this CTA and
+in those that it multicasts to. The other three warps of its warpgroup share the set-up.
+"""
+
+from __future__ import annotations
+
+from cutlass import Boolean, Int32, cute
+
+from cubinery_aot.hopper import ptx
+from cubinery_aot.hopper.context import Context
+from cubinery_aot.hopper.control import when
+from cubinery_aot.hopper.geometry import STARTED_OFFSET
+from cubinery_aot.hopper.pipeline import Pipeline
+from cubinery_aot.hopper.scheduler import WorkQueue, is_one_wave
+from cubinery_aot.hopper.split_k import ClusterReduction
+
+_CTA_BARRIER, _PRODUCER_BARRIER = 0, 6
+#: The TMA warp passes `griddepcontrol.wait` sooner than this if the previous kernel has already ended.
+_PATIENCE_NANOSECONDS = 300
+
+
+def _started(ctx: Context) -> Int32:
+    return ctx.smem + (ctx.g.control_offset + STARTED_OFFSET)
+
+
+def set_up(ctx: Context) -> None:
+    """For producer warps 1 to 3."""
+    g = ctx.g
+    with when(ctx.warp == 1), cute.arch.elect_one():
+        for tensor_map in ctx.p.maps.values():
+            ptx.run("prefetch.tensormap [$0];", tensor_map.descriptor)
+        ptx.mbarrier_init(_started(ctx), 1)
+        if g.splits > 1:
+            ClusterReduction(ctx).initialise()
+    with when(ctx.warp == 2), cute.arch.elect_one():
+        Pipeline(ctx).initialise_full()
+    with when(ctx.warp == 3), cute.arch.elect_one():
+        Pipeline(ctx).initialise_empty()
+    if g.multicast_size == 1:
+        ptx.barrier_arrive(_PRODUCER_BARRIER, 128)
+    with when((ctx.warp == 1) & ~is_one_wave(ctx)), cute.arch.elect_one():
+        WorkQueue(ctx).initialise()
+    cute.arch.mbarrier_init_fence()
+    arrive(ctx)
+
+
+def arrive(ctx: Context) -> None:
+    """Every warp calls this once, and then `wait` or `wait_to_load`."""
+    if ctx.g.cluster_size > 1:
+        cute.arch.cluster_arrive_relaxed()
+
+
+def wait(ctx: Context) -> None:
+    """For all barriers of the cluster."""
+    if ctx.g.cluster_size > 1:
+        cute.arch.cluster_wait()
+    else:
+        ptx.barrier_sync(_CTA_BARRIER, ctx.g.threads)
+
+
+def wait_to_load(ctx: Context) -> None:
+    """For the TMA warp: until the pipeline's barriers exist and the previous kernel has ended."""
+    if ctx.g.multicast_size > 1:
+        wait(ctx)
+    else:
+        if ctx.g.cluster_size == 1:
+            with when(is_one_wave(ctx)):
+                ptx.barrier_arrive(_CTA_BARRIER, ctx.g.threads)
+        ptx.barrier_sync(_PRODUCER_BARRIER, 128)
+        with when(~is_one_wave(ctx)):
+            wait(ctx)
+    ptx.griddepcontrol_wait()
+    ptx.mbarrier_arrive(_started(ctx), ctx.lane == 0)
+
+
+def after_loads(ctx: Context) -> None:
+    """For the TMA warp: ends the cluster's barrier, if `wait_to_load` did not."""
+    if ctx.g.multicast_size == 1 and ctx.g.cluster_size > 1:
+        with when(is_one_wave(ctx)):
+            wait(ctx)
+
+
+def previous_kernel_runs(ctx: Context) -> Boolean:
+    """For an idle warp: whether the TMA warp is still held up after a short while."""
+    ptx.run(f"nanosleep.u32 {_PATIENCE_NANOSECONDS};")
+    return ~ptx.mbarrier_test(_started(ctx), 0)
