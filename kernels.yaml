@@ -1,5 +1,5 @@
 # The GEMMs of a Llama layer and of a mixture-of-experts layer, forward and backward, with FP8 and block-scaled forms.
-# docs/manifest.md explains the keys. Each entry gets the small set of tiles that `tile: auto` stands for.
+# docs/manifest.md explains the keys. Each entry gets the set of tilings that `tile: auto` stands for.
 package: {name: cubinery-kernels, version: 0.1.0}
 arch: [sm_90a]
 cuda: 12

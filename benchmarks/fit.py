@@ -20,7 +20,7 @@ from cubinery._spec.variant import Variant
 from cubinery_aot import manifest
 
 #: How strongly a trait's factors are held to 1: those of all tilings, of a group of them, and of a single one.
-STIFFNESS = {"all": 1e-4, "group": 0.02, "tile": 0.1}
+STIFFNESS = {"all": 1e-4, "group": 0.02, "tile": 0.4}
 #: Errors count less for a tiling that is slower than the best by more than this share.
 NEAR = 0.15
 #: An error that all tilings of a shape share changes no pick, so this much of it is forgiven.

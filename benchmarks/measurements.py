@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cubinery._gemm import cost, rates
 from cubinery._spec.variant import Variant
 from cubinery._store.tuning import Shape
+from cubinery_aot.hopper import tilings
 
 PEER = "cuBLAS"
 
@@ -74,16 +75,5 @@ def _measurement(line: dict[str, Any]) -> Measurement:
 
 @cache
 def _tiled(kind: Variant, label: str) -> Variant:
-    """The inverse of `tuning.label`."""
-    tile, cluster, *words = label.split()
-    numbers = {word.rstrip("0123456789"): word.lstrip("aegilpst") for word in words}
-    return replace(
-        kind,
-        tile=tuple(map(int, tile.split("x"))),
-        cluster=tuple(map(int, cluster[1:].split("x"))),  # type: ignore[arg-type]
-        pingpong="pingpong" in words,
-        swap_ab="swap" in words,
-        split_k=int(numbers.get("split", 1)),
-        stages=int(numbers["stages"]),
-        scheduler=next((word for word in words if word in ("dynamic", "grid")), "static"),
-    )
+    stages = next(int(word[6:]) for word in label.split() if word.startswith("stages"))
+    return replace(kind, stages=stages, **tilings.tiling_of(label)._asdict())

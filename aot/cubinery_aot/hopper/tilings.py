@@ -4,55 +4,67 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import yaml
 
 from cubinery._spec.formats import FP8
 from cubinery._spec.variant import Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
 from cubinery_aot.interface.base import Tiling, settle_auto
 
-_PAIR = (2, 1)
-_LARGE = [Tiling((128, 256), _PAIR), Tiling((128, 128), _PAIR, pingpong=True)]
-_MEDIUM = [Tiling((128, 224), _PAIR), Tiling((128, 96), _PAIR)]
-_DECODE = [Tiling((128, 64), split_k=2), Tiling((64, 64, 128), split_k=2)]
-#: For the plain forward GEMM, whose every shape has to fill the GPU as evenly as cuBLAS's does.
-_FINER = [
-    Tiling((192, 128)),
-    Tiling((192, 96)),
-    Tiling((160, 192), swap_ab=True),
-    Tiling((128, 192), _PAIR),
-    Tiling((128, 112)),
-    Tiling((128, 64), _PAIR),
-    Tiling((128, 96), split_k=2),
-    Tiling((64, 64, 128)),
-    Tiling((64, 48, 128)),
-    Tiling((16, 64, 128), swap_ab=True),
-]
+AUTO_SETS = Path(__file__).with_name("auto_sets.yaml")
+_TERM_REGISTERS = 4
 
 
-def _auto_set(v: Variant) -> list[Tiling]:
+@cache
+def auto_sets() -> dict[str, list[str]]:
+    return yaml.safe_load(AUTO_SETS.read_bytes())
+
+
+def family(v: Variant) -> str:
+    """The name of the set that `tile: auto` stands for. `resolve` leaves out those of its tilings that cannot run."""
     if v.block_scaled:
-        return [_LARGE[0], Tiling((64, 128), swap_ab=True), Tiling((16, 64), swap_ab=True, split_k=2)]
-    if v.ragged_axis == "k":
-        # Its tiles differ in length.
-        return [Tiling((128, 256), scheduler="dynamic")]
+        return "block-scaled"
     if v.ragged_axis:
-        return [
-            Tiling((128, 256)),
-            *([Tiling((64, 256)), Tiling((16, 128, 128))] if v.gathers else [Tiling((64, 128, 128))]),
-        ]
-    few_rows = Tiling((16, 64, 256 if v.dtype in FP8 else 128), swap_ab=_swaps_few_rows(v), split_k=2)
+        return "ragged k" if v.ragged_axis == "k" else "gathered m" if v.gathers else "ragged m"
     if v.dtype in FP8:
-        return [_LARGE[0], Tiling((128, 128)), Tiling((128, 64)), _DECODE[0], Tiling((64, 64, 256)), few_rows]
+        return "FP8"
     if v.layout[0] == "m":
-        return [*_LARGE, Tiling((128, 64), _PAIR)]
+        return "weight gradient" + " with terms" * bool(v.epilogue)
     if v.layout[1] == "n":
-        return [*_LARGE, *_MEDIUM, Tiling((128, 64), _PAIR), _DECODE[1]]
-    others = _FINER if not (v.activation or v.has("sum_sq")) else [Tiling((128, 192), _PAIR, pingpong=True)]
-    return sorted([*_LARGE, *_MEDIUM, *_DECODE, few_rows, *others], key=lambda it: it.tile, reverse=True)
+        return "input gradient"
+    if not _can_swap(v):
+        return "unswapped"
+    return "gated" if v.has("gate") else "forward" + " with terms" * bool(v.epilogue or v.activation)
+
+
+def tiling_of(label: str) -> Tiling:
+    """The inverse of `tuning.label`, but for the stages."""
+    tile, cluster, *words = label.split()
+    down, across = map(int, cluster[1:].split("x"))
+    return Tiling(
+        tuple(map(int, tile.split("x"))),
+        (down, across),
+        pingpong="pingpong" in words,
+        swap_ab="swap" in words,
+        split_k=next((int(word[5:]) for word in words if word.startswith("split")), 1),
+        scheduler=next((word for word in words if word in ("dynamic", "grid")), "static"),
+    )
 
 
 def resolve(variant: Variant) -> list[Variant | str]:
-    return settle_auto(variant, _auto_set(variant), _settle)
+    if variant.tile:
+        return [_settle(variant)]
+    results = settle_auto(variant, [*map(tiling_of, auto_sets()[family(variant)])], _settle)
+    return [it for it in results if isinstance(it, str) or has_room(it)] or results
+
+
+def has_room(v: Variant) -> bool:
+    """Whether the epilogue is unlikely to spill, which would fail a build that never asked for this very tile."""
+    g = Geometry(v)
+    return g.accumulator_registers + SPARE_REGISTERS + _TERM_REGISTERS * len(v.epilogue) <= g.consumer_registers
 
 
 def _can_swap(v: Variant) -> bool:

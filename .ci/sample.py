@@ -1,0 +1,12 @@
+"""Prints a manifest of a fifth of kernels.yaml: some tilings of each kind of call."""
+
+from collections import defaultdict
+
+from cubinery_aot import manifest
+
+default, kinds = manifest.read("kernels.yaml"), defaultdict(list)
+for variant in default.variants:
+    kinds[variant.untiled()].append(variant)
+print(f"package: {{name: {default.package}, version: {default.version}}}\ncuda: {default.cuda}\nkernels:")
+for number, variant in enumerate(it for tilings in kinds.values() for it in tilings[::5]):
+    print(f"  k{number}: {{{', '.join(f'{key}: {value}' for key, value in variant.entry().items())}}}")
