@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import cubinery
+from cubinery import tracing
 from cubinery._device import driver
 from cubinery._launch import kernel
 from stand_in import Driver
@@ -43,6 +44,18 @@ def gpu(monkeypatch):
     monkeypatch.setattr(driver, "device", driver.cache(driver.Device))
     monkeypatch.setattr(driver, "api", driver.cache(driver.api.__wrapped__))
     return stand_in
+
+
+@pytest.fixture
+def traced_calls(monkeypatch):
+    """As under `cubinery trace`: calls on CPU tensors are checked, listed here, and computed by torch."""
+    torch = pytest.importorskip("torch")
+    from cubinery_aot.trace import cpu_twin
+
+    monkeypatch.setattr(tracing, "cpu_twin", cpu_twin.call)
+    torch.manual_seed(0)
+    with cubinery.compile_only() as calls:
+        yield calls
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ ALLOWED = {
     "wheel": {"building", "verify"},
     "bench": {"verify"},
     "tune": {"bench", "verify"},
-    "trace": {"providers", "tune"},
+    "trace": {"providers", "tune", "verify"},
     "report": {"verify"},
     "export_c": set(),
     "cli": {"bench", "building", "export_c", "manifest", "report", "trace", "tune", "verify", "wheel"},

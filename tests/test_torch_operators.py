@@ -123,6 +123,27 @@ def test_compile_only_gives_the_results_of_a_real_call_and_launches_nothing(name
     assert (recorded[0].m, recorded[0].entry["op"]) == (launches[0].m, launches[0].operation.name)
 
 
+MORE_CALLS = {
+    "terms": lambda x, w: cubinery.gemm(
+        x, w, c=x[:, :27], beta=torch.tensor([0.5]), colvec_scale=x[:, 0], rowvec_scale=w[:, 1], colvec_bias=x[:, 2]
+    ),
+    "adding": lambda x, w: cubinery.gemm(x, w[:16], out=x[:, :16].float(), add_to_output=True),
+    "concat": lambda x, w: cubinery.gemm_gated(x, w[:16], gate_layout="concat", rowvec_bias=w[:16, 0]),
+    "gather k": lambda x, w: cubinery.gemm(x.T, w[:3].T, cu_seqlens_k=ints(0, 0, 3), a_idx=ints(4, 0, 0)),
+    "fp8": lambda x, w: cubinery.gemm(*(it.to(torch.float8_e4m3fn) for it in (x, w)), out_dtype="fp32"),
+}
+
+
+@pytest.mark.parametrize("name", [*CALLS, *MORE_CALLS])
+def test_trace_computes_a_call_on_cpu_tensors(name, monkeypatch, request):
+    call, x, w = {**CALLS, **MORE_CALLS}[name], random(5, 32), random(27, 32)
+    expected = call(x, w)
+    monkeypatch.undo()
+    recorded = request.getfixturevalue("traced_calls")
+    torch.testing.assert_close(call(x, w), expected)
+    assert len(recorded) == 1
+
+
 def operator_call(name):
     """The operator that a call becomes, and its arguments."""
     found = []

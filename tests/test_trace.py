@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 pytest.importorskip("torch")
 
 from build_support import ROOT, project_fixture  # noqa: F401
 from cubinery_aot import manifest
+from cubinery_aot.cli import main
 
 SCRIPT = """
 import sys, torch, cubinery
@@ -78,3 +80,65 @@ def test_the_llama_example_traces_with_no_gpu(project):
     project.run("trace", ROOT / "examples/llama/llama.py", "-o", "llama.yaml", "--", "--meta", "--layers", "1")
     found = {(variant.op, variant.layout, variant.epilogue) for variant in manifest.read("llama.yaml").variants}
     assert found == {*(("gemm", layout, ()) for layout in ("kkn", "knn", "mnn")), ("gemm_gated", "kkn", ("preact",))}
+
+
+GENERATE = """
+import torch, transformers, cubinery.torch
+sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+config = transformers.MixtralConfig(**sizes, vocab_size=64, eos_token_id=None)
+model = transformers.MixtralForCausalLM(config).bfloat16()
+tokens, mask = torch.randint(64, (2, 5)), torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
+assert cubinery.torch.convert(model).generate(tokens, attention_mask=mask, max_new_tokens=2).shape == (2, 7)
+model.config.save_pretrained("mixtral")
+"""
+
+
+def entries(project):
+    return {line.partition(": ")[2] for line in project.manifest.read_text().partition("kernels:\n")[2].splitlines()}
+
+
+def test_a_script_can_generate_on_cpu_tensors_and_its_config_alone_gives_the_same_manifest(project):
+    pytest.importorskip("transformers")
+    project.manifest.unlink()
+    Path("model.py").write_text(GENERATE)
+    project.run("trace", "model.py", "-o", "kernels.yaml")
+    expected = {
+        "{op: gemm, dtype: bf16}",
+        "{op: gemm, dtype: bf16, ragged: m}",
+        "{op: gemm_gated, dtype: bf16, gate_layout: concat, ragged: m+gather}",
+    }
+    assert entries(project) == expected
+    assert "mlp.gate is left to torch" in project.run("trace", "--model", "mixtral", "-o", "kernels.yaml").stderr
+    assert entries(project) == expected
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize(
+    "name", ["Qwen3MoeForCausalLM", "GptOssForCausalLM", "GPT2LMHeadModel", "Phi3ForCausalLM", "BertForMaskedLM"]
+)
+def test_a_manifest_from_a_config_serves_the_model(name, train, project):
+    pytest.importorskip("transformers")
+    import model_support
+
+    model_support.make(name).save_pretrained("model")
+    Path("model/model.safetensors").unlink()
+    Path("model.py").write_text(
+        f"import cubinery.torch, model_support as m\nmodel = cubinery.torch.convert(m.make({name!r}))\n"
+        f"for trains in (False, {train}): m.outcome(model.train(trains), trains)"
+    )
+    from_config = project.data("trace", "--model", "model", *["--train"] * train)["entries"]
+    assert from_config == project.data("trace", "model.py")["entries"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "either a SCRIPT or --model"),
+        (("kernels.yaml", "--train"), "--train is for --model"),
+        (("--model", "."), "cannot read the config"),
+    ],
+)
+def test_a_model_that_cannot_be_traced_is_explained(arguments, message, project):
+    pytest.importorskip("transformers")
+    result = CliRunner().invoke(main, ["trace", *arguments])
+    assert result.exit_code and message in result.stderr

@@ -72,6 +72,8 @@ class Library(Operations):
         if tracing.diverts(values["a"]):
             results = self._trace(OPERATIONS[op], arguments, options)
             return lambda: results
+        if tracing.runs_on_cpu(values["a"]):
+            return partial(getattr(self, op), *arguments, **options)
         return self._bind(OPERATIONS[op], values)
 
     def explain(self, op: str, *arguments: Any, **options: Any) -> Explanation:

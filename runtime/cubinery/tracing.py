@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import field
 from typing import Any
@@ -33,6 +33,8 @@ class RecordedCall(Record):
 
 #: The list of each `compile_only` that is open, by its identity.
 recordings: dict[int, list[RecordedCall]] = {}
+#: `cubinery trace` sets it. From an operation and its named arguments, it lists the call and computes it with torch.
+cpu_twin: Callable[[Any, dict[str, Any]], Any] | None = None
 
 
 @contextmanager
@@ -52,6 +54,11 @@ def compile_only() -> Iterator[list[RecordedCall]]:
 def diverts(value: Any) -> bool:
     """Whether a call with this argument is only to be recorded."""
     return bool(recordings) and is_torch(value) and (value.is_meta or value.untyped_storage().device.type == "meta")
+
+
+def runs_on_cpu(value: Any) -> bool:
+    """Whether a call with this argument is one for `cpu_twin`."""
+    return cpu_twin is not None and is_torch(value) and value.is_cpu
 
 
 def has_no_memory(named: Mapping[str, Any]) -> bool:

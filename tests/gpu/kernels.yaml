@@ -29,6 +29,13 @@ kernels:
   concat: {op: gemm_gated, gate_layout: concat, epilogue: preact}
   square_sum: {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
 
+  # With the above, what the twelve models of test_models.py need.
+  conv1d: {op: gemm, layout: knn, epilogue: rowvec_bias}
+  conv1d_gelu: {op: gemm_act, layout: knn, activation: gelu_tanh_approx, epilogue: rowvec_bias}
+  geglu: {op: gemm_gated, activation: geglu, gate_layout: concat, epilogue: preact}
+  experts_up: {op: gemm_gated, layout: [kkn, knn], gate_layout: concat, ragged: m+gather, epilogue: rowvec_bias+preact}
+  experts_transposed: {op: gemm, layout: knn, ragged: [m, m+gather], epilogue: rowvec_bias}
+
   fp8: {op: gemm, dtype: e4m3, out_dtype: [bf16, e4m3, e5m2], epilogue: rowvec_scale+colvec_scale}
   fp8_fast: {op: gemm, dtype: e4m3, accumulate: fast}
   mxfp8: {op: gemm_amax, dtype: e4m3}

@@ -7,17 +7,22 @@ import runpy
 import sys
 import textwrap
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
 import cubinery
+from cubinery import tracing
 from cubinery._gemm import selection
 from cubinery._gemm.problem import Problem
 from cubinery._spec import architectures
+from cubinery._spec.operations import Operation
 from cubinery._store import tuning
 from cubinery._store.artifact import TUNING, Index
 from cubinery._user.kernels import RecordedKernelCall
+from cubinery.tracing import RecordedCall
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
 from cubinery_aot.printing import as_entry, counted, echo_json, json_option
@@ -29,8 +34,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("script", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("arguments", metavar="[-- ARGUMENTS...]", nargs=-1, type=click.UNPROCESSED)
+@click.option("--model", metavar="NAME_OR_FOLDER", help="In place of a script: a Hugging Face model, from its config.")
+@click.option("--train", is_flag=True, help="With --model: its backward pass too.")
 @click.option("-o", "--output", type=_FILE, help="The manifest to write; else it is printed.")
 @click.option("--shapes", type=_FILE, show_default="tuning/shapes.json beside -o", help="The shapes for `tune`.")
 @click.option(
@@ -47,8 +54,10 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--package", "name", default="traced-kernels", show_default=True, help="The package's name.")
 @json_option
 def trace(
-    script: Path,
+    script: Path | None,
     arguments: tuple[str, ...],
+    model: str | None,
+    train: bool,
     output: Path | None,
     shapes: Path | None,
     folder: Path | None,
@@ -58,10 +67,15 @@ def trace(
 ) -> None:
     """Run a Python script in compile-only mode, and write the smallest manifest that serves its calls.
 
-    The script must call cubinery on meta or fake tensors. Its own output goes to standard error.
+    The script must call cubinery on meta or fake tensors, or on CPU tensors, for which torch computes the results. Its
+    own output goes to standard error.
     """
     from cubinery_aot import package
 
+    if (script is None) == (model is None):
+        raise click.UsageError("give either a SCRIPT or --model")
+    if train and model is None:
+        raise click.UsageError("--train is for --model; a script runs the backward pass itself")
     try:
         name = package.parse_name(name)
     except ValueError as error:
@@ -74,7 +88,10 @@ def trace(
         or (index and tuple(sorted({kernel.variant.arch for kernel in index.kernels})))
         or (architectures.DEFAULT,)
     )
-    problems, own = _run(script, arguments)
+    calls = _run_script(script, arguments) if script else _run_model(str(model), train)
+    gemms = (it for it in calls if not isinstance(it, RecordedKernelCall))
+    problems = list({(it._problem.requests, it.config, it.l, it.m, it.n, it.k): it._problem for it in gemms}.values())
+    own = user_calls.distinct(it for it in calls if isinstance(it, RecordedKernelCall))
     count = len(problems) + len(own)
     served = cover.smallest(problems, archs)
     text = cover.manifest(name, archs, [variant for variant, _ in served]) + user_calls.entries(own)
@@ -112,10 +129,31 @@ def trace(
         click.echo(f"{folder} serves all {counted(count, 'distinct call')} on {', '.join(archs)}")
 
 
-def _run(script: Path, arguments: tuple[str, ...]) -> tuple[list[Problem], list[RecordedKernelCall]]:
-    """As `python SCRIPT` would. Gives the distinct GEMMs, and calls of users' kernels."""
+def _run_model(name: str, train: bool) -> list[RecordedCall]:
+    if not all(map(find_spec, ("torch", "transformers"))):
+        raise BuildError("--model needs torch and transformers: pip install torch transformers")
+    from cubinery_aot.trace import models
+
+    with cubinery.compile_only() as calls, contextlib.redirect_stdout(sys.stderr):
+        left = models.run_layers(name, train)
+    if left:
+        click.echo(textwrap.indent(left, "note: "), err=True)
+    if not calls:
+        raise BuildError(f"{name} has no layer that `cubinery.torch.convert` takes over.")
+    return calls
+
+
+def _cpu_twin(operation: Operation, named: dict[str, Any]) -> Any:
+    from cubinery_aot.trace import cpu_twin  # It imports torch, which is the script's to do.
+
+    return cpu_twin.call(operation, named)
+
+
+def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
+    """As `python SCRIPT` would."""
     before = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
+    tracing.cpu_twin = _cpu_twin
     sys.path.insert(0, str(script.resolve().parent))
     try:
         with cubinery.compile_only() as calls, contextlib.redirect_stdout(sys.stderr):
@@ -127,12 +165,12 @@ def _run(script: Path, arguments: tuple[str, ...]) -> tuple[list[Problem], list[
         traceback.print_exception(error)
         raise BuildError(f"{script} failed, so nothing was written.") from None
     finally:
-        sys.argv, sys.path[:] = before
-    gemms = (it for it in calls if not isinstance(it, RecordedKernelCall))
-    problems = {(it._problem.requests, it.config, it.l, it.m, it.n, it.k): it._problem for it in gemms}
+        (sys.argv, sys.path[:]), tracing.cpu_twin = before, None
     if not calls:
-        raise BuildError(f"{script} made no call of cubinery on meta or fake tensors. Build its model on 'meta'.")
-    return list(problems.values()), user_calls.distinct(it for it in calls if isinstance(it, RecordedKernelCall))
+        raise BuildError(
+            f"{script} made no call of cubinery on meta, fake or CPU tensors. Is its model in bf16 or fp16?"
+        )
+    return calls
 
 
 def _write_shapes(path: Path, problems: list[Problem]) -> None:

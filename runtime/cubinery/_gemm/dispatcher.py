@@ -123,6 +123,8 @@ class Dispatcher:
         named = operation.name_arguments(arguments, keywords)
         if tracing.has_no_memory(named):
             return self._trace(operation, arguments, keywords)
+        if tracing.cpu_twin and tracing.runs_on_cpu(named["a"]):
+            return tracing.cpu_twin(operation, named)
         call = describe(operation, named)
         key = (operation, None) if _generalise(operation, call) else key
         problem = Problem(operation, call)

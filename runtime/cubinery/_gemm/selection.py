@@ -13,6 +13,7 @@ from cubinery._gemm import cost
 from cubinery._gemm.problem import Problem
 from cubinery._launch.sizes import value_of
 from cubinery._spec import architectures, limits
+from cubinery._spec.formats import FP8
 from cubinery._spec.record import Record
 from cubinery._spec.variant import CHOICES, NULLABLE_TERMS, TILING, Variant, spell
 from cubinery._store import tuning
@@ -129,6 +130,10 @@ def serving(fits: Sequence[Candidate], problem: Problem, device: Device, table: 
         # None of these splits K, so their sums agree. One epilogue's code also rounds alike after them.
         first = fits[0].variant
         fits = [it for it in fits if it.variant.untiled() == first.untiled()]
+        if first.dtype in FP8 and first.accumulate == "exact" and not first.block_scaled:
+            # The sum moves to fp32 after 128 products, or after a shallower tile's.
+            depths = [min(it.variant.tile[2], 128) if it.variant.tile else 0 for it in fits]
+            fits = [it for it, depth in zip(fits, depths, strict=True) if depth == max(depths)]
         if any(term.partials for term in first.terms):
             # The tiling decides the order of a sum along n, so one tiling serves every m.
             fits = [ranked(fits, shape_of(problem)._replace(l=1, m=_TYPICAL_ROWS), device, table)[0][0]]

@@ -125,12 +125,16 @@ def is_concrete(value: Any) -> bool:
     return not any(isinstance(size, (torch.SymInt, torch.SymFloat)) for size in sizes)
 
 
-def _record(operation: Operation, *arguments: Any, **keywords: Any) -> None:
-    named = operation.name_arguments(arguments, {**keywords, "stream": 0})
-    checked = problem.Problem(operation, problem.describe(operation, named, describe=describe))
+def check(operation: Operation, named: dict[str, Any]) -> problem.Problem:
+    """Of torch tensors on any device."""
+    checked = problem.Problem(operation, problem.describe(operation, {**named, "stream": 0}, describe=describe))
     for message in checked.warnings:
         warn(message)
-    tracing.record(checked)
+    return checked
+
+
+def _record(operation: Operation, *arguments: Any, **keywords: Any) -> None:
+    tracing.record(check(operation, operation.name_arguments(arguments, keywords)))
 
 
 def _define(operation: Operation, writes: bool) -> None:

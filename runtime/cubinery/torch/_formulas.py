@@ -43,12 +43,25 @@ _GATES: dict[str, Callable[[float], float]] = {
 }
 
 
-class Gated(NamedTuple):
-    """`down(activation(gate(x)) * up(x))`, by the children's names. It holds while `guard(module, constants)` does."""
+_ACTIVATIONS: dict[str, Callable[[float], float]] = {
+    "relu": _GATES["reglu"],
+    "relu_sq": lambda x: max(x, 0.0) ** 2,
+    "silu": _GATES["swiglu"],
+    "gelu_tanh_approx": _GATES["geglu"],
+    "gelu_erf": _gelu,
+    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
+}
+
+
+class Formula(NamedTuple):
+    """`down(activation(gate(x)) * up(x))`, by the children's names. It holds while `guard(module, constants)` does.
+
+    An MLP with a plain activation has no `up`, and may have no `down`.
+    """
 
     gate: str
-    up: str
-    down: str
+    up: Any
+    down: Any
     activation: str
     #: Where one child computes both: the half of its output that is the gate's.
     gate_half: int | None
@@ -76,7 +89,7 @@ class _Tensor:
 
 
 class _Call:
-    def __init__(self, name: str, given: tuple[float, ...], number: int) -> None:
+    def __init__(self, name: Any, given: tuple[float, ...], number: int) -> None:
         self.name, self.given = name, given
         #: The samples of its whole output, and of its halves.
         self.outputs = {half: _shuffled(f"{number} {half}") for half in (None, 0, 1)}
@@ -120,7 +133,7 @@ def _dropout(input: _Tensor, p: float = 0.5, training: bool = True, inplace: boo
 
 _METHODS: dict[str, Callable] = {
     **{"sigmoid": _unary(_sigmoid), "relu": _unary(_GATES["reglu"]), "tanh": _unary(math.tanh)},
-    **{"erf": _unary(math.erf), "chunk": _chunk, "contiguous": lambda input: input},
+    **{"erf": _unary(math.erf), "square": _unary(lambda x: x * x), "chunk": _chunk, "contiguous": lambda input: input},
     **{name: _binary(getattr(operator, name)) for name in ("add", "sub", "mul", "pow")},
 }
 _FUNCTIONS: dict[Any, Callable] = {
@@ -137,20 +150,52 @@ for _name in ("add", "sub", "mul", "truediv", "pow"):
     setattr(_Tensor, f"__r{_name}__", _binary(lambda a, b, function=_operator: function(b, a)))  # type: ignore[misc]
 
 
-def prove(cls: type, module: nn.Module) -> tuple[Gated, ...]:
-    """The formulas of `cls.forward(module, x)`, in evaluation and in training. Raises `Unproven` if neither has one."""
+def prove(cls: type, module: nn.Module, gated: bool = True) -> tuple[Formula, ...]:
+    """The formulas of `cls.forward(module, x)`. Unless it must be `gated`, a plain activation will do."""
+    return _in_both_modes(partial(_follow, cls, module, gated))
+
+
+def prove_gate(module: nn.Module, method: str) -> tuple[Formula, ...]:
+    """Those of a method that takes the gate's columns and then the up's."""
+
+    def follow(training: bool) -> Formula:
+        interpreter, both = Interpreter(_FUNCTIONS, lambda *call: None, training), _Call("", (), 0)
+        result = interpreter.run(None, method, module, _Tensor(both.outputs[None], both))
+        if not isinstance(result, _Tensor) or not (
+            gate := _recognise(_GATES, result._samples, *map(both.outputs.__getitem__, (0, 1)))
+        ):
+            raise Unproven(f"computes none of {', '.join(_GATES)}")
+        return Formula("", "", None, gate, 0, *interpreter.guard())
+
+    return _in_both_modes(follow)
+
+
+def _in_both_modes(follow: Callable[[bool], Formula]) -> tuple[Formula, ...]:
+    """In evaluation and in training. Raises `Unproven` if neither has a formula."""
     found, failure = [], None
     for training in (False, True):
         try:
-            found.append(_follow(cls, module, training))
+            found.append(follow(training))
         except Unproven as error:
             failure = failure or error
     if not found and failure:
         raise failure
-    return tuple(found)
+    # The kernels that a module has were looked for by its first formula.
+    return tuple(it for it in found if it.activation == found[0].activation)
 
 
-def _follow(cls: type, module: nn.Module, training: bool) -> Gated:
+def _recognise(
+    functions: dict[str, Callable[[float], float]], results: tuple, gates: tuple, ups: tuple = ()
+) -> str | None:
+    """Of the function that gives these results."""
+    rows = list(zip(results, gates, ups or (1.0,) * len(gates), strict=True))
+    for name, function in functions.items():
+        if all(abs(got - function(g) * u) <= _TOLERANCE * abs(u) * max(abs(g), 1) for got, g, u in rows):
+            return name
+    return None
+
+
+def _follow(cls: type, module: nn.Module, gated: bool, training: bool) -> Formula:
     calls: list[_Call] = []
 
     def call_child(name: str, arguments: tuple, keywords: dict) -> _Tensor | None:
@@ -162,7 +207,11 @@ def _follow(cls: type, module: nn.Module, training: bool) -> Gated:
         return _Tensor(calls[-1].outputs[None], calls[-1])
 
     interpreter, x = Interpreter(_FUNCTIONS, call_child, training), _Tensor(_SAMPLES)
-    result = interpreter.run(cls, module, x)
+    result = interpreter.run(cls, "forward", module, x)
+    if not gated and len(calls) == 1 and isinstance(result, _Tensor):
+        # As BERT has it: the second projection is in another module.
+        calls.append(_Call(None, result._samples, 1))
+        result = _Tensor(calls[-1].outputs[None])
     if len(calls) not in (2, 3) or x._samples != _SAMPLES or any(it.given != _SAMPLES for it in calls[:-1]):
         raise Unproven("does not pass its input to one or two projections, and their product to another")
     *first, down = calls
@@ -170,8 +219,8 @@ def _follow(cls: type, module: nn.Module, training: bool) -> Gated:
         raise Unproven(f"does not return the output of {down.name} as it is")
     parts = [(it, None) for it in first] if len(first) == 2 else [(first[0], 0), (first[0], 1)]
     for (gate, gate_half), (up, up_half) in permutations(parts):
-        rows = list(zip(down.given, gate.outputs[gate_half], up.outputs[up_half], strict=True))
-        for activation, function in _GATES.items():
-            if all(abs(got - function(g) * u) <= _TOLERANCE * abs(u) * max(abs(g), 1) for got, g, u in rows):
-                return Gated(gate.name, up.name, down.name, activation, gate_half, *interpreter.guard())
+        if activation := _recognise(_GATES, down.given, gate.outputs[gate_half], up.outputs[up_half]):
+            return Formula(gate.name, up.name, down.name, activation, gate_half, *interpreter.guard())
+    if not gated and len(first) == 1 and (activation := _recognise(_ACTIVATIONS, down.given, first[0].outputs[None])):
+        return Formula(first[0].name, None, down.name, activation, None, *interpreter.guard())
     raise Unproven(f"passes {down.name} something other than one of {', '.join(_GATES)} of its projections")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,29 @@ GATES = {
 }
 
 
+def expect_gate(activation: str) -> None:
+    if activation not in GATES:
+        raise ArgumentError(f"activation is {activation!r}; it must be one of {', '.join(GATES)}")
+
+
+class Settings(NamedTuple):
+    """How a module's calls run."""
+
+    library_name: str
+    batch_invariant: bool
+
+    @classmethod
+    def of(cls, given: library.Library | None, batch_invariant: bool) -> Settings:
+        if not isinstance(batch_invariant, bool):
+            raise ArgumentError(f"batch_invariant is {batch_invariant!r}; it must be False or True")
+        return cls("" if given is None else given._name, batch_invariant)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """As `Linear` and `GatedMLP` hold them, and their pickles."""
+        return {"_library_name": self.library_name, "_batch_invariant": self.batch_invariant}
+
+
 def multiply(name: str, invariant: bool, op: str, a: Tensor, b: Any, **options: Any) -> Any:
     """An operation of the library with this name. An operand that is misaligned is copied."""
     if invariant:
@@ -42,7 +65,14 @@ def rows(x: Tensor) -> Tensor:
     return dense(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _expect_first_derivative() -> None:
+def weight_gradient(name: str, grad: Tensor, x: Tensor, weight: Tensor, **groups: Any) -> Tensor:
+    """From rows of the output's gradient and of the input. It is laid out as the weight is."""
+    if weight.stride(-2) == 1 and weight.stride(-1) != 1:
+        return multiply(name, False, "gemm", x.mT, grad.mT, **groups).mT
+    return multiply(name, False, "gemm", grad.mT, x.mT, **groups)
+
+
+def expect_first_derivative() -> None:
     # `once_differentiable` is not enough: it is silent after a constant gradient, and under `torch.autograd.grad`.
     if torch.is_grad_enabled():
         raise ArgumentError(
@@ -59,12 +89,12 @@ class LinearFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _expect_first_derivative()
+        expect_first_derivative()
         (x, weight), gemm, grad = ctx.saved_tensors, partial(multiply, ctx.name, False, "gemm"), rows(grad)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         return (
             gemm(grad, weight.mT).reshape(x.shape) if wants_x else None,
-            gemm(grad.mT, rows(x).mT) if wants_weight else None,
+            weight_gradient(ctx.name, grad, rows(x), weight) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
             None,
@@ -93,7 +123,7 @@ class GateFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _expect_first_derivative()
+        expect_first_derivative()
         (x, gate, up, preact), gemm = ctx.saved_tensors, partial(multiply, ctx.name, False, "gemm")
         grad = rows(grad)
         wants_x, wants_gate, wants_up, wants_bias = ctx.needs_input_grad[:4]

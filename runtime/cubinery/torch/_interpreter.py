@@ -58,11 +58,13 @@ class Interpreter:
         self._constants: list[Any] = []
         self._seen: dict[int, _Object] = {}
 
-    def run(self, cls: type, module: nn.Module, *arguments: Any) -> Any:
-        """`cls.forward(module, *arguments)`."""
+    def run(self, cls: type | None, method: str, module: nn.Module, *arguments: Any) -> Any:
+        """A class's method on the module, or without a class the module's own."""
         self._module = module
         try:
-            return self.read(_Object(self, cls, self._name(cls)), "forward")(_Object(self, module, "m"), *arguments)
+            if cls is None:
+                return self.read(_Object(self, module, "m"), method)(*arguments)
+            return self.read(_Object(self, cls, self._name(cls)), method)(_Object(self, module, "m"), *arguments)
         except Unproven:
             raise
         except Exception as error:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import warnings
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from types import MethodType
 from typing import Any
 
 import torch
@@ -16,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from cubinery.errors import ArgumentError
-from cubinery.library import DEFAULT, Library
+from cubinery.library import Library
 from cubinery.torch._exported import differentiable_gate, differentiable_linear
-from cubinery.torch._formulas import Gated, prove
-from cubinery.torch._gradients import GATES, multiply
+from cubinery.torch._formulas import Formula, prove
+from cubinery.torch._gradients import GATES, Settings, expect_gate, multiply
 from cubinery.torch._interpreter import Unproven, is_unhooked
 from cubinery.torch._operands import PLAIN_TENSORS, prepare
+from cubinery.torch._served import EVERY_CASE
 
 _ABSENT = object()
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -41,7 +40,7 @@ class Linear(nn.Linear):
         self, *arguments: Any, library: Library | None = None, batch_invariant: bool = False, **keywords: Any
     ) -> None:
         super().__init__(*arguments, **keywords)
-        self.__dict__.update(_settings(library, batch_invariant))
+        self.__dict__.update(Settings.of(library, batch_invariant).attributes)
 
     @classmethod
     def from_module(cls, linear: nn.Linear, *, library: Library | None = None, batch_invariant: bool = False) -> Linear:
@@ -51,7 +50,7 @@ class Linear(nn.Linear):
         """
         _expect_plain("the module", linear)
         made = cls(linear.in_features, linear.out_features, bias=False, device="meta")
-        made.__dict__.update(_state(linear), **_settings(library, batch_invariant))
+        made.__dict__.update(_state(linear), **Settings.of(library, batch_invariant).attributes)
         return made
 
     def forward(self, input: Tensor) -> Tensor:
@@ -78,7 +77,7 @@ class GatedMLP(nn.Module):
     _converted = _batch_invariant = False
     #: The class of the module that this was made from. Its `forward` runs when none of `_formulas` holds.
     _own_class: Any = None
-    _formulas: tuple[Gated, ...] = ()
+    _formulas: tuple[Formula, ...] = ()
 
     def __init__(
         self,
@@ -91,13 +90,13 @@ class GatedMLP(nn.Module):
         batch_invariant: bool = False,
     ) -> None:
         super().__init__()
-        _expect_gate(activation)
+        expect_gate(activation)
         for name, linear in zip(_PROJECTIONS, (gate_proj, up_proj, down_proj), strict=True):
             _expect_plain(name, linear)
             setattr(self, name, Linear.from_module(linear, library=library, batch_invariant=batch_invariant))
         if gate_proj.weight.shape != up_proj.weight.shape or (gate_proj.bias is None) != (up_proj.bias is None):
             raise ArgumentError(f"gate_proj is {gate_proj} and up_proj {up_proj}; they must be alike")
-        self.__dict__.update(_settings(library, batch_invariant), activation=activation)
+        self.__dict__.update(Settings.of(library, batch_invariant).attributes, activation=activation)
 
     @classmethod
     def from_module(
@@ -112,12 +111,12 @@ class GatedMLP(nn.Module):
 
         It shares the other's parameters and buffers, and has its attributes and the hooks that it has now.
         """
-        made, own_class = _copy(mlp), mlp._own_class if isinstance(mlp, GatedMLP) else type(mlp)
+        made, own_class = shallow_copy(mlp), mlp._own_class if isinstance(mlp, GatedMLP) else type(mlp)
         if activation is not None:
             _replace_activation(made, activation)
         if own_class is None or own_class.forward is nn.Module.forward:
             own_class = _ThreeProjections
-        if loss := _loss(own_class, mlp):
+        if loss := what_gating_loses(own_class, mlp):
             raise ArgumentError(f"{type(mlp).__name__} {loss}, which a GatedMLP would lose")
         try:
             formulas = prove(own_class, made)
@@ -130,7 +129,7 @@ class GatedMLP(nn.Module):
         for name, child in made._modules.items():
             if _is_plain(child):
                 made._modules[name] = Linear.from_module(child, library=library, batch_invariant=batch_invariant)
-        _become_gated(made, cls, own_class, formulas, _settings(library, batch_invariant))
+        become_gated(made, cls, own_class, formulas, Settings.of(library, batch_invariant).attributes)
         return made
 
     def forward(self, x: Any = _ABSENT, *arguments: Any, **keywords: Any) -> Any:
@@ -152,19 +151,8 @@ class GatedMLP(nn.Module):
         return own_class.forward(self, x, *arguments, **keywords)
 
     def _fused(self, x: Tensor, gate: Any, up: Any, activation: str, gate_half: int | None) -> Tensor | None:
-        """The gate's output, or None if the projections must be called as modules."""
-        if not (_is_bare(gate) and _is_bare(up)) or _has_global_hooks():
-            return None
-        if (weights := _weights(gate._parameters, up._parameters, gate_half)) is None:
-            return None
-        if (prepared := prepare((x, *weights), self._converted)) is None:
-            return None
-        differentiates, (x, gate, up, gate_bias, up_bias) = prepared
-        name, invariant = self._library_name, self._batch_invariant
-        bias = None if gate_bias is None else torch.cat((gate_bias, up_bias))
-        if differentiates:
-            return differentiable_gate(x, gate, up, bias, activation, name, invariant)
-        return multiply(name, invariant, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias)
+        how = self._library_name, self._batch_invariant
+        return fused_gate(x, gate, up, activation, gate_half, how, EVERY_CASE if self._converted else None)
 
     def __getattr__(self, name: str) -> Any:
         """Also the methods and constants of the class that this was made from."""
@@ -199,11 +187,26 @@ class _ThreeProjections(nn.Module):
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
 
 
-def _settings(library: Library | None, batch_invariant: bool) -> dict[str, Any]:
-    """The attributes that say how a module's calls run."""
-    if not isinstance(batch_invariant, bool):
-        raise ArgumentError(f"batch_invariant is {batch_invariant!r}; it must be False or True")
-    return {"_library_name": (library or DEFAULT)._name, "_batch_invariant": batch_invariant}
+def fused_gate(
+    x: Tensor, gate: Any, up: Any, activation: str, gate_half: int | None, how: tuple[str, bool], served: tuple | None
+) -> Tensor | None:
+    """The gate's output, or None if the projections must be called as modules.
+
+    `served` has the cases that the kernels take. Without it, any other is an error.
+    """
+    if not (_is_bare(gate) and _is_bare(up)) or has_global_hooks():
+        return None
+    if (weights := _weights(gate._parameters, up._parameters, gate_half)) is None:
+        return None
+    if (prepared := prepare((x, *weights), served is not None)) is None:
+        return None
+    differentiates, (x, gate, up, gate_bias, up_bias) = prepared
+    if served is not None and (x.dtype, differentiates) not in served:
+        return None
+    bias = None if gate_bias is None else torch.cat((gate_bias, up_bias))
+    if differentiates:
+        return differentiable_gate(x, gate, up, bias, activation, *how)
+    return multiply(*how, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias)
 
 
 def _is_bare(module: Any) -> bool:
@@ -211,7 +214,7 @@ def _is_bare(module: Any) -> bool:
     return (kind is Linear or kind is nn.Linear) and is_unhooked(module)
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
@@ -244,25 +247,20 @@ def _expect_plain(name: str, linear: nn.Module) -> None:
         raise ArgumentError(f"{name} {what}; only a plain torch.nn.Linear can be taken over")
 
 
-def _expect_gate(activation: str) -> None:
-    if activation not in GATES:
-        raise ArgumentError(f"activation is {activation!r}; it must be one of {', '.join(GATES)}")
-
-
 def _state(module: nn.Module) -> dict[str, Any]:
     """The attributes, with tables of parameters, children and hooks of their own."""
     tables, state = vars(nn.Module()), nn.Module.__getstate__(module)
     return {key: copy.copy(value) if key in tables else value for key, value in state.items()}
 
 
-def _copy(module: nn.Module) -> Any:
+def shallow_copy(module: nn.Module) -> Any:
     made = object.__new__(type(module))
     vars(made).update(_state(module))
     return made
 
 
 def _replace_activation(mlp: nn.Module, activation: str) -> None:
-    _expect_gate(activation)
+    expect_gate(activation)
     if held := [key for key in mlp.state_dict() if key.startswith("act_fn.")]:
         raise ArgumentError(f"{type(mlp).__name__} also holds {held[0]}, which a GatedMLP would lose")
     mlp.act_fn = {"swiglu": nn.SiLU(), "geglu": nn.GELU("tanh"), "reglu": nn.ReLU(), "glu": nn.Sigmoid()}[activation]
@@ -282,7 +280,7 @@ def _expect_only_the_forward_to_differ(mlp: nn.Module, why: Unproven) -> None:
         ) from None
 
 
-def _loss(cls: type, module: nn.Module) -> str | None:
+def what_gating_loses(cls: type, module: nn.Module) -> str | None:
     """What a module of this class would no longer do as a `GatedMLP`."""
     if "forward" in vars(module):
         return "has been given another forward"
@@ -299,55 +297,8 @@ def _loss(cls: type, module: nn.Module) -> str | None:
     return None
 
 
-def _become_gated(module: nn.Module, cls: type, own_class: type, formulas: tuple[Gated, ...], settings: dict) -> None:
+def become_gated(module: nn.Module, cls: type, own_class: type, formulas: tuple[Formula, ...], settings: dict) -> None:
     if formulas and not hasattr(module, "activation"):
         module.activation = formulas[0].activation
     module.__class__ = cls
     vars(module).update(settings, _own_class=own_class, _formulas=formulas)
-
-
-def convert(
-    model: nn.Module, *, gated: Sequence[type] = (), library: Library | None = None, batch_invariant: bool = False
-) -> nn.Module:
-    """In place, make each plain `torch.nn.Linear` a `Linear`, and each module of a `gated` class a `GatedMLP`.
-
-    The model computes what it did: the modules keep their identity, attributes and hooks, and torch runs whatever the
-    kernels do not take. A `gated` module whose `forward` is no gated MLP keeps its class, with a warning.
-    Returns the model, or its replacement if it is such a module itself. An error leaves the model unchanged.
-    """
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")
-    classes = list(gated) if isinstance(gated, Iterable) else None
-    if classes is None or not all(isinstance(it, type) for it in classes):
-        raise ArgumentError(f"gated is {gated!r}; it must be a list of classes, such as [LlamaMLP]")
-    settings = _settings(library, batch_invariant)
-    if type(model) is nn.Linear or type(model) in classes:
-        model = _copy(model)
-        model._modules.update({key: _copy(it) for key, it in model._modules.items() if type(it) is nn.Linear})
-
-    linears = [it for it in model.modules() if type(it) is nn.Linear]
-    mlps = []
-    refusals: dict[str, str] = {}
-    for path, module in model.named_modules():
-        if type(module) in classes and not isinstance(module, GatedMLP) and "forward" not in vars(module):
-            try:
-                if loss := _loss(type(module), module):
-                    refusals.setdefault(f"{type(module).__name__} {loss}", path)
-                else:
-                    mlps.append((module, prove(type(module), module)))
-            except Unproven as why:
-                refusals.setdefault(f"{type(module).__name__}'s forward {why}", path)
-    for reason, path in refusals.items():
-        warnings.warn(f"{path or 'The model'} is not fused: {reason}. Only its Linears are converted.", stacklevel=2)
-
-    # Nothing below can fail. Classes change, and not objects, to which hooks, optimisers and wrappers refer.
-    for linear in linears:
-        linear.__class__ = Linear
-        vars(linear).update(settings, _converted=True)
-        # A wrapper that replaced `forward`, as accelerate's hooks do, keeps the method that it calls.
-        torch_s, ours = MethodType(nn.Linear.forward, linear), MethodType(Linear.forward, linear)
-        vars(linear).update({key: ours for key, it in vars(linear).items() if type(it) is MethodType and it == torch_s})
-    for module, formulas in mlps:
-        _become_gated(module, GatedMLP, type(module), formulas, settings)
-        module._converted = True
-    return model

@@ -61,7 +61,9 @@ def _autocasts(tensor: Tensor) -> bool:
 
 
 def on_device(x: Tensor) -> bool:
-    return x.is_cuda or (bool(tracing.recordings) and (torch.compiler.is_dynamo_compiling() or tracing.diverts(x)))
+    if x.is_cuda or not tracing.recordings:
+        return x.is_cuda
+    return torch.compiler.is_dynamo_compiling() or tracing.diverts(x) or tracing.runs_on_cpu(x)
 
 
 def _is_ordinary(x: Tensor) -> bool:

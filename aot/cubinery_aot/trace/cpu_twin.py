@@ -1,0 +1,92 @@
+"""A call on CPU tensors: checked and listed as any other, and then computed by torch, so that a script can branch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from cubinery import tracing
+from cubinery._device.allocators import torch_dtype
+from cubinery._gemm.problem import Problem
+from cubinery._spec.operations import OPERATIONS, Operation
+from cubinery._traced import operators
+from cubinery.errors import ArgumentError, gradient_refusal
+from cubinery_aot.verify import reference
+from cubinery_aot.verify.formats import decode, encode
+
+
+def call(operation: Operation, named: dict[str, Any]) -> Any:
+    if operation is not OPERATIONS[operation.name]:
+        raise ArgumentError(f"this signature of cubinery.compat cannot be traced. Call cubinery.{operation.name}.")
+    for name, value in named.items():
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            raise ArgumentError(f"a is on cpu and {name} on {value.device}; use one device")
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise gradient_refusal(name)
+    problem = operators.check(operation, named)
+    tracing.record(problem)
+    tensors = dict(named)
+    for name, array in problem.allocations.items():
+        tensors[name] = torch.empty_strided(array.shape, array.strides, dtype=torch_dtype(array.dtype))
+    views = {}
+    for name, (source, shape, strides, _, offset) in problem.views.items():
+        start = tensors[source].storage_offset() + offset // tensors[source].element_size()
+        views[name] = tensors[source].detach().as_strided(shape, strides, start)
+    with torch.autocast("cpu", enabled=False):
+        _compute(problem, views)
+    results = tuple(tensors[name] for name in operation.results)
+    return results if len(results) > 1 else results[0]
+
+
+def _compute(problem: Problem, views: dict[str, torch.Tensor]) -> None:
+    variant, out = problem.requests[0], views["out"]
+    a = _numbers(problem, views["a"], variant.dtype, views.get("sfa"))
+    halves = [_numbers(problem, views[it], variant.b_dtype, views.get("sfb")) for it in ("b", "b_up") if it in views]
+    b = torch.cat(halves, 1) if len(halves) > 1 else halves[0]
+    if "a_idx" in views:
+        axis = 1 if variant.ragged_axis == "m" else 2
+        a = a.index_select(axis, views["a_idx"].clamp(0, a.shape[axis] - 1))
+    groups = [slice(*it) for it in pairwise(views["cu_seqlens"].clamp(min=0).tolist())] if variant.ragged_axis else []
+    if variant.ragged_axis == "m":
+        pieces = [(slice(i, i + 1), rows, a[:, rows] @ b[i].T) for i, rows in enumerate(groups)]
+    elif variant.ragged_axis == "k":
+        pieces = (
+            [(slice(None), slice(None), torch.cat([a[..., it] @ b[..., it].mT for it in groups]))] if groups else []
+        )
+    else:
+        pieces = [(slice(None), slice(None), a @ b.mT)]
+
+    scalars = {name: float(views.get(f"{name}_ptr", value)) for name, value in problem.numbers.items()}
+    gate = reference.GATES.get(str(variant.activation))
+    for batch, rows, acc in pieces:
+        terms = {"add_to_output": out[:, rows]} if variant.has("add_to_output") else {}
+        for term in (it for it in variant.terms if it.role == "input" and it.name in views):
+            view = views[term.name]
+            terms[term.name] = (
+                view[batch, None] if term.axes == "n" else view[:, rows, None] if term.axes == "m" else view[:, rows]
+            )
+        data: Any = SimpleNamespace(terms=terms, scalars=scalars)
+        x, result = reference.epilogue(replace(variant, activation=None) if gate else variant, data, acc)
+        if gate:
+            result = gate(*x.chunk(2, -1)) if len(halves) > 1 else gate(x[..., ::2], x[..., 1::2])
+        out[:, rows] = encode(result, variant.out_dtype).view(out.dtype)
+        if "preact" in views:
+            views["preact"][:, rows] = x
+        if "sum_sq" in views:
+            views["sum_sq"].view(out.shape[:2])[:, rows] = x.square().sum(-1)
+        if "amax" in views:
+            views["amax"].fill_(x.abs().amax() if x.numel() else 0)
+
+
+def _numbers(problem: Problem, values: torch.Tensor, dtype: str, scales: torch.Tensor | None) -> torch.Tensor:
+    numbers, variant = decode(values, dtype), problem.requests[0]
+    if scales is None:
+        return numbers
+    l, rows, k = numbers.shape
+    plain = scales.view(l, *scales.shape[-5:]).transpose(2, 4).flatten(1, 3).flatten(2)
+    factors = plain.view(torch_dtype(str(variant.sf_dtype))).float().repeat_interleave(variant.sf_vec_size, 2)
+    return numbers * factors[:, :rows, :k]

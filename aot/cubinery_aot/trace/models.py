@@ -1,0 +1,74 @@
+"""A Hugging Face model's calls, from its config alone.
+
+Its `forward` would need inputs of its own kind, and values where it branches. A converted layer needs only its width.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from cubinery.torch import Linear, _experts, convert, coverage
+from cubinery.torch._extensions import Conv1D, FusedMLP
+from cubinery_aot.errors import BuildError
+
+#: The numbers of tokens that go into the list of shapes, from decode to prefill.
+TOKENS = (8, 128, 4096)
+
+
+def run_layers(name: str, train: bool) -> str:
+    """Calls each distinct layer under the caller's `compile_only`. Gives a line for each weight left to torch."""
+    model, seen = convert(_on_meta(name)), set()
+    for module in model.modules():
+        weights = tuple((key, it.shape, it.dtype) for key, it in module.named_parameters())
+        if (kind := (type(module), weights, *(it.activation for it in getattr(module, "_formulas", ())))) in seen:
+            continue
+        seen.add(kind)
+        for trains in (False, True)[: 1 + train]:
+            module.train(trains)
+            for inputs in _inputs(module):
+                with torch.set_grad_enabled(trains):
+                    out = module(*inputs)
+                if trains:
+                    out.backward(torch.empty_like(out))
+    return "\n".join(f"{it.name} is left to torch: {it.reason}" for it in coverage(model).rows if it.reason)
+
+
+def _on_meta(name: str) -> nn.Module:
+    """In the config's type if that is fp16, and else in bf16."""
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise BuildError(f"cannot read the config of {name}: {error}") from None
+    if getattr(config, "quantization_config", None):
+        raise BuildError(f"{name} is a quantised checkpoint, whose layers `cubinery.torch.convert` does not take over.")
+    classes = (getattr(transformers, it, None) for it in config.architectures or ())
+    build = cls._from_config if (cls := next(filter(None, classes), None)) else transformers.AutoModel.from_config
+    try:
+        with torch.device("meta"):
+            return build(config, dtype=torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
+    except Exception as error:
+        raise BuildError(f"transformers cannot make {name} from its config: {error!r}") from None
+
+
+def _inputs(module: Any) -> Iterator[tuple[torch.Tensor, ...]]:
+    if _experts.is_experts(module) and "_cubinery" in vars(module):
+        weight, axis = module.down_proj, 2 if module.is_transposed else 1
+    elif isinstance(module, (Linear, Conv1D, FusedMLP)):
+        first = module.get_submodule(module._formulas[0].gate) if isinstance(module, FusedMLP) else module
+        weight, axis = first.weight, 0 if isinstance(first, Conv1D) else 1
+    else:
+        return
+    empty = partial(torch.empty, device="meta", dtype=weight.dtype, requires_grad=module.training)
+    for tokens in TOKENS:
+        x = empty(tokens, weight.shape[axis])
+        if weight.dim() == 2:
+            yield (x,)
+        else:
+            choices = getattr(module.config, "num_experts_per_tok", None) or 2
+            yield x, torch.empty(tokens, choices, dtype=torch.int64, device="meta"), empty(tokens, choices)

@@ -1,0 +1,108 @@
+"""Which of a model's GEMM weights run through cubinery, and why the others do not."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from cubinery import library
+from cubinery.errors import ArgumentError
+from cubinery.torch import _experts
+from cubinery.torch._convert import is_conv1d
+from cubinery.torch._extensions import Conv1D, probe_linear
+from cubinery.torch._gradients import Settings
+from cubinery.torch._operands import PLAIN_TENSORS
+from cubinery.torch._served import Cases, Kernels
+
+#: Their matrices are not multiplied by a GEMM.
+_OTHERS: tuple[type, ...] = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_OTHERS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_NO_KERNEL = "the library lacks a kernel; `cubinery trace` lists what is needed"
+_LEFT = "it is not converted: it was skipped, or the library lacks a kernel"
+
+
+class Row(NamedTuple):
+    #: With `*` for each number, so that one row stands for every layer.
+    name: str
+    kind: str
+    #: Why it does not run through cubinery, or `None` if it does.
+    reason: str | None
+    weights: int
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What `coverage` returns. Print it."""
+
+    rows: tuple[Row, ...]
+
+    @property
+    def fraction(self) -> float:
+        """The share of the GEMM weights that run through cubinery; 0 for a model without any."""
+        return sum(it.weights for it in self.rows if not it.reason) / max(1, sum(it.weights for it in self.rows))
+
+    def __str__(self) -> str:
+        table = [("module", "class", "weights", "runs on")]
+        table += [
+            (it.name, it.kind, f"{it.weights:,}", f"torch: {it.reason}" if it.reason else "cubinery")
+            for it in self.rows
+        ]
+        name, kind, weights = (max(len(row[at]) for row in table) for at in range(3))
+        lines = (f"{a:{name}}  {b:{kind}}  {c:>{weights}}  {d}" for a, b, c, d in table)
+        return "\n".join([*lines, f"{self.fraction:.1%} of the GEMM weights run through cubinery."])
+
+
+def coverage(model: nn.Module) -> Coverage:
+    """A table of a model's GEMM weights: those that inference runs through cubinery, and why each other is left.
+
+    They are the parameters with two or three dimensions, but for embeddings, norms and convolutions. It judges by the
+    weights' types and the library's kernels, and runs nothing, so the model may be on any device.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")
+    kernels = cache(lambda *how: Kernels(library.named(how[0]), Settings(*how)))
+    counts: Counter[tuple] = Counter()
+    for path, module in model.named_modules():
+        own = [(name, it) for name, it in module.named_parameters(recurse=False) if it.dim() in (2, 3)]
+        is_layer = isinstance(module, nn.Linear)
+        # A leading 1 marks what is added to every sample, such as a class token.
+        weights = [it for name, it in own if not name.endswith("bias") and (is_layer or len(it) > 1)]
+        if weights and not isinstance(module, _OTHERS):
+            row = (
+                re.sub(r"\b\d+\b", "*", path) or "(the model)",
+                type(module).__name__,
+                _reason(module, weights[0], kernels),
+            )
+            counts[row] += sum(it.numel() for it in weights)
+    return Coverage(tuple(Row._make((*row, count)) for row, count in counts.items()))
+
+
+def _reason(module: Any, weight: torch.Tensor, kernels: Any) -> str | None:
+    served: Cases
+    if _experts.is_experts(module):
+        if (reason := _experts.obstacle(module)) or module.config._experts_implementation != _experts.NAME:
+            return reason or _LEFT
+        takeover = _experts.takeover_of(module)
+        if not (served := takeover.fused + takeover.unfused):
+            return _LEFT
+    elif isinstance(module, Conv1D):
+        served = module._served
+    elif isinstance(module, nn.Linear) and hasattr(module, "_library_name"):
+        served = kernels(module._library_name, module._batch_invariant).cases(
+            probe_linear, False, module.bias is not None
+        )
+    elif type(module) is nn.Linear or is_conv1d(module):
+        return _LEFT
+    else:
+        return "its class has a forward of its own"
+    if type(weight) not in PLAIN_TENSORS:
+        return f"its weight is a {type(weight).__name__}"
+    if weight.dtype not in (torch.bfloat16, torch.float16):
+        return f"its weights are {weight.dtype}, which the kernels take only under autocast"
+    return None if (weight.dtype, False) in served else _NO_KERNEL

@@ -1,0 +1,63 @@
+"""`cubinery.torch.moe`, with torch in place of each launch."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from cubinery import ArgumentError  # noqa: E402
+from cubinery.torch import moe  # noqa: E402
+from moe_support import expect_right, inputs  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _unwritten_memory_is_nan(traced_calls):
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{}, {"biased": True}, {"transposed": True, "biased": True}, {"hidden": 21, "inner": 5}]
+)
+@pytest.mark.parametrize(("activation", "layout"), [("swiglu", "concat"), ("geglu", "interleaved"), ("glu", "concat")])
+def test_the_result_and_every_gradient(sizes, activation, layout):
+    expect_right(inputs(**sizes), activation=activation, gate_layout=layout)
+
+
+@pytest.mark.parametrize("lead", [(), (1,), (0,), (2, 3, 4)])
+@pytest.mark.parametrize("choices", [1, 4])
+def test_any_leading_dimensions(lead, choices):
+    expect_right(inputs(lead, choices=choices))
+
+
+def test_inference_takes_two_launches(traced_calls):
+    with torch.no_grad():
+        moe(**inputs())
+    assert [(it.op, it.entry["ragged"]) for it in traced_calls] == [("gemm_gated", "m+gather"), ("gemm", "m")]
+
+
+def test_one_compiled_graph_trains_on_any_number_of_tokens():
+    torch._dynamo.reset()
+    compiled = torch.compile(moe, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (37, 50):
+        with torch.compiler.set_stance("default" if tokens == 37 else "fail_on_recompile"):
+            expect_right(inputs((tokens,), biased=True), compiled)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("w_down", lambda it: it[0], "w_down is .*three dimensions"),
+        ("w_gate_up", lambda it: it.mT, r"w_gate_up has the shape .* must be \(5, 32, 24\)"),
+        ("expert_ids", lambda it: it.float(), "integer type"),
+        ("expert_ids", lambda it: it.tolist(), "must be a tensor"),
+        ("expert_weights", lambda it: it[:, :2], r"expert_weights has the shape .* must be \(37, 3\)"),
+        ("expert_weights", lambda it: it.to("meta"), "use one device"),
+        ("activation", lambda it: "relu", "activation is 'relu'"),
+        ("gate_layout", lambda it: "split", "gate_layout is 'split'"),
+    ],
+)
+def test_a_bad_argument_is_named(name, value, message):
+    given = inputs()
+    with pytest.raises(ArgumentError, match=message):
+        moe(**{**given, name: value(given.get(name))})
