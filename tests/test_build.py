@@ -139,7 +139,7 @@ def crashes(variant):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (raises, "ValueError: no such layout\n  the compiler's last words"),
+        (raises, """raise ValueError("no such layout")\n  the compiler's last words"""),
         (crashes, "the compiler crashed (Segmentation fault)"),
         (lambda variant: os._exit(3), "the compiler crashed (exit status 3)"),
         (lambda variant: time.sleep(60), "the compiler did not finish in 2 s"),

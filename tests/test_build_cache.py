@@ -33,7 +33,7 @@ def test_the_key_covers_the_files_that_compiling_imports_and_not_the_rest():
     keyed = cache.fingerprint("native", TOOLCHAIN)["sources"].keys()
     # Exception types; checks that accept or refuse and change no byte; what is in the key by its result; and what
     # only other providers use.
-    spared = {"errors.py", "rules.py", "oracle.py", "toolchain.py", "packages.py", "user_variant.py", "limits.py"}
+    spared = {"errors.py", "rules.py", "oracle.py", "toolchain.py", "packages.py", "user_variant.py"}
     assert {path.name for path in used - registry} - keyed == spared
     assert not keyed & {"tilings.py", "oracle.py", "cost.py", "library.py", "wheel.py", "making.py"}
 

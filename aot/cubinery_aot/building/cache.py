@@ -82,8 +82,8 @@ def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
     }
     # Named without the folder of the checkout, which differs between machines. Files of one name share a digest.
     checksums: dict[str, str] = {}
-    for path in sources:
-        checksums[path.name] = sha256(checksums.get(path.name, "").encode() + path.read_bytes())
+    for name, data in sorted((path.name, path.read_bytes()) for path in sources):
+        checksums[name] = sha256(checksums.get(name, "").encode() + data)
     return {"sources": checksums, "toolchain": dict(toolchain), "environment": switches}
 
 
