@@ -1,5 +1,6 @@
 """Users' kernels while torch traces them. The stand-in for the driver records what is then launched."""
 
+import gc
 import io
 import shutil
 from dataclasses import dataclass
@@ -106,6 +107,15 @@ def test_an_exported_program_keeps_the_call_and_knows_what_it_writes(mine, gpu, 
     torch.export.save(program, saved := io.BytesIO())
     out = torch.export.load(saved).module()(torch.zeros(4, 8))
     assert gpu.launches[0].holds("<Q", out.data_ptr())
+
+
+def test_a_kernel_outlives_its_library(mine, gpu, project, tmp_path):
+    fill = cubinery.load(shutil.copytree(project / "artifacts", tmp_path / "copy"))["fill"]
+    gc.collect()
+    torch.compile(lambda x: fill(x, x[0].clone(), (3, 1.0)) or x + 1, fullgraph=True, backend="eager")(
+        torch.zeros(4, 8)
+    )
+    assert gpu.launches[0].grid[0] == 3
 
 
 def test_without_writes_every_tensor_counts_as_changed(mine):

@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -18,10 +19,11 @@ from cubinery._device import torch_private
 from cubinery._gemm.api import Operations
 from cubinery._traced import operators
 from cubinery._user.arguments import members
-from cubinery._user.kernels import UserKernel
+from cubinery._user.kernels import UserKernel, find
 from cubinery.errors import ArgumentError, gradient_refusal
 
 _SCHEMA = "user_kernel(str call, Tensor[] read, Tensor(a!)[] written, SymInt[] integers, float[] floats) -> ()"
+_kernels: WeakKeyDictionary[Operations, dict[str, UserKernel]] = WeakKeyDictionary()
 
 
 class TracedKernel:
@@ -81,7 +83,10 @@ def _put_together(shape: Sequence, leaf: Callable[[str, int], Any]) -> Any:
 
 
 def _kernel(library: str, name: str, selected: Sequence) -> UserKernel:
-    found: Any = Operations.named(library)
+    owner = Operations.named(library)
+    found = _kernels.setdefault(owner, {})
+    if name not in found:
+        found[name] = find(owner.indexes, name)
     return found[name].select(**dict(selected)) if selected else found[name]
 
 
