@@ -27,8 +27,8 @@ def imported_files(module, found):
 
 
 def test_the_key_covers_the_files_that_compiling_imports_and_not_the_rest():
-    # It leads to every provider, and a variant uses one.
-    registry = {ROOT / "aot/cubinery_aot/providers/registry.py"}
+    # They lead to every provider, and a variant uses one.
+    registry = {ROOT / "aot/cubinery_aot" / name for name in ("providers/registry.py", "capture/workload.py")}
     used = imported_files("cubinery_aot.hopper.host", imported_files("cubinery_aot.compiler.__init__", {*registry}))
     keyed = cache.fingerprint("native", TOOLCHAIN)["sources"].keys()
     # Exception types; checks that accept or refuse and change no byte; what is in the key by its result; and what

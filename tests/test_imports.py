@@ -11,7 +11,20 @@ PACKAGES = {"cubinery": ROOT / "runtime", "cubinery_aot": ROOT / "aot"}
 
 #: Each part of the runtime imports only those before it.
 LAYERS = (
-    *("errors", "_spec", "config", "_plan", "_store", "_device", "tracing", "_launch", "_gemm", "_user", "_traced"),
+    *(
+        "errors",
+        "_spec",
+        "config",
+        "_plan",
+        "_store",
+        "_device",
+        "tracing",
+        "_launch",
+        "_gemm",
+        "_user",
+        "_replay",
+        "_traced",
+    ),
     *("library", "torch", "compat", ""),
 )
 #: Modules that any part of the build side may import. They import only each other and the runtime.
@@ -24,7 +37,8 @@ ALLOWED = {
     "upstream": {"hopper", "interface"},
     "providers": {"hopper", "upstream", "interface"},
     "manifest": {"providers"},
-    "compiler": {"providers", "upstream", "interface"},
+    "capture": {"providers", "interface"},
+    "compiler": {"capture", "providers", "upstream", "interface"},
     "building": {"compiler", "manifest", "providers", "interface"},
     "verify": set(),
     "wheel": {"building", "verify"},
@@ -77,7 +91,10 @@ def test_no_module_is_part_of_a_cycle():
 
 
 def test_the_runtime_imports_neither_the_build_side_nor_the_compiler():
-    found = {name.partition(".")[0] for path in (ROOT / "runtime").rglob("*.py") for name in imported(path)}
+    # `replay` is for libraries that import the DSL themselves.
+    modules = {module: names for module, names in IMPORTS.items() if module.partition(".")[0] == "cubinery"}
+    pairs = ((module, name.partition(".")[0]) for module, names in modules.items() for name in names)
+    found = {name for module, name in pairs if (part_of(module), name) != ("_replay", "cutlass")}
     assert "cubinery" in found and not found & {"cubinery_aot", "cutlass", "yaml", "jinja2", "click"}
 
 

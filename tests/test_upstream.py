@@ -162,7 +162,10 @@ def test_a_call_beyond_an_upstream_kernel_is_refused_with_the_fix(sample, gpu):
         lib.gemm_gated(a, b, gate_layout="concat", **groups)
 
 
-@pytest.mark.parametrize("example", ["rmsnorm", "flash_attention"])
-def test_an_example_packages_an_installed_kernel(example, tmp_path):
-    folder = build(ROOT / "examples" / example / "kernels.yaml", tmp_path, "--trials", "200")
-    assert len(json.loads((folder / "index.json").read_text())["kernels"]) == 4
+@pytest.mark.parametrize(("example", "count"), [("quack", 13), ("flash_attention", 4)])
+def test_an_example_captures_an_installed_library_and_replays_it(example, count, tmp_path):
+    home = ROOT / "examples" / example
+    folder = build(home / "kernels.yaml", tmp_path, "--trials", "200")
+    assert len(json.loads((folder / "index.json").read_text())["kernels"]) == count
+    replayed = subprocess.check_output([sys.executable, ROOT / "tests/replay_example.py", folder, home])
+    assert int(replayed) == count

@@ -14,6 +14,7 @@ gemm_amax = _DEFAULT.gemm_amax
 bind = _DEFAULT.bind
 explain = _DEFAULT.explain
 preload = _DEFAULT.preload
+replay = _DEFAULT.replay
 
 __all__ = [
     "ArgumentError",
@@ -33,4 +34,5 @@ __all__ = [
     "gemm_sq_reduce",
     "load",
     "preload",
+    "replay",
 ]

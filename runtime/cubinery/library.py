@@ -17,9 +17,10 @@ from cubinery._launch import kernel
 from cubinery._spec import architectures
 from cubinery._spec.operations import OPERATIONS, Operation
 from cubinery._store import discovery
-from cubinery.errors import ArgumentError
+from cubinery.errors import ArgumentError, NoKernelError
 
 if TYPE_CHECKING:
+    from cubinery._replay.lookup import Replay
     from cubinery._user.kernels import UserKernel
 
 
@@ -45,6 +46,20 @@ class Library(Operations):
 
             self._user_kernels[name] = kernels.find(self.indexes, name, partial(_traced_kernel, self._name, name))
         return self._user_kernels[name]
+
+    def replay(self, *, on_miss: str = "error") -> Replay:
+        """From now on, `cute.compile` looks its kernel up among those that `capture:` entries built.
+
+        A miss raises `NoKernelError`; with `on_miss="compile"` it is logged and compiled. Use the result in a `with`
+        block, or call its `close`, to end this. It needs the DSL installed.
+        """
+        try:
+            from cubinery._replay.lookup import Replay
+        except ModuleNotFoundError as error:
+            raise NoKernelError(
+                f"replay is for libraries that import the CuTe DSL, and needs it too: {error}"
+            ) from None
+        return Replay(self.indexes, on_miss)
 
     def only(self, name: str) -> Library:
         """A library of the one artifact with this name, as `cubinery list` and `explain` give it."""

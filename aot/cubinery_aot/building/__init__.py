@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from cubinery._spec.user_variant import AnyVariant, UserVariant
+from cubinery._spec.user_variant import AnyVariant, CapturedVariant, UserVariant
 from cubinery._store.artifact import TUNING, Artifact, Index, IndexEntry, sha256
-from cubinery_aot.building import cache, imports, output, shards, tables, workers
+from cubinery_aot.building import cache, captures, imports, output, shards, tables, workers
 from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.building.progress import progress
 from cubinery_aot.building.shards import Shard
@@ -24,6 +24,8 @@ _HASH_DIGITS = 12
 @dataclass(frozen=True, kw_only=True)
 class Report:
     toolchain: dict[str, str]
+    #: The manifest's variants and their entries, with each workload's kernels in its place.
+    variants: dict[AnyVariant, tuple[str, ...]]
     #: The kernels now in the folder. If all failed, the folder was left as it was.
     kernels: tuple[IndexEntry, ...]
     #: How many of those were compiled; the rest came from the cache.
@@ -55,6 +57,7 @@ def build(
     if (folder / TUNING).resolve() == (home / TUNING).resolve() and tuned:
         raise BuildError(f"{folder} holds the manifest's own tuning tables. Choose another folder with -o.")
     output.claim(folder)
+    manifest, failed_workloads = captures.expand(manifest, jobs, timeout)
 
     fingerprints = {name: cache.fingerprint(name, tools) for name in {v.provider for v in manifest.variants}}
     digests = {name: cache.digest(fingerprint) for name, fingerprint in fingerprints.items()}
@@ -62,8 +65,8 @@ def build(
     finder = imports.Finder(home)
     hits = () if trials else ((variant, cache.get(cache_folder, key)) for variant, key in keys.items())
     cached = {variant: hit for variant, hit in hits if hit and finder.unchanged(hit.imports)}
-    outcomes: dict[AnyVariant, Compiled | str] = dict(cached)
-    if missing := [variant for variant in keys if variant not in cached]:
+    outcomes: dict[AnyVariant, Compiled | str] = {**cached, **failed_workloads}
+    if missing := [variant for variant in keys if variant not in outcomes]:
         finished = _compile(missing, fingerprints, home, jobs=jobs, timeout=timeout, dask=dask, trials=trials)
         with progress(len(missing)) as advance, closing(finished):
             for variant, outcome in finished:
@@ -98,7 +101,14 @@ def build(
             files.update(shards.marker_file(shard, manifest, fingerprints, index))
         output.publish(index, files)
     compiled = sum(kernel.variant not in cached for kernel in kernels)
-    return Report(toolchain=tools, kernels=index.kernels, compiled=compiled, failures=failures, skipped=tuple(skipped))
+    return Report(
+        toolchain=tools,
+        variants=manifest.variants,
+        kernels=index.kernels,
+        compiled=compiled,
+        failures=failures,
+        skipped=tuple(skipped),
+    )
 
 
 def _compile(
@@ -119,9 +129,11 @@ def _compile(
 
         yield from cluster.compile_all(dask, load, remote, fingerprints, timeout)
         local = [it for it in variants if isinstance(it, UserVariant)]
-    if local:
-        _import_upstream(local)
-        yield from workers.compile_all(load(), local, jobs, timeout, home)
+    # The captures come last, since torch is imported for them.
+    for captured in (False, True):
+        if some := [it for it in local if isinstance(it, CapturedVariant) == captured]:
+            _import_upstream(some)
+            yield from workers.compile_all(load(), some, jobs, timeout, home)
 
 
 def _import_compiler() -> workers.Compile:
@@ -136,6 +148,8 @@ def _import_upstream(variants: list[AnyVariant]) -> None:
     providers = {variant.provider for variant in variants}
     if "quack" in providers and "user" not in providers:
         importlib.import_module("torch")
+    if isinstance(variants[0], CapturedVariant):
+        importlib.import_module("cubinery_aot.capture.workload")
 
 
 def _import_checker(trials: int) -> workers.Compile:

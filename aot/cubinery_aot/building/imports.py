@@ -26,12 +26,16 @@ _EDITED = "edited"
 _COVERED = (*sys.stdlib_module_names, "cutlass", "cuda")
 
 
-@contextmanager
-def tracked(folder: Path) -> Iterator[Imports]:
+def allow_from(folder: Path) -> None:
     """Puts the manifest's folder on the path. For a fork, which never takes it off."""
     sys.path.insert(0, str(folder))
     # Python trusts a cached file whose source has the same size and second, as after a quick edit.
     sys.dont_write_bytecode = True
+
+
+@contextmanager
+def tracked(folder: Path) -> Iterator[Imports]:
+    """What is imported inside the block, once it ends."""
     before, began, found = set(sys.modules), time.time(), Imports()
     yield found
     roots = Finder(folder)

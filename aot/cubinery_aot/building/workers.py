@@ -16,9 +16,10 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import nullcontext
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cubinery._spec.user_variant import AnyVariant, UserVariant
 from cubinery._store.artifact import Artifact
@@ -31,6 +32,7 @@ from cubinery_aot.errors import BuildError
 Compile = Callable[[AnyVariant], tuple[Artifact, bytes]]
 #: Each variant as it finishes, with its files or with why it failed.
 Outcomes = Generator[tuple[AnyVariant, Compiled | str], None, None]
+_Result = TypeVar("_Result")
 
 LOG_TAIL_BYTES = 4000
 _PR_SET_PDEATHSIG = 1
@@ -40,12 +42,32 @@ def compile_all(
     compile_kernel: Compile, variants: Iterable[AnyVariant], jobs: int, timeout: float, folder: Path = Path()
 ) -> Outcomes:
     """Users' kernels are found in `folder`. Closing the generator ends the workers."""
+    return run_all(partial(_compile, compile_kernel, folder), variants, jobs, timeout, folder)
+
+
+def _compile(compile_kernel: Compile, folder: Path, variant: AnyVariant) -> Compiled:
+    # A captured kernel's key has its sources already.
+    tracking: Any = imports.tracked(folder) if type(variant) is UserVariant else nullcontext({})
+    with tracking as used:
+        artifact, cubin = compile_kernel(variant)
+    record = artifact.dump()
+    try:
+        Artifact.parse(record, Path(variant.name))
+    except ArtifactError as error:
+        raise BuildError(f"the runtime could not launch it: {error.__cause__}") from None
+    return Compiled(record, cubin, used)
+
+
+def run_all(
+    task: Callable[[Any], _Result], variants: Iterable[AnyVariant], jobs: int, timeout: float, folder: Path
+) -> Generator[tuple[AnyVariant, _Result | str], None, None]:
+    """Each variant as it finishes, with the task's result or with why it failed."""
     waiting = deque(variants)
     running: dict[Any, _Worker] = {}
     try:
         while waiting or running:
             while waiting and len(running) < jobs:
-                worker = _Worker(compile_kernel, waiting.popleft(), timeout, folder)
+                worker = _Worker(task, waiting.popleft(), timeout, folder)
                 running[worker.results] = worker
             for ready in wait(list(running)):
                 outcome = running[ready].outcome()
@@ -63,17 +85,17 @@ def die_with_parent() -> None:
 
 
 class _Worker:
-    def __init__(self, compile_kernel: Compile, variant: AnyVariant, timeout: float, folder: Path) -> None:
+    def __init__(self, task: Callable[[Any], Any], variant: AnyVariant, timeout: float, folder: Path) -> None:
         self.variant = variant
         self._timeout, self._folder = timeout, folder
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.results, sender = multiprocessing.Pipe(duplex=False)
         # Once only the fork holds the sending end, its death reads as the end of the pipe.
         with sender:
-            self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(compile_kernel, sender))
+            self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(task, sender))
             self._process.start()
 
-    def _run(self, compile_kernel: Compile, sender: Connection) -> None:
+    def _run(self, task: Callable[[Any], Any], sender: Connection) -> None:
         die_with_parent()
         # Ctrl-C reaches the forks too. The build ends them, and must not take that for a crash.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -87,24 +109,18 @@ class _Worker:
         # Upstream kernels raise dozens of these, which would bury the cause of a failure.
         warnings.filterwarnings("ignore", message="(?s).*deprecated")
         try:
-            tracking: Any = imports.tracked(self._folder) if isinstance(self.variant, UserVariant) else nullcontext({})
-            with tracking as used:
-                artifact, cubin = compile_kernel(self.variant)
-            record = artifact.dump()
-            try:
-                Artifact.parse(record, Path(self.variant.name))
-            except ArtifactError as error:
-                raise BuildError(f"the runtime could not launch it: {error.__cause__}") from None
-            sender.send(Compiled(record, cubin, used))
+            if isinstance(self.variant, UserVariant):
+                imports.allow_from(self._folder)
+            sender.send(task(self.variant))
         except Exception as error:
             sender.send(str(error) if isinstance(error, Error) else explained(error))
 
-    def outcome(self) -> Compiled | str:
+    def outcome(self) -> Any:
         try:
             outcome = self.results.recv()
         except (EOFError, OSError):
             outcome = self._cause_of_death()
-        if isinstance(outcome, Compiled):
+        if not isinstance(outcome, str):
             return outcome
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
         return f"{outcome}\n{self._log.read().decode(errors='replace')}".strip()

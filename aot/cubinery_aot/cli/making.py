@@ -107,7 +107,7 @@ def build(
     for skipped in report.skipped:
         click.echo(f"note: {skipped} is not one of cubinery's tuning tables, and was skipped", err=True)
     for variant, reason in report.failures.items():
-        click.echo(f"FAILED {variant.name} (from {', '.join(manifest.variants[variant])})", err=True)
+        click.echo(f"FAILED {variant.name} (from {', '.join(report.variants[variant])})", err=True)
         click.echo(textwrap.indent(f"{as_entry(variant)}\n{reason}", "  "), err=True)
     for kernel in report.kernels:
         if kernel.resources.spill_bytes:
@@ -116,7 +116,7 @@ def build(
     cached = len(report.kernels) - report.compiled
     if as_json:
         failed = [
-            {"name": variant.name, "entries": manifest.variants[variant], "variant": variant.keys(), "reason": reason}
+            {"name": variant.name, "entries": report.variants[variant], "variant": variant.keys(), "reason": reason}
             for variant, reason in report.failures.items()
         ]
         counts = {"compiled": report.compiled, "cached": cached, "failed": failed, "trials": trials}

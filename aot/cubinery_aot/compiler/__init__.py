@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from cutlass.cutlass_dsl import CuTeDSL
 
-from cubinery._spec.user_variant import AnyVariant
+from cubinery._spec.user_variant import AnyVariant, CapturedVariant
 from cubinery._store.artifact import Artifact, sha256
 from cubinery_aot.compiler.lowering import compile_source
 from cubinery_aot.providers.registry import PROVIDERS
@@ -24,7 +25,12 @@ def compile_kernel(variant: AnyVariant, trials: int = 0) -> tuple[Artifact, byte
     With `trials`, the plan must also agree with the compiler's own host code on that many argument sets.
     """
     with _targeting(variant.arch):
-        compiled = compile_source(PROVIDERS[variant.provider].source(variant), variant.arch)
+        if isinstance(variant, CapturedVariant):
+            from cubinery_aot.capture import workload
+
+            compiled = workload.compiled(variant, partial(compile_source, arch=variant.arch))
+        else:
+            compiled = compile_source(PROVIDERS[variant.provider].source(variant), variant.arch)
     if trials:
         from cubinery_aot.compiler.oracle import require_agreement
 
@@ -38,6 +44,14 @@ def compile_kernel(variant: AnyVariant, trials: int = 0) -> tuple[Artifact, byte
         toolchain={**toolchain(), "cuda": compiled.cubin.cuda, **packages.require(variant.provider)},
     )
     return artifact, compiled.cubin.data
+
+
+def captured_kernels(variant: CapturedVariant) -> list[CapturedVariant]:
+    """Those that a workload compiles. This too needs a fresh process."""
+    from cubinery_aot.capture import workload
+
+    with _targeting(variant.arch):
+        return workload.kernels(variant)
 
 
 @contextmanager

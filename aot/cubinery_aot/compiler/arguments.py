@@ -9,22 +9,10 @@ from typing import Any, NamedTuple
 
 from cutlass import compiler
 
-from cubinery._spec.signature import Argument, Signature, Symbol
+from cubinery._spec.signature import Argument, Signature, Symbol, dsl_dtype_name
 from cubinery_aot.errors import BuildError
 from cubinery_aot.interface.base import KernelSource
 
-#: Every other type is named as the DSL names it, in lower case.
-_DTYPES = {
-    "BFloat16": "bf16",
-    "Float16": "fp16",
-    "Float32": "fp32",
-    "Float64": "fp64",
-    "Float8E4M3FN": "e4m3",
-    "Float8E5M2": "e5m2",
-    "Float4E2M1FN": "e2m1",
-    "Float8E8M0FNU": "e8m0",
-    "Boolean": "bool",
-}
 _SCALARS = {"float32": "fp32", "float64": "fp64"}
 _HALVES = {"float16": "f16", "bfloat16": "bf16"}
 #: The stream's name in the signature of a host function that takes none.
@@ -134,7 +122,9 @@ def _describe(name: str, binding: Any, fake: Any, symbols: _Symbols) -> tuple[Ar
     if isinstance(binding, compiler.Stream | compiler.EnvStream):
         return Argument(name=name, kind="stream"), [Input(name, 64)]
     if isinstance(binding, compiler.Pointer):
-        pointer = Argument(name=name, kind="pointer", dtype=_dtype(fake.dtype), align=max(fake._assumed_align, 1))
+        pointer = Argument(
+            name=name, kind="pointer", dtype=dsl_dtype_name(fake.dtype), align=max(fake._assumed_align, 1)
+        )
         return pointer, [Input(name, 64)]
     if isinstance(binding, compiler.Var):
         return _scalar(name, str(binding.dtype), binding.dtype.bits, binding.divisibility)
@@ -157,7 +147,7 @@ def _describe(name: str, binding: Any, fake: Any, symbols: _Symbols) -> tuple[Ar
                 yield symbol.name
 
     shape, stride = tuple(dimensions("shape", binding.shape)), tuple(dimensions("stride", binding.strides))
-    dtype, align = _dtype(fake.element_type), binding.data_alignment or 1
+    dtype, align = dsl_dtype_name(fake.element_type), binding.data_alignment or 1
     return Argument(name=name, kind="tensor", dtype=dtype, shape=shape, stride=stride, align=align), inputs
 
 
@@ -168,7 +158,3 @@ def plain_number(value: Any) -> int | float | None:
     if isinstance(value, int):
         return int(value)
     return float(value) if isinstance(value, float) and math.isfinite(value) else None
-
-
-def _dtype(numeric: type) -> str:
-    return _DTYPES.get(numeric.__name__, numeric.__name__.lower())

@@ -68,7 +68,7 @@ def read_entries(top: dict[str, Node]) -> dict[str, Entry | UserEntry]:
 
 def _extend(base: Entry, parent: Entry | UserEntry | None, node: Node, what: str) -> Entry | UserEntry:
     """Of `defaults`, a user's kernel takes only the architecture."""
-    if parent is None and "entry" in node.mapping(what, _ENTRY_EXAMPLE):
+    if parent is None and node.mapping(what, _ENTRY_EXAMPLE).keys() & {"entry", "capture"}:
         archs = tuple(choice.value for choice in base.axes.get("arch", ()))
         parent = UserEntry(place=node.place, archs=archs or (Variant.arch,))
     if isinstance(parent, UserEntry):
@@ -147,7 +147,7 @@ def _items(node: Node) -> list[Node]:
 def _axes(node: Node, what: str, *other_keys: str) -> Axes:
     given = node.mapping(what, "{tile: 128x128, cluster: 2x1}")
     for key in given:
-        if key in ("entry", "params", "options", "writes"):
+        if key in ("entry", "capture", "params", "options", "writes", "multiprocessors"):
             raise node.key_place(key).error(
                 f'{key} is for an entry of your own kernel, such as {{entry: "mine:rmsnorm"}}, and not for {what}.'
             )

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
-from cubinery._spec.user_variant import FUNCTION, UserVariant
+from cubinery._spec.architectures import capability
+from cubinery._spec.user_variant import FUNCTION, CapturedVariant, UserVariant
 from cubinery_aot.manifest.document import Node, Place
 from cubinery_aot.manifest.exclusions import Item, described
 from cubinery_aot.manifest.values import KEYS, axis
@@ -18,7 +19,12 @@ from cubinery_aot.manifest.values import KEYS, axis
 #: For each param, its values.
 Params = dict[str, tuple[Any, ...]]
 
-_KEYS = ("entry", "params", "arch", "options", "writes", "configs", "exclude", "extends")
+_SHARED_KEYS = ("params", "arch", "configs", "exclude", "extends")
+#: An entry is of one of these two kinds, and takes only its own keys.
+_OWN_KEYS = {"entry": ("entry", "options", "writes"), "capture": ("capture", "multiprocessors")}
+_KEYS = (*_OWN_KEYS["entry"], *_OWN_KEYS["capture"], *_SHARED_KEYS)
+#: What a capture is told by default, by compute capability: the counts of the A100, the H100 SXM and the B200.
+_MULTIPROCESSORS = {(8, 0): 108, (9, 0): 132, (10, 0): 148}
 _EXAMPLE = "{width: [4096, 8192]}"
 _INTEGER = re.compile(r"[+-]?[0-9][0-9_]{0,30}(?<!_)")
 _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -28,7 +34,9 @@ _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 class UserEntry:
     place: Place
     archs: tuple[str, ...]
+    kind: str = ""
     function: str = ""
+    multiprocessors: int = 0
     options: str = ""
     writes: tuple[str, ...] = ()
     params: Params = field(default_factory=dict)
@@ -41,6 +49,7 @@ class UserEntry:
     def override(self, node: Node, what: str) -> UserEntry:
         """This entry, with each key that `node` gives replaced. Params are replaced one by one."""
         given = node.mapping(what, '{entry: "my_kernels:rmsnorm"}')
+        kind = self.kind or ("entry" if "entry" in given else "capture")
         for key in given:
             if key in KEYS and key not in _KEYS:
                 raise node.key_place(key).error(
@@ -48,13 +57,20 @@ class UserEntry:
                 )
             if key not in _KEYS:
                 raise node.unknown_key(key, what, _KEYS)
-        changes: dict[str, Any] = {}
-        if "entry" in given:
-            changes["function"] = given["entry"].text("entry", '"my_kernels:rmsnorm"')
+            if key not in (*_OWN_KEYS[kind], *_SHARED_KEYS):
+                raise node.key_place(key).error(f"{key} does not go with {kind}. Remove one of them.")
+        changes: dict[str, Any] = {"kind": kind}
+        if kind in given:
+            changes["function"] = given[kind].text(kind, '"my_kernels:rmsnorm"')
             if not re.fullmatch(FUNCTION, changes["function"]):
-                raise given["entry"].place.error(
-                    f'entry cannot be {changes["function"]!r}. Write "module:function", as Python would import it.'
+                raise given[kind].place.error(
+                    f'{kind} cannot be {changes["function"]!r}. Write "module:function", as Python would import it.'
                 )
+        if "multiprocessors" in given:
+            count = given["multiprocessors"].text("multiprocessors", "132")
+            if not re.fullmatch("[1-9][0-9]{0,4}", count):
+                raise given["multiprocessors"].place.error("multiprocessors is the GPU's number of SMs, such as 132.")
+            changes["multiprocessors"] = int(count)
         if "arch" in given:
             changes["archs"] = tuple(choice.value for choice in axis("arch", given["arch"]))
         if "options" in given:
@@ -92,6 +108,10 @@ class UserEntry:
         return list(variants), dropped
 
     def _variant(self, arch: str, params: dict[str, Any]) -> UserVariant:
+        if self.kind == "capture":
+            if not (count := self.multiprocessors or _MULTIPROCESSORS.get(capability(arch))):
+                raise self.place.error(f"a capture for {arch} needs the GPU's number of SMs: `multiprocessors: 84`.")
+            return CapturedVariant.of(capture=self.function, params=params, arch=arch, multiprocessors=count)
         return UserVariant.create(
             entry=self.function, params=params, arch=arch, options=self.options, writes=self.writes
         )

@@ -27,13 +27,15 @@ def resolve(variant: UserVariant) -> list[UserVariant | str]:
 
 def files() -> list[Path]:
     """The user's own are known only once they have been imported: see `building.imports`."""
-    return [Path(user_variant.__file__), Path(user_arguments.__file__)]
+    runtime, build_side = Path(user_variant.__file__).parents[1], Path(__file__).parents[1]
+    captures = [runtime / "_replay/request.py", *sorted(build_side.glob("capture/*.py"))]
+    return [Path(user_variant.__file__), Path(user_arguments.__file__), *captures]
 
 
 def source(variant: UserVariant) -> KernelSource:
     import cutlass
 
-    function, given = _call(variant)
+    function, given = _kernel(variant)
     signature = inspect.signature(function)
     try:
         bound = signature.bind(**given) if isinstance(given, Mapping) else signature.bind(*given)
@@ -75,19 +77,24 @@ def _check_writes(variant: UserVariant, arguments: Mapping[str, Any]) -> None:
             )
 
 
-def _call(variant: UserVariant) -> tuple[Any, Any]:
+def call(variant: UserVariant, *arguments: Any) -> Any:
+    """The user's function, with the variant's params."""
     module_name, _, name = variant.function.partition(":")
     try:
         module = importlib.import_module(module_name)
         if not hasattr(module, name):
             raise BuildError(f"the module {module_name} has no {name}.{did_you_mean(name, dir(module))}")
-        returned = getattr(module, name)(**variant.params)
+        return getattr(module, name)(*arguments, **variant.params)
     except BuildError:
         raise
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise BuildError(f"there is no module {module_name}, beside the manifest or installed.") from None
         raise BuildError(f"{variant.function} raised {explained(error)}") from None
+
+
+def _kernel(variant: UserVariant) -> tuple[Any, Any]:
+    returned = call(variant)
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     if not (is_pair and callable(returned[0]) and isinstance(returned[1], (tuple, list, Mapping))):
         raise BuildError(

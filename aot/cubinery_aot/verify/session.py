@@ -11,7 +11,7 @@ import torch
 
 import cubinery
 from cubinery._spec import architectures
-from cubinery._spec.user_variant import AnyVariant
+from cubinery._spec.user_variant import AnyVariant, CapturedVariant
 from cubinery._spec.variant import Variant
 from cubinery.errors import DriverError
 from cubinery_aot.verify import user_checks
@@ -43,7 +43,10 @@ class Session:
         elif found := user_checks.find(self.checks, library.indexes[0].kernels[0].entries):
             entry, function = found
             yield Step(function.__name__)
-            yield function.__name__, self._guarded(self._run_user_check, function, library[entry], variant.params)
+            if isinstance(variant, CapturedVariant):
+                yield function.__name__, self._guarded(self._run_captured_check, function, library, variant.params)
+            else:
+                yield function.__name__, self._guarded(self._run_user_check, function, library[entry], variant.params)
         else:
             yield user_checks.UNCHECKED
 
@@ -51,6 +54,15 @@ class Session:
         function(kernel, **params)
         self._finish()
         return []
+
+    def _run_captured_check(self, function: Callable[..., None], only: Any, params: dict[str, Any]) -> list[str]:
+        """The check needs the workload's other kernels too, and counts only for those that it launches."""
+        with self.library.replay():
+            from cubinery._replay.launch import launched
+
+            launched.clear()
+            self._run_user_check(function, self.device, params)
+        return [] if only.indexes[0].kernels[0].name in launched else [f"{function.__name__} never launched it"]
 
     def _guarded(self, function: Callable[..., list[str]], *arguments: Any) -> list[str]:
         try:

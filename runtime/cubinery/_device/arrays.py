@@ -67,6 +67,8 @@ def describe(name: str, value: Any, stream: int, written: bool) -> Array:
     """Work on `stream` then waits for the array, if its interface offers that."""
     if is_torch(value):
         return _from_torch(name, value)
+    if type(value) is Array:
+        return value
     if hasattr(value, "__dlpack__"):
         return _from_dlpack(name, value, stream, written)
     if (interface := getattr(value, "__cuda_array_interface__", None)) is not None:
@@ -111,7 +113,7 @@ def _from_dlpack(name: str, value: Any, stream: int, written: bool) -> Array:
     _expect_writable(name, written, read_only or is_jax(value))
     if kind == dlpack.MANAGED:
         # DLPack gives all managed memory the device 0.
-        ordinal = _device_of(address)
+        ordinal = device_of(address)
     return Array(shape, strides or row_major(shape), dtype, ordinal, address)
 
 
@@ -125,7 +127,7 @@ def _from_interface(name: str, interface: Mapping[str, Any], stream: int, writte
         raise ArgumentError(f"{name} has the byte strides {interface['strides']}, which split its elements; copy it")
     strides = tuple(stride // size for stride in interface.get("strides") or ()) or row_major(shape)
     dtype = typestr if typestr[0] == ">" else _TYPESTRS.get(typestr[1:], typestr)
-    ordinal = _device_of(address)
+    ordinal = device_of(address)
     if (producer := interface.get("stream")) is not None:
         streams.wait_for(producer, stream, ordinal)
     return Array(shape, strides, dtype, ordinal, address)
@@ -136,7 +138,7 @@ def _expect_writable(name: str, written: bool, read_only: bool) -> None:
         raise ArgumentError(f"{name} is read-only, and the call writes it; pass a writable array")
 
 
-def _device_of(address: int) -> int:
+def device_of(address: int) -> int:
     return driver.ordinal_of(address) if address else driver.current_ordinal()
 
 

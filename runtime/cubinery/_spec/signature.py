@@ -7,6 +7,22 @@ from typing import Literal
 from cubinery._spec.record import Record
 
 Kind = Literal["tensor", "pointer", "scalar", "scratch", "stream", "resident_clusters", "constant"]
+#: Our names for the DSL's types. Any other has the DSL's name, in lower case.
+_DSL_DTYPES = {
+    "BFloat16": "bf16",
+    "Float16": "fp16",
+    "Float32": "fp32",
+    "Float64": "fp64",
+    "Float8E4M3FN": "e4m3",
+    "Float8E5M2": "e5m2",
+    "Float4E2M1FN": "e2m1",
+    "Float8E8M0FNU": "e8m0",
+    "Boolean": "bool",
+}
+
+
+def dsl_dtype_name(numeric: type) -> str:
+    return _DSL_DTYPES.get(numeric.__name__, numeric.__name__.lower())
 
 
 class Argument(Record):

@@ -72,6 +72,47 @@ class UserVariant(Record):
         return "-".join(filter(None, words))[:_LONGEST_NAME] or "kernel"
 
 
+class CapturedVariant(UserVariant):
+    """A kernel that a workload compiles. Without a `kernel`, it is the workload itself, as a manifest lists it."""
+
+    #: What the workload is told of the GPU.
+    multiprocessors: int
+    #: The name of the host function, or of its class.
+    kernel: str = ""
+    #: The facts that `replay` looks it up by.
+    key_json: str = "{}"
+
+    @classmethod
+    def of(
+        cls, *, capture: str, params: Mapping[str, Any], key: Mapping[str, str] | None = None, **rest: Any
+    ) -> CapturedVariant:
+        return cls(function=capture, params_json=cls.spell(params), key_json=cls.spell(key or {}), **rest)
+
+    @staticmethod
+    def spell(values: Mapping[str, Any]) -> str:
+        return json.dumps(values, sort_keys=True, allow_nan=False)
+
+    @property
+    def key(self) -> dict[str, str]:
+        return json.loads(self.key_json)
+
+    def keys(self) -> dict[str, Any]:
+        listed = self._as_capture(super().keys(), self.multiprocessors)
+        return {**listed, "kernel": self.kernel, "key": self.key} if self.kernel else listed
+
+    def entry(self) -> dict[str, str]:
+        return self._as_capture(super().entry(), str(self.multiprocessors))
+
+    @staticmethod
+    def _as_capture(keys: dict[str, Any], multiprocessors: Any) -> dict[str, Any]:
+        return {"capture": keys.pop("entry"), **keys, "multiprocessors": multiprocessors}
+
+    @property
+    def name(self) -> str:
+        kernel = "_".join(re.findall("[A-Za-z0-9]+", self.kernel))
+        return "-".join(filter(None, (kernel, super().name)))[:_LONGEST_NAME]
+
+
 #: Whatever a manifest can ask for.
 AnyVariant = Variant | UserVariant
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from cubinery._spec import rules
 from cubinery._spec.signature import Argument, Kind, Signature, Symbol
-from cubinery._spec.user_variant import FUNCTION, AnyVariant, UserVariant
+from cubinery._spec.user_variant import FUNCTION, AnyVariant, CapturedVariant, UserVariant
 from cubinery._spec.variant import CHOICES, LISTED_TERMS, TILING, Variant
 
 
@@ -63,6 +63,9 @@ def list_of(item: Rule, length: int | None = None) -> Rule:
 #: Free of control characters, so that it cannot forge a line or drive a terminal.
 TEXT = Rule(lambda value: type(value) is str and value and value.isprintable(), "printable text")
 OBJECT = Rule(lambda value: type(value) is dict, "an object")
+_TEXTS = Rule(
+    lambda value: type(value) is dict and all(map(TEXT.holds, (*value, *value.values()))), "an object of text"
+)
 _COUNT = whole(1)
 _FLAG = Rule(lambda value: type(value) is bool, "true or false")
 _CHECKSUM = matching("[0-9a-f]{64}", "a SHA-256 in lower-case hexadecimal")
@@ -89,9 +92,7 @@ ARTIFACT = {
     "format": _COUNT,
     **dict.fromkeys(("variant", "signature", "plan", "resources"), OBJECT),
     "cubin_sha256": _CHECKSUM,
-    "toolchain": Rule(
-        lambda value: type(value) is dict and all(map(TEXT.holds, (*value, *value.values()))), "an object of text"
-    ),
+    "toolchain": _TEXTS,
 }
 RESOURCES = dict.fromkeys(("registers", "spill_bytes", "shared_bytes"), whole(0))
 
@@ -124,6 +125,13 @@ _USER_VARIANT = {
     "options": TEXT,
     "writes": list_of(TEXT),
 }
+_CAPTURED_VARIANT = {
+    "capture": _USER_VARIANT["entry"],
+    **{key: _USER_VARIANT[key] for key in ("params", "arch")},
+    "multiprocessors": _COUNT,
+    "kernel": TEXT,
+    "key": _TEXTS,
+}
 
 _FIXED = whole(0, 2**63 - 1)
 _EXTENT = Rule(lambda value: _FIXED.holds(value) or TEXT.holds(value), "a whole number or a symbol")
@@ -152,6 +160,8 @@ _SYMBOL = {"name": TEXT, "bits": one_of((32, 64)), "divisibility": _COUNT}
 
 def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVariant:
     """A built variant. Most differ from another only in their tiling, so `seen` keeps what is checked of the rest."""
+    if "capture" in record:
+        return CapturedVariant.of(**check(_known(record, _CAPTURED_VARIANT), "a variant", _CAPTURED_VARIANT))
     if "entry" in record:
         check(_known(record, _USER_VARIANT), "a variant", _USER_VARIANT, ("entry", "params", "arch"))
         return UserVariant.create(**record)

@@ -21,7 +21,7 @@ from cubinery.errors import ArgumentError, NoKernelError
 _MOST_LISTED = 8
 
 
-class _Built(NamedTuple):
+class Built(NamedTuple):
     folder: Index
     entry: IndexEntry
     variant: UserVariant
@@ -49,12 +49,12 @@ class RecordedKernelCall(tracing.RecordedCall):
 
 def find(indexes: Sequence[Index], name: str, traced: Any = None) -> UserKernel:
     """`traced` gives, for the params that `select` was given, what stands for the kernel while torch traces."""
-    found: dict[tuple[str, str], list[_Built]] = {}
+    found: dict[tuple[str, str], list[Built]] = {}
     for index in indexes:
         for entry in index.kernels:
-            if isinstance(entry.variant, UserVariant):
+            if type(entry.variant) is UserVariant:
                 for own in entry.entries:
-                    found.setdefault((index.package, own), []).append(_Built(index, entry, entry.variant))
+                    found.setdefault((index.package, own), []).append(Built(index, entry, entry.variant))
     matches = [key for key in found if name in (key[1], ":".join(key))]
     if len(matches) == 1:
         return UserKernel(name, found[matches[0]], traced)
@@ -71,7 +71,7 @@ class UserKernel:
     Where several variants fit a call, add their params as keywords.
     """
 
-    def __init__(self, name: str, variants: Sequence[_Built], traced: Any = None, selected: tuple = ()) -> None:
+    def __init__(self, name: str, variants: Sequence[Built], traced: Any = None, selected: tuple = ()) -> None:
         self._name, self._variants, self._traced, self._selected = name, variants, traced, selected
         self._selections: dict[str, UserKernel] = {}
         self._parameters = Parameters(name, [it.entry.signature for it in variants if it.entry.signature])
@@ -91,16 +91,22 @@ class UserKernel:
         if is_dynamo_tracing():
             return self._traced(self._selected)(*arguments, **keywords)
         values, others = self._flatten(arguments, keywords)
+        if not self._launch(values, others):
+            self._traced(self._selected)(*arguments, **keywords, **others)
+
+    def _launch(self, values: tuple, others: dict[str, Any]) -> bool:
+        """False for tensors that have no memory."""
         for prepared in self._prepared:
             if prepared(values, others):
-                return
+                return True
         if any(map(_has_no_memory, values)):
-            return self._traced(self._selected)(*arguments, **keywords, **others)
+            return False
         call, launcher = self._check(values, others)
         prepared = guards.prepare(call, launcher, self._parameters.leaves, list(others))
         launched = prepared(values, others)
         assert launched
         self._prepared = guards.with_newest(prepared, self._prepared)
+        return True
 
     def bind(self, *arguments: Any, **keywords: Any) -> Callable[[], None]:
         """Check a call once. The function returned launches it on the same tensors."""
@@ -168,7 +174,7 @@ class UserKernel:
         launcher.select = lambda: connected
         return call, launcher
 
-    def _having(self, params: Mapping[str, Any]) -> list[_Built]:
+    def _having(self, params: Mapping[str, Any]) -> list[Built]:
         wanted = {name: as_param(value) for name, value in params.items()}.items()
         if found := [it for it in self._variants if all(item in it.variant.params.items() for item in wanted)]:
             return found
@@ -179,14 +185,14 @@ class UserKernel:
 
     def _choose(
         self, call: Call, scalars: Mapping[str, Any], params: Mapping[str, Any], gpu: tuple[int, int] | None
-    ) -> tuple[_Built, Checked]:
+    ) -> tuple[Built, Checked]:
         """Without a compute capability, a variant of any architecture will do."""
         variants = self._having(params)
         runnable = [it for it in variants if not gpu or architectures.runs_on(it.variant.arch, gpu)]
         if gpu and not runnable:
             archs, own = ", ".join(sorted({it.variant.arch for it in variants})), architectures.name(gpu)
             raise NoKernelError(f"{self._name} is built for {archs}, and the GPU is {own}. Add its arch to the entry.")
-        fits: dict[str, tuple[_Built, Checked]] = {}
+        fits: dict[str, tuple[Built, Checked]] = {}
         reasons = {}
         for built in sorted(runnable, key=lambda it: architectures.precedence(it.variant.arch)):
             assert built.entry.signature
