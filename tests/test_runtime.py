@@ -1,5 +1,6 @@
 """The runtime, on real artifacts, against a recording stand-in for the driver."""
 
+import gc
 import math
 import re
 import shutil
@@ -27,6 +28,17 @@ def test_import_loads_only_the_standard_library():
     script = "import sys; old = set(sys.modules); import cubinery; print(*(set(sys.modules) - old))"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"cubinery"}
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_a_first_call_leaves_the_garbage_collector_as_found(collects, lib, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if collects else gc.disable)()
+    a, b, out = operands()
+    lib.gemm(a, b, out=out)
+    with pytest.raises(NoKernelError):
+        lib.gemm(a, b, out=out, add_to_output=True)
+    assert gc.isenabled() == collects
 
 
 def test_a_launch_has_the_plans_configuration_and_the_callers_addresses(lib, gpu):

@@ -1,7 +1,5 @@
 """Results and scratch memory, from the library that made a call's first operand."""
 
-from __future__ import annotations
-
 import operator
 import sys
 from collections.abc import Callable, Iterator

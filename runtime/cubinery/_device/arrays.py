@@ -1,13 +1,11 @@
 """Other libraries' arrays, in our terms."""
 
-from __future__ import annotations
-
 import numbers
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cubinery._device import dlpack, driver, streams
+from cubinery._device import driver, streams
 from cubinery._device.frameworks import is_jax, is_torch
 from cubinery.errors import ArgumentError
 
@@ -102,6 +100,8 @@ def has_memory(tensor: Any) -> bool:
 
 
 def _from_dlpack(name: str, value: Any, stream: int, written: bool) -> Array:
+    from cubinery._device import dlpack  # Torch's tensors never need it, and a process starts sooner without.
+
     kind, ordinal = value.__dlpack_device__()
     if kind not in (dlpack.CUDA, dlpack.MANAGED):
         raise ArgumentError(f"{name} is not in GPU memory; move it to a CUDA device")

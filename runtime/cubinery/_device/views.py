@@ -1,7 +1,5 @@
 """Callers' arrays, seen with the dimensions that kernels take. Nothing here copies."""
 
-from __future__ import annotations
-
 import math
 from itertools import pairwise
 from typing import NamedTuple

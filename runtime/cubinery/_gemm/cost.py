@@ -5,8 +5,6 @@ shortlist: a wave is bound by a CTA's tensor cores, by its loads, or by what all
 the whole call by power. `rates` has each tiling's numbers for both.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -62,6 +64,18 @@ def entry_point(operation: Operation) -> Callable[..., Any]:
     return call
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A first call makes many objects that all stay. Collecting them costs 9 ms, or 90 if torch's are searched too."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Dispatcher:
     def __init__(self, folders: Sequence[str] | None, only: str | None = None) -> None:
         """Without `folders`, it looks for kernels when it first needs them. `only` names its one artifact."""
@@ -81,6 +95,7 @@ class Dispatcher:
         return found
 
     @cached_property
+    @_without_collections()
     def _opened(self) -> list[Index]:
         return [Index.open(Path(it)) for it in (discovery.folders() if self._folders is None else self._folders)]
 
@@ -161,6 +176,7 @@ class Dispatcher:
         device = driver.device(problem.device)
         return selection.explain(self.indexes, problem, device, self._table(device))
 
+    @_without_collections()
     def _launcher(self, problem: Problem, call: Call) -> Launcher:
         device, shape = driver.device(problem.device), selection.shape_of(problem)
         fits: list[Candidate] = []

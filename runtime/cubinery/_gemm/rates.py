@@ -5,8 +5,6 @@ them by factors that benchmarks/fit.py has fitted. A trait that was never measur
 an estimate.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os

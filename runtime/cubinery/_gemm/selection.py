@@ -1,7 +1,5 @@
 """Choosing an artifact: enumerate, filter, rank. Every one that is passed over has its reason."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import lru_cache

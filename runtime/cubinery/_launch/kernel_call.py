@@ -1,7 +1,5 @@
 """How the calls of one signature reach one kernel's plan: which inputs are fixed, sized, patched in or derived."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Whether a result is certain to share memory with another argument."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from itertools import combinations
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Every value is a pattern of 1 to 64 bits; an operation decides whether it is sig
 operation is total, so that a branch which is not taken can be evaluated too. A plan's guards report the failures.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Callable, Sequence

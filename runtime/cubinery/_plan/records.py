@@ -1,7 +1,5 @@
 """The parts of a launch plan."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 #: `("const", bits, value)`, `("input", bits, name)`, `("float_input", bits, name)`, or `(op, bits, *operands)`, where

@@ -14,8 +14,6 @@ right low bits, and is wrapped only where an operation reads it as signed or uns
 it already is.
 """
 
-from __future__ import annotations
-
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The architectures that kernels are built for."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

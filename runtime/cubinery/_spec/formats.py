@@ -1,7 +1,5 @@
 """How an operand's numbers are stored: an element type and, if it is block-scaled, its scales."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

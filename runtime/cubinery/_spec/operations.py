@@ -4,8 +4,6 @@ The manifest, the rules, the calls' checks, the fake tensors, the torch operator
 from these records. What a term computes is in the kernels, and a second time in `verify`'s reference.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

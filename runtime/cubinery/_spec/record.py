@@ -2,6 +2,8 @@
 
 `dataclass(frozen=True)` compiles six methods for each class, which takes `import cubinery` from 18 ms to 28 on Python
 3.11. Here they are written once. A record is still a dataclass to `fields`, `replace` and `asdict`.
+
+For the same reason a module with a `NamedTuple` does not postpone its annotations: each field's would be compiled.
 """
 
 from __future__ import annotations

@@ -1,7 +1,5 @@
 """What each field of an artifact's JSON may hold. Every function here raises `ValueError`, naming the field."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, get_args
@@ -161,9 +159,9 @@ _SYMBOL = {"name": TEXT, "bits": one_of((32, 64)), "divisibility": _COUNT}
 def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVariant:
     """A built variant. Most differ from another only in their tiling, so `seen` keeps what is checked of the rest."""
     if "capture" in record:
-        return CapturedVariant.of(**check(_known(record, _CAPTURED_VARIANT), "a variant", _CAPTURED_VARIANT))
+        return CapturedVariant.of(**_keys(record, _CAPTURED_VARIANT))
     if "entry" in record:
-        check(_known(record, _USER_VARIANT), "a variant", _USER_VARIANT, ("entry", "params", "arch"))
+        _keys(record, _USER_VARIANT, ("entry", "params", "arch"))
         return UserVariant.create(**record)
     rest = dict(record)
     tiling = {key: rest.pop(key) for key in TILING if key in rest}
@@ -171,12 +169,20 @@ def variant(record: dict[str, Any], seen: dict[str, dict[str, Any]]) -> AnyVaria
     text = repr(rest)
     if text not in seen:
         seen[text] = vars(untiled(rest))
-    check(_known(tiling, _TILING), "a variant", _TILING, ("tile", "cluster", "scheduler"))
+    _keys(tiling, _TILING, ("tile", "cluster", "scheduler"))
     tiling.update(tile=tuple(tiling["tile"]), cluster=tuple(tiling["cluster"]))
     return Variant(**seen[text] | tiling)
 
 
-def _known(record: dict[str, Any], table: Mapping[str, Rule]) -> dict[str, Any]:
+def _keys(record: dict[str, Any], table: Mapping[str, Rule], required: Collection[str] | None = None) -> dict[str, Any]:
+    try:
+        return check(record, "a variant", table, required)
+    except ValueError:
+        _expect_known(record, table)
+        raise
+
+
+def _expect_known(record: dict[str, Any], table: Mapping[str, Rule]) -> None:
     for key, value in record.items():
         choices = LISTED_TERMS if key == "epilogue" else CHOICES.get(key, ())
         for word in value if key == "epilogue" and type(value) is list else [value] * bool(choices):
@@ -185,11 +191,10 @@ def _known(record: dict[str, Any], table: Mapping[str, Rule]) -> dict[str, Any]:
     for key in record:
         if key not in table and _WORD.holds(key):
             raise Unknown(f"this one does not know the key {key:.80}")
-    return record
 
 
 def untiled(record: dict[str, Any]) -> Variant:
-    made = Variant.create(**check(_known(record, _COMPUTATION), "a variant", _COMPUTATION, ("op", "dtype")))
+    made = Variant.create(**_keys(record, _COMPUTATION, ("op", "dtype")))
     for key in record:
         if getattr(made, key) is None:
             raise ValueError(f"{key} does not apply to the variant {made.name}")

@@ -1,7 +1,5 @@
 """Tables of measured times, by which selection overrules its cost model. There is one for each kind of GPU."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -31,14 +29,14 @@ class Shape(NamedTuple):
     n: int
     k: int
 
-    def rounded(self) -> Shape:
+    def rounded(self) -> "Shape":
         """A table's row serves all counts of tokens that round alike."""
         return self._with_tokens(_rounded_for_table)
 
-    def as_selected(self) -> Shape:
+    def as_selected(self) -> "Shape":
         return self._with_tokens(rounded_tokens)
 
-    def _with_tokens(self, rounding: Callable[[int], int]) -> Shape:
+    def _with_tokens(self, rounding: Callable[[int], int]) -> "Shape":
         if token_axis(self.request) == "k":
             return self._replace(k=rounding(self.k))
         return self._replace(m=rounding(self.m))
