@@ -141,7 +141,8 @@ def _faults(v: Variant) -> Iterator[str]:
         unit = 128 // operand.layout.swizzle_bytes
         if lines % (unit * operand.multicast):
             yield f"cluster {spell('cluster', v.cluster)} cannot share {lines} lines of an operand in equal slices"
-    if g.accumulator_registers + SPARE_REGISTERS > g.consumer_registers:
+    # With four blocks of rows to a warpgroup, their addresses need more registers.
+    if g.accumulator_registers + SPARE_REGISTERS + 8 * (len(g.mma_rows) > 3) > g.consumer_registers:
         yield f"its {g.accumulator_registers} accumulators for each thread would spill"
     if not g.steps_per_stage:
         yield "a stage is too small to carry C; make tile K deeper"
