@@ -1,28 +1,46 @@
 """`python benchmarks/replay.py MODE OP [ARTIFACTS]`: the time to quack's first result, forward and backward, as JSON.
 
-MODE is `replay`, or `jit`. quack keeps what it compiles in `QUACK_CACHE_DIR`, so a second `jit` run finds it there.
-The clock starts after quack is imported and torch's own version of the operation has run.
+MODE is `replay` or `jit`, on a GPU; or `compile`, which needs none, and runs all of `jit` but the loads and launches.
+The clock starts after quack is imported and torch's own version of the operation has run. quack's disk cache is off.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
+import os
 import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 
 _CALLS = 200
 
 
-def main(mode: str, op: str, folder: str = "artifacts") -> None:
+def compile_without_a_gpu(stack: ExitStack) -> None:
+    os.environ["CUTE_DSL_ARCH"] = "sm_90a"
+    from cubinery._replay.request import intercepted
+    from cubinery_aot.capture import machine
+
+    def answer(read: Any, compile_it: Callable[[], Any]) -> Callable[..., None]:
+        compile_it()
+        return lambda *arguments: None
+
+    stack.enter_context(machine.pretend("sm_90a", 132))
+    stack.enter_context(intercepted(answer))
+
+
+def main(stack: ExitStack, mode: str, op: str, folder: str = "artifacts") -> None:
+    os.environ["QUACK_CACHE_ENABLED"] = "0"
+    if mode == "compile":
+        compile_without_a_gpu(stack)
     sys.path.insert(0, str(Path(__file__).parents[1] / "examples/quack"))
     from quack_workload import FUNCTIONS, forward_and_backward, inputs
 
-    torch.manual_seed(0)
-    (ours, theirs), tensors = FUNCTIONS[op], inputs(torch.device("cuda"), op, 256)
+    (ours, theirs), tensors = FUNCTIONS[op], inputs(torch.device("meta" if mode == "compile" else "cuda"), op, 256)
     forward_and_backward(theirs, tensors)
     torch.cuda.synchronize()
 
@@ -31,15 +49,15 @@ def main(mode: str, op: str, folder: str = "artifacts") -> None:
         import cubinery
 
         cubinery.load(folder).replay()
-    results = forward_and_backward(ours, tensors)
+    forward_and_backward(ours, tensors)
     torch.cuda.synchronize()
     first, began = time.perf_counter() - began, time.perf_counter()
     for _ in range(_CALLS):
         ours(*tensors)
     later = (time.perf_counter() - began) / _CALLS
-    bits = hashlib.sha256(b"".join(it.detach().float().cpu().numpy().tobytes() for it in results)).hexdigest()[:16]
-    print(json.dumps({"mode": mode, "op": op, "first_s": first, "forward_call_us": later * 1e6, "results": bits}))
+    print(json.dumps({"mode": mode, "op": op, "first_s": first, "forward_call_us": later * 1e6}))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with ExitStack() as patches:
+        main(patches, *sys.argv[1:])

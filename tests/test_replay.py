@@ -302,6 +302,15 @@ def adder(amount):
     return lambda x: x + amount
 
 
+def flagged(flag):
+    @cute.jit
+    def reads():
+        return reads.flag
+
+    reads.flag = flag
+    return reads
+
+
 def subclass(size):
     class Made:
         SIZE = size
@@ -332,6 +341,7 @@ def test_values_that_could_compile_differently_have_different_keys():
         *(small(), large(), (small(), large(), small()), (small(), large(), large()), Slotted(1), Slotted(2)),
         *(SimpleNamespace(a=1), SimpleNamespace(a=2), "x" * 500 + "a", "x" * 500 + "b", torch.float16, torch.bfloat16),
         *(make_dataclass("Made", [name]) for name in "ab"),
+        *(flagged(1), flagged(2)),
         *(cute.math.exp, cute.math.log, cute.ReductionOp.ADD, cute.ReductionOp.MAX),
     ]
     real = torch.zeros(4, 8)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -162,10 +164,20 @@ def test_a_call_beyond_an_upstream_kernel_is_refused_with_the_fix(sample, gpu):
         lib.gemm_gated(a, b, gate_layout="concat", **groups)
 
 
-@pytest.mark.parametrize(("example", "count"), [("quack", 13), ("flash_attention", 4)])
-def test_an_example_captures_an_installed_library_and_replays_it(example, count, tmp_path):
-    home = ROOT / "examples" / example
+@pytest.mark.parametrize(
+    ("example", "params", "count"),
+    [("quack", "{op: [rotary, linear]}", 5), ("flash_attention", "{group: 4, causal: true}", 1)],
+)
+def test_an_example_captures_an_installed_library_and_replays_it(example, params, count, tmp_path):
+    home = shutil.copytree(ROOT / "examples" / example, tmp_path / "source")
+    (home / "kernels.yaml").write_text(
+        re.sub("params: {.*?}", f"params: {params}", (home / "kernels.yaml").read_text())
+    )
     folder = build(home / "kernels.yaml", tmp_path, "--trials", "200")
     assert len(json.loads((folder / "index.json").read_text())["kernels"]) == count
-    replayed = subprocess.check_output([sys.executable, ROOT / "tests/replay_example.py", folder, home])
-    assert int(replayed) == count
+    # With no compiler to be had, as these examples are tested on a GPU.
+    subprocess.run([sys.executable, ROOT / "tests/dsl_stand_in.py", tmp_path / "dsl"], check=True)
+    path = os.pathsep.join(filter(None, (str(ROOT / "tests"), os.environ.get("PYTHONPATH"))))
+    # A script's own folder is the only one ahead of the installed DSL.
+    command = [sys.executable, shutil.copy(ROOT / "tests/replay_example.py", tmp_path / "dsl"), folder, home]
+    assert int(subprocess.check_output(command, env={**os.environ, "PYTHONPATH": path})) == count

@@ -47,7 +47,7 @@ class Key:
         self._labels: set[str] = set()
         self._symbols: dict[int, int] = {}
         self._functions: list[tuple[str, FunctionType]] = []
-        #: Classes and modules, with the names of theirs that the facts already have.
+        #: Classes, modules and functions, with the names of theirs that the facts already have.
         self._namespaces: list[tuple[str, Any, set[str]]] = []
         self._names: set[str] = set()
         self._globals: set[str] = set()
@@ -107,7 +107,9 @@ class Key:
             return self._namespace(value)
         if isinstance(value, FunctionType):
             return self._function(value)
-        self._met[id(value)] = f"the same as {path}", value
+        # The facts of a run-time argument would not do for the same object as a constant.
+        if not passed:
+            self._met[id(value)] = f"the same as {path}", value
         return self._object(path, value, passed)
 
     def _sequence(self, path: str, value: Any, passed: bool) -> str:
@@ -123,9 +125,8 @@ class Key:
         kind = type(value).__name__
         if isinstance(value, cute.SymInt):
             number = self._symbols.setdefault(id(value), len(self._symbols))
-            return f"{value.symbol or ''}?{number}:int{value.width}" + f"/{value.divisibility}" * (
-                value.divisibility > 1
-            )
+            multiple = f"/{value.divisibility}" * (value.divisibility > 1)
+            return f"{value.symbol or ''}?{number}:int{value.width}{multiple}"
         if passed and is_torch(value):
             value = cute.runtime.from_dlpack(value.detach()).mark_layout_dynamic()
         if passed and hasattr(value, "_dlpack_data"):
@@ -202,10 +203,14 @@ class Key:
         home = function.__globals__.get("__name__") or function.__module__ or "builtins"
         if sources.is_trusted(home) and hasattr(function, "__wrapped__"):
             # Such as `cute.jit`.
-            return self._text("", function.__wrapped__)
+            label = self._text("", function.__wrapped__)
+            self._met[id(function)] = label, function
+            self._namespaces.append((label, function, set()))
+            return label
         label = self._label(function, home, function.__qualname__)
         if not sources.is_trusted(home):
             self._functions.append((label, function))
+            self._namespaces.append((label, function, set()))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             try:
                 self._binding(f"{label}.{name}", cell.cell_contents)
