@@ -122,6 +122,10 @@ def idles(device):
     pass
 
 
+def tunes(device):
+    torch.cuda.mem_get_info()
+
+
 def locks(device):
     kernel = shop.Scale(8)
     kernel.lock = threading.Lock()
@@ -270,8 +274,10 @@ def test_the_cache_shards_and_the_other_commands_take_captures(project, tmp_path
 
 def test_a_workload_that_cannot_be_captured_fails_with_its_cause(project, tmp_path):
     root = shutil.copytree(project, tmp_path / "copy")
-    (root / "src/kernels.yaml").write_text('kernels: {a: {capture: "workload:idles"}, b: {capture: "workload:locks"}}')
-    idles, locks = (it["reason"] for it in build(root, status=1)["failed"])
+    entries = "".join(f'  {name}: {{capture: "workload:{name}"}}\n' for name in ("idles", "tunes", "locks"))
+    (root / "src/kernels.yaml").write_text(f"kernels:\n{entries}")
+    idles, tunes, locks = (it["reason"] for it in build(root, status=1)["failed"])
+    assert "a capture has none" in tunes and "in tunes" in tunes
     assert "reached no cute.compile" in idles and "Scale cannot be captured: self.lock is a lock" in locks
 
 

@@ -13,14 +13,18 @@ _ASKS_THE_GPU = (
     "It asks the GPU a question, such as its number of SMs, and a build has no GPU. Pass the answer as an Int32 "
     "argument, or as a param. An argument named max_active_clusters is supplied at run time."
 )
+_USES_THE_GPU = (
+    "It needs a real GPU, and a capture has none. Make tensors on the device that the function is given, and turn the "
+    "library's tuning off."
+)
 
 
-def explained(error: BaseException) -> str:
+def explained(error: BaseException, *, in_capture: bool = False) -> str:
     """The type and message, the fix if one is known, and the innermost lines that are the user's."""
     causes = list(_chain(error))
     lines = [f"{type(error).__name__}: {error}".rstrip()]
     if any(map(_needs_a_gpu, causes)):
-        lines = [type(error).__name__ + ". " + _ASKS_THE_GPU]
+        lines = [type(error).__name__ + ". " + (_USES_THE_GPU if in_capture else _ASKS_THE_GPU)]
     frames = next(filter(None, map(_own_frames, reversed(causes))), [])
     return "\n".join([*lines, "".join(traceback.format_list(frames[-_MOST_FRAMES:])).rstrip()]).rstrip()
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cubinery._spec import user_variant
-from cubinery._spec.user_variant import UserVariant
+from cubinery._spec.user_variant import CapturedVariant, UserVariant
 from cubinery._user import arguments as user_arguments
 from cubinery._user.arguments import members
 from cubinery_aot.blame import explained
@@ -90,7 +90,8 @@ def call(variant: UserVariant, *arguments: Any) -> Any:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise BuildError(f"there is no module {module_name}, beside the manifest or installed.") from None
-        raise BuildError(f"{variant.function} raised {explained(error)}") from None
+        cause = explained(error, in_capture=isinstance(variant, CapturedVariant))
+        raise BuildError(f"{variant.function} raised {cause}") from None
 
 
 def _kernel(variant: UserVariant) -> tuple[Any, Any]:
