@@ -54,6 +54,8 @@ def test_two_results_must_lie_apart(lib):
     out = empty(64, 64)
     with pytest.raises(ArgumentError, match="shares memory"):
         lib.gemm_sq_reduce(empty(64, 64), empty(64, 64), out=out, sum_sq_out=out.view(torch.float32)[:2].flatten())
+    with pytest.raises(ArgumentError, match="workspace is written, and shares memory with a"):
+        lib.gemm_sq_reduce(out, empty(64, 64), workspace=out.view(torch.uint8).flatten())
 
 
 @pytest.mark.parametrize("seed", range(3))

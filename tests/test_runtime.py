@@ -288,6 +288,9 @@ def test_each_launch_waits_for_the_stream_that_an_interface_declares(lib, gpu):
     for stream in (48, 64, 42, None):
         lib.gemm(a, interfaced(0x20000, stream=stream), out=out)
     assert set(gpu.waits) == {(42, 48, 0), (42, 64, 1)} and not gpu.events
+    bound = lib.bind("gemm", a, interfaced(0x20000, stream=64), out=out)
+    gpu.waits.clear(), gpu.launches.clear(), bound(), bound()
+    assert gpu.waits == [(42, 64, 0), (42, 64, 1)]
     gpu.capturing.add(42)
     lib.gemm(a, interfaced(0x20000, stream=48), out=out)
     assert gpu.waits[-1] == (42, 64, 1)

@@ -150,6 +150,54 @@ def test_gated_still_makes_gated_mlps_of_a_converted_model(traced_calls):
     assert outcome(model, False).isfinite().all() and activations(traced_calls) == {"swiglu"}
 
 
+def test_a_model_that_shares_the_config_stays_as_it_was(traced_calls):
+    other = make("MixtralForCausalLM")
+    convert(type(other)(other.config).bfloat16())
+    outcome(other, False)
+    assert not traced_calls and coverage(other).fraction == 0
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM", "GPT2LMHeadModel"])
+def test_a_later_convert_adds_batch_invariance_and_does_not_remove_it(name, traced_calls):
+    model = convert(make(name))
+    for options in ({"batch_invariant": True}, {}):
+        traced_calls.clear()
+        outcome(convert(model, **options), False)
+        assert {it._problem.batch_invariant for it in traced_calls} == {True}
+
+
+def llama_mlp(base=LlamaMLP):
+    return base(make("LlamaForCausalLM").config).bfloat16()
+
+
+def test_a_fused_mlp_keeps_its_signature_and_follows_a_new_bias(with_kernels, traced_calls):
+    with torch.autograd.set_detect_anomaly(True):
+        mlp, x = with_kernels(llama_mlp(), *TRAINING, GATE)[0], torch.randn(4, 64).bfloat16()
+    with torch.no_grad():
+        assert "gemm_gated" in str(torch.export.export(mlp, (x,), dynamic_shapes={"x": {0: torch.export.Dim.AUTO}}))
+        for projection in (mlp.gate_proj, mlp.up_proj):
+            projection.bias = torch.nn.Parameter(torch.ones(96).bfloat16())
+        traced_calls.clear()
+        mlp(x)
+    assert [it.op for it in traced_calls] == ["gemm"] * 3
+
+
+def test_a_class_that_watches_its_subclasses_gets_none(traced_calls):
+    class Watching(LlamaMLP):
+        def __init_subclass__(cls):
+            raise KeyError(cls.__name__)
+
+    mlp = convert(llama_mlp(Watching))
+    assert type(mlp) is Watching and type(mlp.up_proj) is Linear
+
+
+def test_a_gated_mlp_s_activation_can_be_set(traced_calls):
+    mlp = convert(llama_mlp(), gated=[LlamaMLP])
+    mlp.activation = "geglu"
+    mlp(torch.randn(4, 64).bfloat16())
+    assert activations(traced_calls) == {"geglu"} and mlp.act_fn.approximate == "tanh"
+
+
 def test_the_implementation_can_be_asked_for_by_name(traced_calls):
     stock = make("Qwen3MoeForCausalLM")
     ours = copy.deepcopy(stock)

@@ -248,6 +248,48 @@ def test_a_program_that_is_exported_without_gradients_refuses_to_train(strict):
         program.module()(random(5, 32))
 
 
+@pytest.mark.parametrize("decomposes", [False, True])
+def test_such_a_program_does_not_train_under_torch_compile_either(decomposes):
+    model, x = nn.Sequential(Linear(32, 32, dtype=BF16), nn.LayerNorm(32, dtype=BF16)), random(5, 32)
+    with torch.no_grad():
+        program = torch.export.export(model, (x,))
+    compiled = torch.compile((program.run_decompositions() if decomposes else program).module(), backend="aot_eager")
+    with pytest.raises(Exception, match="requires a gradient"):
+        compiled(x)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_inductor_trains_the_modules_through_their_small_operator():
+    model, x = GatedMLP.from_module(Mlp(32, 32, True, nn.SiLU()).to(BF16)), random(5, 32)
+    torch.testing.assert_close(
+        gradients(torch.compile(model, fullgraph=True), x), gradients(model, x), rtol=0.02, atol=0.02
+    )
+    for up, activation in ((None, None), (random(27, 32), "geglu")):
+        torch.library.opcheck(torch.ops.cubinery.project.default, (x, random(27, 32), up, None, activation, "", False))
+
+
+def test_make_fx_on_real_tensors_sees_a_module_s_calls():
+    model, x = convert(nn.Sequential(Mlp(32, 32, True, nn.SiLU()).to(BF16)), gated=[Mlp]), random(5, 32)
+    with torch.no_grad():
+        graph = make_fx(model)(random(5, 32))
+        assert graph.code.count("cubinery.project") == 2
+        torch.testing.assert_close(graph(x), model(x), rtol=0, atol=0)
+
+
+def test_recorded_calls_can_be_pickled():
+    with cubinery.compile_only() as recorded:
+        cubinery.gemm_gated(*[random(8, 32).to("meta")] * 2)
+    assert pickle.loads(pickle.dumps(recorded))[0].entry == recorded[0].entry
+
+
+@pytest.mark.parametrize("strided", ["a", "out"])
+def test_rows_without_a_unit_stride_are_refused_and_not_made_batches(strided):
+    given = {"a": random(16, 64), "out": random(16, 64), strided: random(16, 512)[:, ::8]}
+    with pytest.raises(ArgumentError, match="Make it contiguous"):
+        cubinery.gemm(b=random(64, 64).T, **given)
+
+
 def test_an_operator_refuses_meta_tensors_beside_real_ones():
     operator, (x, w, *others) = operator_call("plain")
     with pytest.raises(ArgumentError, match=r"b is on the meta device and .* is not"):

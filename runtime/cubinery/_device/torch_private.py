@@ -38,6 +38,11 @@ def transforms_are_active() -> Callable[[], bool]:
     return _find("_C._are_functorch_transforms_active", lambda: False)
 
 
+def dispatch_modes() -> Callable[[], int]:
+    """How many are active, such as that of `make_fx`. Without it, every call is made for one to see."""
+    return _find("_C._len_torch_dispatch_stack", lambda: 1)
+
+
 def fake_classes() -> tuple[type, ...]:
     """Of what stands for a tensor while torch traces a program."""
     paths = "_subclasses.FakeTensor", "_subclasses.functional_tensor.FunctionalTensor"

@@ -169,7 +169,7 @@ class Dispatcher:
             named = {**named, **call.allocate(problem.allocations)}
             problem = Problem(operation, call := describe(operation, named))
         results = tuple(named[name] for name in operation.results)
-        return self._launcher(problem, call).bind(call, results if len(results) > 1 else results[0])
+        return call.waiting(self._launcher(problem, call).bind(call, results if len(results) > 1 else results[0]))
 
     def _explain(self, operation: Operation, named: dict[str, Any]) -> Explanation:
         problem = Problem(operation, describe(operation, named))
@@ -186,6 +186,8 @@ class Dispatcher:
                 raise selection.miss(self.indexes, problem, device)
         fastest = selection.chooser(fits, shape, device, self._table(device)) if fits else None
         used = {view.source for view in problem.views.values()}
+        if problem.operation.scales or any(term.partials for term in problem.operation.terms):
+            used.add(WORKSPACE)
         launcher = Launcher(call, problem.allocations, (problem.l, problem.m, problem.k), used)
         connected, numbers = dict[Any, KernelCall](), list(call.numbers)
 

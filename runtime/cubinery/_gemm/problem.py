@@ -263,7 +263,9 @@ class Problem:
         per_batch = len(self.arrays["b"].shape) == 3 or self._axis == "k" or "batch_idx_permute" in self.views
         per_batch = per_batch or any(view.strides[0] for view in rowvecs.values())
         unmerged, refusals = [], []
-        for split in [1] if per_batch and len(self.lead) == 2 else range(len(self.lead) + 1):
+        # Many rows are never made batches of one row, which would be tens of times slower than a copy.
+        splits = range(len(self.lead) + (not self.lead or self.lead[-1] == 1))
+        for split in [1] if per_batch and len(self.lead) == 2 else splits:
             folded = {name: part for name, view in found.items() if (part := views.fold(view, split, 1))}
             unmerged += [found[name].source for name in found if name not in folded]
             if len(folded) == len(found):

@@ -52,6 +52,18 @@ class Call:
         with allocator.on(self.stream, self.device) if self.names_stream else nullcontext():
             return {name: make(*wanted[name][:2]) for name, make in makers.items()}
 
+    def waiting(self, launch: Callable[[], Any]) -> Callable[[], Any]:
+        """For a bound call, which describes no array again: it first waits for the streams that its arrays declare."""
+        others = [self.values[name] for name in self.arrays if not hasattr(self.values[name], "__dlpack__")]
+
+        def wait_and_launch() -> Any:
+            stream = self.stream if self.names_stream else streams.current(self.owning_array)
+            for producer in {it.__cuda_array_interface__.get("stream") for it in others} - {None}:
+                streams.wait_for(producer, stream, self.device)
+            return launch()
+
+        return wait_and_launch if others else launch
+
     def generalise(self, name: str, axes: Collection[int], alignment: int) -> None:
         """Lets these extents of an array change, with the strides that step over them, and its address's high bits.
 

@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from cubinery._device.arrays import Array, item_bytes
+from cubinery._launch.binding import WORKSPACE
 from cubinery.errors import ArgumentError
 
 #: `(run, pitch, count)`: so many runs of bytes, a pitch apart.
@@ -52,6 +53,9 @@ class Pair(NamedTuple):
 
 def pairs(arrays: Mapping[str, Array], written: Collection[str]) -> list[Pair]:
     lines = {name: _lines(array) for name, array in arrays.items() if written and 0 not in array.shape}
+    if WORKSPACE in lines:
+        # How much of it is used depends on the kernel.
+        lines[WORKSPACE] = 1, 1, 1
     return [
         Pair(
             one, other, (lines[one], lines[other]), other == "c" and _elements(arrays[one]) == _elements(arrays[other])

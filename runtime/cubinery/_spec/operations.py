@@ -171,6 +171,10 @@ class Operation:
         }
         self.keywords = frozenset((*self.arrays, *(it.name for it in self.scalars), *self.options, "stream")) - {"b_up"}
 
+    def __reduce__(self) -> tuple:
+        """Its terms hold lambdas."""
+        return _named, (self.name,)
+
     def out_dtype(self, dtype: str) -> str:
         """The default, from A's type."""
         return self._out_dtype or _half(dtype)
@@ -205,6 +209,10 @@ _OPERATIONS = (
     Operation("gemm_amax", "amax", ragged="", scale_layout="swizzled", out_dtype="fp32"),
 )
 OPERATIONS = {operation.name: operation for operation in _OPERATIONS}
+
+
+def _named(name: str) -> Operation:
+    return OPERATIONS[name]
 
 
 def having(name: str) -> str:

@@ -13,10 +13,10 @@ from cubinery.errors import ArgumentError
 
 def realigning(call: Callable[..., Any], a: torch.Tensor, b: Any, **keywords: Any) -> Any:
     """If the call is refused, it is repeated with copies of the operands that need them."""
-    given = [a, *(b if type(b) is tuple else (b,))]
     try:
         return call(a, b, **keywords)
     except ArgumentError:
+        given = [a, *(b if type(b) is tuple else (b,))]
         copies = list(map(_aligned, given))
         if all(copy is value for copy, value in zip(copies, given, strict=True)):
             raise

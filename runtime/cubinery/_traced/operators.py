@@ -166,10 +166,15 @@ def _define(operation: Operation, writes: bool) -> None:
         return None if writes else results
 
     def fake(*arguments: Any) -> Any:
-        on_meta = {it.is_meta: key for key, it in zip(parameters, arguments, strict=False) if torch.is_tensor(it)}
-        if len(on_meta) > 1 and not tracing.recordings:
-            # Torch sends such a call here, where nothing would write its results.
-            raise ArgumentError(f"{on_meta[True]} is on the meta device and {on_meta[False]} is not; use one device")
+        tensors = {key: it for key, it in zip(parameters, arguments, strict=False) if torch.is_tensor(it)}
+        real = [key for key in ("a", *operation.written) if key in tensors and not tensors[key].is_meta]
+        for key, tensor in tensors.items():
+            if tensor.is_meta and real and not tracing.recordings:
+                # Torch sends such a call here, where nothing would write its results.
+                raise ArgumentError(f"{key} is on the meta device and {real[0]} is not; use one device")
+            if tensor.requires_grad and torch.is_grad_enabled():
+                # A compiler that traces an exported program would run the real call with gradients off.
+                raise gradient_refusal(key)
         # Symbolic sizes are checked when the call runs.
         if all(map(is_concrete, arguments)):
             forward(partial(_record, operation), arguments)

@@ -14,14 +14,23 @@ from typing import Any
 from torch import nn
 
 from cubinery.errors import ArgumentError
-from cubinery.library import Library
+from cubinery.library import Library, named
 from cubinery.torch import _experts
-from cubinery.torch._extensions import Conv1D, Extension, FusedMLP, extend, fusion_cases, probe_linear
+from cubinery.torch._extensions import (
+    Conv1D,
+    Extension,
+    FusedMLP,
+    can_extend,
+    extend,
+    fusion_cases,
+    has_bias,
+    probe_linear,
+)
 from cubinery.torch._formulas import prove
 from cubinery.torch._gradients import Settings
 from cubinery.torch._interpreter import Unproven
-from cubinery.torch._modules import GatedMLP, Linear, become_gated, shallow_copy, what_gating_loses
-from cubinery.torch._served import Kernels
+from cubinery.torch._modules import GatedMLP, Linear, ThreeProjections, become_gated, shallow_copy, what_gating_loses
+from cubinery.torch._served import Cases, Kernels
 
 #: It cannot fail. It changes a module's class and not the object, to which hooks, optimisers and wrappers refer.
 Change = Callable[[], None]
@@ -51,7 +60,7 @@ def convert(
     classes = list(gated) if isinstance(gated, Iterable) else None
     if classes is None or not all(isinstance(it, type) for it in classes):
         raise ArgumentError(f"gated is {gated!r}; it must be a list of classes, such as [LlamaMLP]")
-    kernels = Kernels(library, Settings.of(library, batch_invariant))
+    kernels = _kernels(model, library, batch_invariant)
     if type(model) is nn.Linear or type(model) in classes:
         model = shallow_copy(model)
         model._modules.update({key: shallow_copy(it) for key, it in model._modules.items() if type(it) is nn.Linear})
@@ -63,12 +72,16 @@ def convert(
             continue
         if type(module) is nn.Linear:
             changes.append(partial(_become_linear, module, kernels.how))
+        elif isinstance(module, (Linear, GatedMLP)):
+            # What is not given stays as the module has it.
+            given = zip(kernels.how.attributes.items(), (library is not None, batch_invariant), strict=True)
+            changes.append(partial(module.__dict__.update, [setting for setting, is_given in given if is_given]))
         elif is_conv1d(module):
-            if served := kernels.cases(probe_linear, True, module.bias is not None):
-                changes.append(partial(extend, module, Conv1D, _how=kernels.how, _served=served))
+            served = kernels.cases(probe_linear, True, has_bias(module))
+            changes += _extended(module, Conv1D, kernels, served, _biased=has_bias(module))
         elif "forward" in vars(module) or any(id(it) in skipped for it in module.children()):
             continue
-        elif _own_class(module) in classes and not isinstance(module, GatedMLP):
+        elif _own_class(module) in classes:
             try:
                 changes.append(_as_gated(module, kernels.how))
             except Unproven as why:
@@ -83,11 +96,21 @@ def convert(
     return model
 
 
+def _kernels(model: nn.Module, library: Library | None, batch_invariant: bool) -> Kernels:
+    """What a second `convert` does not say stays as the first had it."""
+    how = Settings.of(library, batch_invariant)
+    for module in model.modules():
+        if isinstance(module, Linear) and module._converted:
+            how = Settings(module._library_name if library is None else how[0], how[1] or module._batch_invariant)
+            return Kernels(library or named(how.library_name), how)
+    return Kernels(library, how)
+
+
 def is_conv1d(module: nn.Module) -> bool:
-    return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+    return _own_class(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
-def _own_class(module: nn.Module) -> type:
+def _own_class(module: nn.Module) -> Any:
     return module._own_class if isinstance(module, Extension) else type(module)
 
 
@@ -115,6 +138,7 @@ def _become_linear(linear: nn.Module, how: Settings) -> None:
 
 def _as_gated(module: nn.Module, how: Settings) -> Change:
     own = _own_class(module)
+    own = ThreeProjections if own.forward is nn.Module.forward else own
     if loss := what_gating_loses(own, module):
         raise Unproven(f"{own.__name__} {loss}")
     try:
@@ -123,15 +147,23 @@ def _as_gated(module: nn.Module, how: Settings) -> Change:
         raise Unproven(f"{own.__name__}'s forward {why}") from None
 
 
-def _as_fused(module: nn.Module, kernels: Kernels) -> Iterator[Change]:
-    projections = [it for it in module.children() if type(it) in (nn.Linear, Linear) or is_conv1d(it)]
+def _extended(module: Any, extension: type[Extension], kernels: Kernels, served: Cases, **more: Any) -> list[Change]:
+    takes = served or isinstance(module, extension)
+    return [partial(extend, module, extension, _how=kernels.how, _served=served, **more)] if takes else []
+
+
+def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:
+    own, projections = (
+        _own_class(module),
+        [it for it in module.children() if type(it) in (nn.Linear, Linear) or is_conv1d(it)],
+    )
     # torch's own modules are known to other code by their exact classes.
-    is_foreign = not type(module).__module__.startswith("torch.") and not isinstance(module, (Extension, GatedMLP))
-    if is_foreign and 1 <= len(projections) <= 3:
+    if 1 <= len(projections) <= 3 and not own.__module__.startswith("torch.") and can_extend(own):
         with suppress(Unproven):
-            formulas = prove(type(module), module, gated=False)
-            if served := fusion_cases(module, formulas[0], kernels):
-                yield partial(extend, module, FusedMLP, _formulas=formulas, _how=kernels.how, _served=served)
+            formulas = prove(own, module, gated=False)
+            served, biased = fusion_cases(module, formulas[0], kernels), has_bias(module._modules[formulas[0].gate])
+            return _extended(module, FusedMLP, kernels, served, _formulas=formulas, _biased=biased)
+    return []
 
 
 def _as_experts(model: nn.Module, skipped: set[int], kernels: Kernels) -> Iterator[Change]:
@@ -142,9 +174,10 @@ def _as_experts(model: nn.Module, skipped: set[int], kernels: Kernels) -> Iterat
     for modules in sharing.values():
         if any(map(_experts.obstacle, modules)):
             continue
-        left = _experts.Takeover(kernels.how, _experts.stock_of(modules[0]))
+        left = _experts.Takeover(kernels.how)
         plans = [left if id(it) in skipped else _experts.plan(it, kernels) for it in modules]
         if any(it.fused or it.unfused for it in plans):
             yield from (partial(setattr, it, "_cubinery", plan) for it, plan in zip(modules, plans, strict=True))
+            name = _experts.name_over(_experts.stock_of(modules[0]))
             # The public attribute would also set it for the configs inside this one.
-            yield partial(setattr, modules[0].config, "_experts_implementation_internal", _experts.NAME)
+            yield partial(setattr, modules[0].config, "_experts_implementation_internal", name)

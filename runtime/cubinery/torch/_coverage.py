@@ -86,7 +86,7 @@ def coverage(model: nn.Module) -> Coverage:
 def _reason(module: Any, weight: torch.Tensor, kernels: Any) -> str | None:
     served: Cases
     if _experts.is_experts(module):
-        if (reason := _experts.obstacle(module)) or module.config._experts_implementation != _experts.NAME:
+        if (reason := _experts.obstacle(module)) or not _experts.is_chosen(module):
             return reason or _LEFT
         takeover = _experts.takeover_of(module)
         if not (served := takeover.fused + takeover.unfused):

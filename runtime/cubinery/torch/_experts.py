@@ -24,10 +24,10 @@ _PARAMETERS = {"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_
 
 
 class Takeover:
-    """How one experts module runs: with the gate in the epilogue, else in torch, else by the implementation `stock`."""
+    """How one experts module runs: with the gate in the epilogue, else in torch, else as it did before."""
 
-    def __init__(self, how: Settings, stock: str | None, fused: Cases = (), unfused: Cases = ()) -> None:
-        self.how, self.stock, self.fused, self.unfused = how, stock, fused, unfused
+    def __init__(self, how: Settings, fused: Cases = (), unfused: Cases = ()) -> None:
+        self.how, self.fused, self.unfused = how, fused, unfused
         #: Empty if the gate is none of the kernels'. `None` until the first call of a copy has proved it again.
         self.formulas: tuple[Formula, ...] | None = None
 
@@ -82,27 +82,46 @@ def _first_half(rows: Tensor) -> Tensor:
 
 
 def plan(module: Any, kernels: Kernels) -> Takeover:
-    made = Takeover(kernels.how, stock_of(module))
+    made = Takeover(kernels.how)
     made.formulas, layout = _formulas(module), (bool(module.is_transposed), bool(module.has_bias))
     made.fused = kernels.cases(_probe, made.formulas[0].activation, *layout) if made.formulas else ()
     made.unfused = kernels.cases(_probe, None, *layout)
     return made
 
 
-def stock_of(module: Any) -> str | None:
-    current = module.config._experts_implementation
-    return current if current != NAME else vars(module).get("_cubinery", Takeover(Settings("", False), "eager")).stock
+def name_over(stock: str) -> str:
+    """Registers the implementation that `convert` sets. Other models may share the config, and keep to `stock`."""
+    name = f"{NAME} over {stock}"
+    sys.modules[_REGISTRY].ALL_EXPERTS_FUNCTIONS.register(name, forward)
+    return name
+
+
+def is_chosen(module: Any) -> bool:
+    name = module.config._experts_implementation or ""
+    return name == NAME or (name.startswith(NAME) and "_cubinery" in module.__dict__)
+
+
+def stock_of(module: Any) -> str:
+    name = module.config._experts_implementation
+    return "eager" if name in (None, NAME) else name.removeprefix(f"{NAME} over ")
 
 
 def takeover_of(module: nn.Module) -> Takeover:
     """Without `convert`, the user has asked for this implementation by name, so a missing kernel is an error."""
     if "_cubinery" not in module.__dict__:
         cases = () if obstacle(module) else EVERY_CASE
-        module._cubinery = Takeover(Settings("", False), "eager", cases, cases)
+        module._cubinery = Takeover(Settings("", False), cases, cases)
     return module._cubinery
 
 
 def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if is_chosen(self) and (out := _run(self, hidden_states, top_k_index, top_k_weights)) is not None:
+        return out
+    stock = sys.modules[_REGISTRY].ALL_EXPERTS_FUNCTIONS.get(stock_of(self), type(self).forward.__wrapped__)
+    return stock(self, hidden_states, top_k_index, top_k_weights)
+
+
+def _run(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
     takeover = takeover_of(self)
     if takeover.formulas is None and not torch.compiler.is_compiling():
         takeover.formulas = _formulas(self)
@@ -119,13 +138,14 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         if gate is not None:
             out = layer(operands, top_k_index, top_k_weights, gate, differentiates, takeover.how)
             return out.to(hidden_states.dtype)
-    stock = sys.modules[_REGISTRY].ALL_EXPERTS_FUNCTIONS.get(takeover.stock, type(self).forward.__wrapped__)
-    return stock(self, hidden_states, top_k_index, top_k_weights)
+    return None
 
 
 def _register(registry: Any) -> None:
     if hasattr(registry, "ALL_EXPERTS_FUNCTIONS"):
-        registry.ALL_EXPERTS_FUNCTIONS.register(NAME, forward)
+        # A pickled model may name any of these.
+        for name in (NAME, *(f"{NAME} over {stock}" for stock in ("eager", *registry.ALL_EXPERTS_FUNCTIONS))):
+            registry.ALL_EXPERTS_FUNCTIONS.register(name, forward)
 
 
 class _OnImport:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import Any, Generic
 
 from torch import Tensor, nn
 
@@ -26,22 +27,36 @@ class Extension(nn.Module):
     _how = Settings("", False)
     #: In any other case, the `forward` of the module's own class runs.
     _served: Cases = ()
+    #: Whether those are the cases with a bias.
+    _biased = False
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return _new, type(self).__bases__, self.__getstate__()
 
 
 @cache
-def _subclass(extension: type, own: type) -> type:
-    return type(own.__name__, (extension, own), {"_own_class": own})
+def _subclass(extension: Any, own: Any) -> type:
+    # Export and fx read the signature.
+    @wraps(own.forward)
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        return extension.forward(self, *arguments, **keywords)
+
+    return type(own.__name__, (extension, own), {"_own_class": own, "forward": forward})
 
 
 def _new(extension: type, own: type) -> Any:
     return object.__new__(_subclass(extension, own))
 
 
+def can_extend(cls: type) -> bool:
+    """To make a subclass must run none of the user's code."""
+    hooked = (it for it in cls.__mro__ if "__init_subclass__" in vars(it) and it not in (object, Generic))
+    return type(cls) in (type, ABCMeta) and not any(hooked)
+
+
 def extend(module: nn.Module, extension: type[Extension], **attributes: Any) -> None:
-    module.__class__ = type(_new(extension, type(module)))
+    if not isinstance(module, extension):
+        module.__class__ = type(_new(extension, type(module)))
     vars(module).update(attributes)
 
 
@@ -61,7 +76,8 @@ class Conv1D(Extension):
 
     def forward(self, x: Tensor) -> Tensor:
         prepared = prepare((x, self.weight.mT, self.bias), True)
-        if prepared is None or (prepared[1][0].dtype, prepared[0]) not in self._served:
+        served = self._served if self._biased or self.bias is None else ()
+        if prepared is None or (prepared[1][0].dtype, prepared[0]) not in served:
             return super().forward(x)
         differentiates, (x, weight, bias) = prepared
         return _linear(x, weight, bias, differentiates, self._how).contiguous()
@@ -75,7 +91,7 @@ class FusedMLP(Extension):
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         children = self._modules
         for it in self._formulas if len(arguments) == 1 and not keywords else ():
-            if not it.guard(self, it.constants):
+            if not it.guard(self, it.constants) or (not self._biased and has_bias(children.get(it.gate))):
                 continue
             if it.up is None:
                 hidden = self._activated(arguments[0], children.get(it.gate), it.activation)
@@ -108,6 +124,10 @@ class FusedMLP(Extension):
         return ", ".join(filter(None, (super().extra_repr(), *(f"fused={it.activation}" for it in self._formulas[:1]))))
 
 
+def has_bias(module: Any) -> bool:
+    return getattr(module, "_parameters", {}).get("bias") is not None
+
+
 def is_projection(module: Any) -> bool:
     return type(module) is Linear or type(module).__bases__[:1] == (Conv1D,)
 
@@ -130,7 +150,7 @@ def _probe_activation(
 
 def fusion_cases(module: nn.Module, formula: Formula, kernels: Kernels) -> Cases:
     first = module._modules[formula.gate]
-    biased = getattr(first, "bias", None) is not None
+    biased = has_bias(first)
     if formula.up is not None:
         return kernels.cases(_probe_gate, formula.activation, biased)
     cases = kernels.cases(_probe_activation, formula.activation, biased, not isinstance(first, nn.Linear))

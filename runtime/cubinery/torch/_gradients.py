@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cubinery import library
-from cubinery._spec.operations import OPERATIONS
-from cubinery._traced import operators
+from cubinery._device import torch_private
+from cubinery._traced import projections
 from cubinery._traced.alignment import new_aligned, realigning
 from cubinery.errors import ArgumentError
 from cubinery.torch._operands import dense
 
-_aten = torch.ops.aten
+_aten, _dispatch_modes = torch.ops.aten, torch_private.dispatch_modes()
 
 #: For each gate: the function of g, and from an incoming gradient and g, the gradient of g.
 GATES = {
@@ -53,21 +52,21 @@ class Settings(NamedTuple):
 
 def multiply(name: str, invariant: bool, op: str, a: Tensor, b: Any, **options: Any) -> Any:
     """An operation of the library with this name. An operand that is misaligned is copied."""
+    if torch.compiler.is_dynamo_compiling() or type(a) is not Tensor or _dispatch_modes():
+        return projections.call(name, invariant, op, a, b, options)
     if invariant:
         options["batch_invariant"] = True
-    if not torch.compiler.is_dynamo_compiling() and type(a) is Tensor:
-        return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, **options)
-    return operators.call(name, OPERATIONS[op], (a, b), options, realign=True)
+    return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, **options)
 
 
 def rows(x: Tensor) -> Tensor:
     """As a matrix that is contiguous in its last dimension."""
-    return dense(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+    return dense(x if x.dim() == 2 else x.flatten(0, -2) if x.dim() > 2 else x[None])
 
 
 def weight_gradient(name: str, grad: Tensor, x: Tensor, weight: Tensor, **groups: Any) -> Tensor:
     """From rows of the output's gradient and of the input. It is laid out as the weight is."""
-    if weight.stride(-2) == 1 and weight.stride(-1) != 1:
+    if weight.stride(-1) != 1 and weight.stride(-2) == 1:
         return multiply(name, False, "gemm", x.mT, grad.mT, **groups).mT
     return multiply(name, False, "gemm", grad.mT, x.mT, **groups)
 
@@ -90,11 +89,11 @@ class LinearFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
-        (x, weight), gemm, grad = ctx.saved_tensors, partial(multiply, ctx.name, False, "gemm"), rows(grad)
+        (x, weight), name, grad = ctx.saved_tensors, ctx.name, rows(grad)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         return (
-            gemm(grad, weight.mT).reshape(x.shape) if wants_x else None,
-            weight_gradient(ctx.name, grad, rows(x), weight) if wants_weight else None,
+            multiply(name, False, "gemm", grad, weight.mT).reshape_as(x) if wants_x else None,
+            weight_gradient(name, grad, rows(x), weight) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
             None,

@@ -115,7 +115,7 @@ class GatedMLP(nn.Module):
         if activation is not None:
             _replace_activation(made, activation)
         if own_class is None or own_class.forward is nn.Module.forward:
-            own_class = _ThreeProjections
+            own_class = ThreeProjections
         if loss := what_gating_loses(own_class, mlp):
             raise ArgumentError(f"{type(mlp).__name__} {loss}, which a GatedMLP would lose")
         try:
@@ -162,6 +162,17 @@ class GatedMLP(nn.Module):
         found = inspect.getattr_static(own_class, name)
         return found.__get__(self, own_class) if hasattr(found, "__get__") else found
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Another `activation` takes the place of `act_fn`, as in `from_module`."""
+        if name == "activation" and self._own_class is not None and vars(self).get(name) in GATES:
+            changed = shallow_copy(self)
+            _replace_activation(changed, value)
+            with suppress(Unproven):
+                if (formulas := prove(self._own_class, changed))[0].activation == value:
+                    return self.__dict__.update(vars(changed), _formulas=formulas, activation=value)
+            raise ArgumentError(f"the forward of {self._own_class.__name__} does not take its gate from act_fn")
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_formulas"}
 
@@ -180,7 +191,7 @@ class GatedMLP(nn.Module):
         return f"activation={self._formulas[0].activation}" if self._formulas else "not fused"
 
 
-class _ThreeProjections(nn.Module):
+class ThreeProjections(nn.Module):
     """What a module with no `forward` of its own is taken to compute."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -272,7 +283,7 @@ def _expect_only_the_forward_to_differ(mlp: nn.Module, why: Unproven) -> None:
             f"{type(mlp).__name__} has no {missing[0]}, and its forward {why}. Pass its three modules to GatedMLP."
         )
     try:
-        prove(_ThreeProjections, mlp)
+        prove(ThreeProjections, mlp)
     except Unproven:
         function = getattr(mlp, "act_fn", None)
         raise ArgumentError(

@@ -41,18 +41,18 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
         return None
     if autocast is not None:
         tensors = tuple(it.to(autocast) if it is not None and _autocasts(it) else it for it in tensors)
-    if x.size(-1) == 1:
+    if x.shape[-1] == 1:
         tensors = tuple(it if it is None or it.dim() < 2 else dense(it) for it in tensors)
-    elif x.stride(-1) != 1:
+    elif x.stride()[-1] != 1:
         tensors = (dense(tensors[0]), *tensors[1:])
     return wants_gradient and torch.is_grad_enabled(), tensors
 
 
 def dense(x: Tensor) -> Tensor:
     """Contiguous in its last dimension. A single column is padded, or it would count as contiguous in its rows."""
-    if x.size(-1) == 1:
+    if x.shape[-1] == 1:
         return F.pad(x, (0, padded(1, x.element_size()) - 1))[..., :1]
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return x if x.stride()[-1] == 1 else x.contiguous()
 
 
 def _autocasts(tensor: Tensor) -> bool:

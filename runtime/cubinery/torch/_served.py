@@ -56,7 +56,12 @@ class Kernels:
         def empty(*shape: int) -> torch.Tensor:
             return torch.empty(shape, dtype=dtype, device="meta", requires_grad=differentiates)
 
-        with tracing.compile_only() as calls, torch.inference_mode(False), torch.set_grad_enabled(differentiates):
+        with (
+            tracing.compile_only() as calls,
+            torch.inference_mode(False),
+            torch.set_grad_enabled(differentiates),
+            torch.autograd.set_detect_anomaly(False),
+        ):
             out = probe(empty, differentiates, self.how, *options)
             if differentiates:
                 out.backward(torch.empty_like(out))
