@@ -77,7 +77,7 @@ class WorkQueue:
 
     def initialise(self) -> None:
         g = self.ctx.g
-        readers = 4 * g.consumers + 1 + (GATHER_WARPS if g.variant.gathers else 1)
+        readers = 4 * g.consumers + 1 + GATHER_WARPS * g.variant.gathers
         for slot in range(self._depth):
             ptx.mbarrier_init(self._full + 8 * slot, 1)
             ptx.mbarrier_init(self._empty + 8 * slot, readers * g.cluster_size)
