@@ -42,7 +42,7 @@ def wide():
         ({"tile": (16, 64), "ragged": "m", "swap_ab": True}, "swap_ab is for dense"),
         ({"tile": (16, 64), "layout": "mnn", "swap_ab": False}, "a tile M below 64 needs"),
         ({"tile": (128, 128), "split_k": 2, "pingpong": True}, "split_k does not combine"),
-        ({"tile": (128, 128), "split_k": 8, "cluster": (2, 1)}, "more than a cluster's 8 blocks"),
+        ({"tile": (128, 128), "split_k": 9, "cluster": (2, 1)}, "more than a cluster's 16 blocks"),
         ({"tile": (128, 128), "arch": "sm_100a", "provider": "native"}, "for sm_90a"),
     ],
 )

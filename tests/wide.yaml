@@ -50,6 +50,8 @@ kernels:
       - {split_k: [2, 8], tile: 16x64, epilogue: [none, add_to_output+stochastic]}
       - {split_k: [3, 8], tile: [136x128, 72x256], swap_ab: true, epilogue: c+rowvec_bias+colvec_scale}
       - {split_k: [2, 5], tile: [128x256, 192x128], epilogue: c, layout: mnn}
+      - {split_k: [12, 16], tile: [240x128, 16x64], swap_ab: true, epilogue: c+rowvec_bias, layout: knn}
+      - {split_k: 8, tile: 128x128, cluster: 2x1}
       - {split_k: 4, tile: 128x192, cluster: 2x1, ragged: [none, m+gather], epilogue: c}
       - {split_k: 3, tile: 128x224, op: gemm_gated, gate_layout: concat, epilogue: c+preact}
       - {split_k: 2, cluster: [2x1, 2x2], layout: [kkn, mnm], scheduler: dynamic}

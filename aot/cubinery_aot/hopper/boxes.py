@@ -7,16 +7,22 @@ and columns past the matrix's edge are never stored, so they are not loaded eith
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, clamp, divide, max_, select, when
-from cubinery_aot.hopper.geometry import EDGE_LINES, TOLERATED_LINES, Operand
+from cubinery_aot.hopper.control import ceil_div, clamp, divide, either, max_, min_, repeat, select, when
+from cubinery_aot.hopper.geometry import TOLERATED_LINES, Operand
 from cubinery_aot.hopper.scheduler import row_count
 from cubinery_aot.hopper.tensor_map import in_units, unit_bytes
 from cubinery_aot.hopper.work_tile import WorkTile
+
+#: A tile on the edge that needs more boxes than this is large enough to hide a loop over them.
+_MOST_SPECIALISED = 4
+#: The coordinates of more boxes would not fit in a producer's registers.
+_MOST_UNROLLED = 8
 
 
 class Box(NamedTuple):
@@ -24,91 +30,117 @@ class Box(NamedTuple):
     coords: tuple
     #: In the operand's tile.
     offset: Any
-    panel: int
 
 
-def _left(ctx: Context, operand: Operand, work: WorkTile) -> Int32:
-    """Rows or columns from the tile's first to the matrix's edge."""
-    return row_count(ctx, work) - work.row if operand is ctx.g.operand_a else ctx.p.n - work.col
-
-
-def is_whole(ctx: Context, operand: Operand, work: WorkTile) -> Boolean:
-    """Whether every box of the tile is loaded at full size."""
-    layout = operand.layout
-    if not operand.k_major:
-        tolerated = layout.swizzle_bytes // unit_bytes(layout) - 1
-    elif operand.skips_lines:
-        tolerated = TOLERATED_LINES if operand.edge_lines else operand.box_lines - 1
-    else:
-        return Boolean(True)
-    return _left(ctx, operand, work) >= operand.extent // len(operand.names) - tolerated
+#: Takes a stage's first k, and a function to call with each of its boxes.
+EachBox = Callable[[Int32, Callable[[Box], None]], None]
+#: Takes a stage's first k, and the index of a panel or of a small box.
+_BoxesAt = Callable[[Int32, Any], Iterator[Box]]
 
 
 class Boxes:
     """The boxes that this CTA loads of one operand's tile: its slice of the lines of every panel."""
 
-    def __init__(self, ctx: Context, operand: Operand, work: WorkTile, whole: bool) -> None:
-        """A tile that is known to be `whole` needs none of the arithmetic for edges."""
+    def __init__(self, ctx: Context, operand: Operand, work: WorkTile) -> None:
         self.ctx, self.operand, self.work = ctx, operand, work
-        layout, parts = operand.layout, len(operand.names)
-        self._first, share = (work.row, ctx.cta_n) if operand is ctx.g.operand_a else (work.col, ctx.cta_m)
-        share = share if operand.multicast > 1 else 0
-        self._own = share * operand.box_lines
+        layout, is_rows = operand.layout, operand is ctx.g.operand_a
+        self._first = work.row if is_rows else work.col
+        self._share = 0 if operand.multicast == 1 else ctx.cta_n if is_rows else ctx.cta_m
+        self._own = self._share * operand.box_lines
         self._panels = layout.panels // layout.inner_parts
-        #: What reaches a stage from all the CTAs that share it.
-        self.bytes: Any = layout.bytes
-        if whole:
-            return
-        inside = clamp(_left(ctx, operand, work), 0, operand.extent // parts)
-        if not operand.k_major:
-            self._kept_panels = ceil_div(inside, layout.swizzle_bytes // unit_bytes(layout))
-            self.bytes = self._kept_panels * (parts * layout.panel_bytes)
-        elif operand.skips_lines:
-            # TMA writes to multiples of 128 bytes.
-            unit = 128 // layout.swizzle_bytes
-            self._divide_lines(inside + (unit - 1) & -unit, share)
+        self._panel_units = layout.swizzle_bytes // unit_bytes(layout)
+        #: TMA writes to multiples of 128 bytes, so lines are counted in groups of so many.
+        self._line_unit = 128 // layout.swizzle_bytes
+        self._extent = operand.extent // len(operand.names)
+        #: Rows or columns from the tile's first to the matrix's edge.
+        self._left = (row_count(ctx, work) if is_rows else ctx.p.n) - self._first
 
-    def _divide_lines(self, lines: Int32, share: Any) -> None:
-        """Divides the lines inside the matrix into whole slices, one for each CTA, and a rest for small boxes."""
+    @property
+    def is_whole(self) -> Boolean:
+        """Whether every box of the tile is loaded at full size."""
         operand = self.operand
-        slices, rest = divide(lines, operand.box_lines)
-        is_worth_whole = rest > (operand.box_lines - TOLERATED_LINES - 1 if operand.edge_lines else 0)
-        slices, rest = slices + select(is_worth_whole, 1, 0), select(is_worth_whole, 0, rest)
-        self._has_whole_slice = Int32(cute.arch.make_warp_uniform(slices)) > share
-        self._rest = Int32(cute.arch.make_warp_uniform(select(slices == share, rest, 0)))
+        if not operand.k_major:
+            return self._left > self._extent - self._panel_units
+        if not operand.skips_lines:
+            return Boolean(True)
+        if not operand.edge_lines:
+            return self._left > self._extent - operand.box_lines
+        return self._left > self._extent - TOLERATED_LINES - self._line_unit
+
+    def whole(self, k: Int32, use: Callable[[Box], None]) -> None:
+        _each_box(lambda k, panel: self._boxes(k, panel, self._own), self._panels, k, use)
+
+    def specialise(self, load_stages: Callable[[Any, EachBox], None]) -> None:
+        """Calls `load_stages` with the boxes that touch the matrix, and the bytes that reach a stage from all CTAs.
+
+        Each number of boxes gets a loop of its own, as a few branches take longer than a small tile's MMAs.
+        """
+        operand = self.operand
+        whole = partial(load_stages, operand.layout.bytes, self.whole)
+        if operand.k_major and not operand.skips_lines:
+            return whole()
+        either(self.is_whole, whole, partial(self._fewer_lines if operand.k_major else self._fewer_panels, load_stages))
+
+    def _fewer_panels(self, load_stages: Callable[[Any, EachBox], None]) -> None:
+        count = ceil_div(clamp(self._left, 0, self._extent), self._panel_units)
+        byte_count = count * (len(self.operand.names) * self.operand.layout.panel_bytes)
+        _by_count(count, self._panels - 1, partial(load_stages, byte_count), lambda k, i: self._boxes(k, i, self._own))
+
+    def _fewer_lines(self, load_stages: Callable[[Any, EachBox], None]) -> None:
+        """The lines inside the matrix are whole slices, one for each CTA, and a rest for small boxes."""
+        operand, small, unit = self.operand, self.operand.edge_lines, self._line_unit
+        slices, rest = divide(clamp(self._left, 0, self._extent) + (unit - 1) & -unit, operand.box_lines)
+        most_rest = operand.box_lines - TOLERATED_LINES - 1 if small else 0
+        slices, rest = slices + select(rest > most_rest, 1, 0), select(rest > most_rest, 0, rest)
+        count = ceil_div(rest, small or 1)
+        lines = slices * operand.box_lines + count * small
+        load = partial(load_stages, lines * (len(operand.names) * operand.layout.line_bytes))
         # The last box moves back to overlap the one before it, rather than the edge.
-        self._last_box = max_(self._rest - EDGE_LINES, 0)
-        lines = slices * operand.box_lines + (rest + (EDGE_LINES - 1) & -EDGE_LINES)
-        self.bytes = lines * (len(operand.names) * operand.layout.line_bytes)
+        last = _uniform(max_(rest - small, 0))
 
-    def whole(self, k: Int32) -> Iterator[Box]:
-        return self._boxes(k, self._own, "")
-
-    def each_inside(self, k: Int32, load: Callable[[Iterator[Box]], None]) -> None:
-        """Calls `load`, under run-time control flow, with the boxes that touch the matrix."""
-        operand = self.operand
-
-        if not operand.k_major:
+        def small_boxes(k: Int32, index: Any) -> Iterator[Box]:
             for panel in range(self._panels):
-                with when(self._kept_panels > panel):
-                    load(box for box in self.whole(k) if box.panel == panel)
-        elif operand.skips_lines:
-            with when(self._has_whole_slice):
-                load(self.whole(k))
-            # Unrolled, as a loop issues boxes more slowly than a small tile is multiplied.
-            for line in range(0, operand.box_lines - TOLERATED_LINES - 1, EDGE_LINES) if operand.edge_lines else ():
-                with when(self._rest > line):
-                    load(self._boxes(k, self._own + (line - EDGE_LINES if line else self._last_box), "_edge"))
-        else:
-            load(self.whole(k))
+                yield from self._boxes(k, panel, self._own + min_(last, Int32(index * small)), "_edge")
 
-    def _boxes(self, k: Int32, first_line: Any, suffix: str) -> Iterator[Box]:
+        def partly() -> None:
+            _by_count(select(slices == self._share, count, 0), -(-most_rest // (small or 1)), load, small_boxes)
+
+        if operand.multicast == 1:
+            return partly()
+        either(_uniform(slices) > self._share, partial(load, self.whole), partly)
+
+    def _boxes(self, k: Int32, panel: Any, first_line: Any, suffix: str = "") -> Iterator[Box]:
         operand, layout, parts = self.operand, self.operand.layout, len(self.operand.names)
         inner, line = (k, self._first) if operand.k_major else (self._first, k)
+        unit = in_units(layout, inner) + panel * self._panel_units
         for part, name in enumerate(operand.names):
             tensor_map = self.ctx.p.maps[name + suffix]
             part_offset = part * (layout.panel_bytes if operand.k_major else layout.bytes) // parts
-            for panel in range(self._panels):
-                unit = in_units(layout, inner) + panel * layout.swizzle_bytes // unit_bytes(layout)
-                offset = first_line * layout.swizzle_bytes + (part_offset + panel * layout.panel_bytes)
-                yield Box(tensor_map.descriptor, tensor_map.coords(self.work, unit, line + first_line), offset, panel)
+            offset = first_line * layout.swizzle_bytes + (part_offset + panel * layout.panel_bytes)
+            yield Box(tensor_map.descriptor, tensor_map.coords(self.work, unit, line + first_line), offset)
+
+
+def _uniform(value: Int32) -> Int32:
+    return Int32(cute.arch.make_warp_uniform(value))
+
+
+def _each_box(boxes: _BoxesAt, count: Any, k: Int32, use: Callable[[Box], None]) -> None:
+    def at(index: Any) -> None:
+        for box in boxes(k, index):
+            use(box)
+
+    if isinstance(count, int) and count <= _MOST_UNROLLED:
+        for index in range(count):
+            at(index)
+    else:
+        repeat(0, count, at)
+
+
+def _by_count(count: Int32, most: int, load: Callable[[EachBox], None], boxes: _BoxesAt) -> None:
+    count = _uniform(count)
+    for known in range(min(most, _MOST_SPECIALISED) + 1):
+        with when(count == known):
+            load(partial(_each_box, boxes, known))
+    if most > _MOST_SPECIALISED:
+        with when(count > _MOST_SPECIALISED):
+            load(partial(_each_box, boxes, count))

@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64, Uint32
 
 from cubinery_aot.hopper import loads, ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import clamp, either, fold, repeat, select, when
+from cubinery_aot.hopper.control import clamp, either, fold, repeat, select
 from cubinery_aot.hopper.geometry import GATHER_WARPS
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue
@@ -48,9 +48,7 @@ class Gatherer:
 
             fold(0, work.k_tiles, self._indices(work, work.row if self.by_rows else work.k_start), gather_stage)
             reduction.wait_until_read()
-            if g.sources:
-                with when(loads.takes_sources(ctx)):
-                    repeat(0, g.source_stages, lambda _: ptx.mbarrier_arrive(pipeline.producer_acquire(turn.get())[1]))
+            loads.pass_sources(ctx, pipeline, turn.get())
         ptx.run("cp.async.wait_all;")
 
     def _indices(self, work: WorkTile, first: Any) -> list[Int32]:

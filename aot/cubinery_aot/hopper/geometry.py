@@ -18,6 +18,8 @@ MAX_STAGES, _AMPLE_STAGES = 16, 5
 GATHER_WARPS = 2
 #: Registers that a consumer needs beside its accumulators: the minimum, and enough never to spill.
 SPARE_REGISTERS, _AMPLE_REGISTERS = 32, 40
+#: And for stochastic rounding.
+_HASH_REGISTERS = 16
 QUEUE_DEPTH, QUEUE_ITEM_BYTES = 4, 32
 #: Offsets in the control block. A stage has three barriers; a slot of the queue two, and split K five.
 _control = SmemAllocator()
@@ -32,9 +34,7 @@ _MAX_OWN_INBOX_BYTES = 32 * 1024
 _MAX_MMA_N_OF_THREE = 192
 #: FP8 MMAs lose low bits as they accumulate, so `exact` moves their sum to fp32 after this many products.
 PROMOTION_K = 128
-#: The height of the small TMA boxes that load a tile on the matrix's edge. A box costs as much as 8 lines outside it.
-EDGE_LINES = 32
-#: With up to this many lines outside the matrix, one whole box is cheaper than several small ones.
+#: A TMA box costs as much as this many lines outside the matrix, so up to so many are not worth smaller boxes.
 TOLERATED_LINES = 8
 
 
@@ -58,7 +58,7 @@ class Operand:
     @property
     def edge_lines(self) -> int:
         """Of the smaller boxes in which a slice on the matrix's edge is loaded; 0 if it has none."""
-        return EDGE_LINES if self.k_major and self.box_lines > EDGE_LINES + 2 * TOLERATED_LINES else 0
+        return 0 if not self.k_major or self.box_lines <= 24 else 16 if self.box_lines <= 48 else 32
 
     @property
     def skips_lines(self) -> bool:
@@ -128,7 +128,9 @@ class Geometry:
         #: Block-scaled B is widened to bf16 in registers. Other block-scaled operands get a launch of their own.
         self.widens = v.block_scaled and self.swap
         self.reduces_rows = any(term.role == "result" for term in v.terms)
-        self.operand_a, self.operand_b = self._operands()[::order]
+        #: The problem's A and B.
+        self.tokens, self.weight = self._operands()
+        self.operand_a, self.operand_b = (self.tokens, self.weight)[::order]
         self.scales = self._scales()
         stage = SmemAllocator()
         stage.allocate(self.operand_a.layout.footprint)
@@ -298,6 +300,7 @@ class Geometry:
         if not self._defers:
             return 0
         spare = self.consumer_registers - self.accumulator_registers - _AMPLE_REGISTERS - 4 * len(self.vectors)
+        spare -= _HASH_REGISTERS * self.variant.has("stochastic")
         fitting = spare // sum(subtile.registers for subtile in self.results)
         # The last tile's leave through the stages.
         room = self.stages * self.stage_bytes // (self.consumers * footprint(self.results))

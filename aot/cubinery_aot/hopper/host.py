@@ -9,9 +9,10 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import kernel, partials, ptx, widen
-from cubinery_aot.hopper.control import ceil_div, min_, select, when
+from cubinery_aot.hopper.control import ceil_div, divide, max_, min_, select, when
 from cubinery_aot.hopper.geometry import Geometry, Subtile
-from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector
+from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector, Waves
+from cubinery_aot.hopper.raster import Bands, patch_bands
 from cubinery_aot.hopper.scheduler import cluster_tiles
 from cubinery_aot.hopper.symbols import named
 from cubinery_aot.hopper.tensor_map import TensorMap, View, unit_bytes
@@ -67,18 +68,8 @@ class _Host:
             self._widen("a", v.dtype, v.layout[0] == "k")
             if not g.widens:
                 self._widen("b", v.b_dtype, v.layout[1] == "k")
-        tiles_m, tiles_n = cluster_tiles(g, *(self.m, self.n)[:: -1 if g.swap else 1])
-        # With ragged m, each group can end in one more partly filled row of tiles.
-        tiles = (tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches) * tiles_n
-        resident = self.arguments["resident_clusters"]
-        one_wave = not v.ragged_axis and tiles <= resident
-        clusters = tiles if v.scheduler == "grid" else min_(tiles, resident)
-        grid = [
-            select(one_wave, tiles_m, clusters) * g.cluster_size,
-            select(one_wave, tiles_n, 1),
-            select(one_wave, self.batches, 1),
-        ]
-        parameters = self._parameters(Int32(select(one_wave, 1, 0)))
+        grid, waves, bands = self._schedule()
+        parameters = self._parameters(waves, bands)
 
         @cute.kernel(preprocess=False)
         def gemm(parameters: Parameters) -> None:
@@ -90,7 +81,29 @@ class _Host:
         if v.has("sum_sq"):
             partials.add_up(v, self.arguments, self.n, self.batches)
 
-    def _parameters(self, one_wave: Int32) -> Parameters:
+    def _schedule(self) -> tuple[list[Any], Int32, Bands]:
+        """The grid, and how its clusters find their tiles."""
+        g, v, limit = self.g, self.v, self.arguments["max_swizzle_size"]
+        tiles_m, tiles_n = cluster_tiles(g, *(self.m, self.n)[:: -1 if g.swap else 1])
+        # With ragged m, each group can end in one more partly filled row of tiles.
+        tiles = (tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches) * tiles_n
+        resident = self.arguments["resident_clusters"]
+        line = [(tiles if v.scheduler == "grid" else min_(tiles, resident)) * g.cluster_size, 1, 1]
+        if v.ragged_axis == "m":
+            return line, Int32(Waves.SEVERAL), Bands(limit, Int32(0), Int32(0))
+
+        one_wave: Any = not v.ragged_axis and tiles <= resident
+        short, long = max_(min_(tiles_m, tiles_n), 1), max_(tiles_m, tiles_n)
+        count = divide(short - 1, limit)[0] + 1
+        count = select(one_wave, max_(count, patch_bands(g, tiles_m, tiles_n)), count)
+        # Clusters are renumbered, unless they all share an operand anyway.
+        shaped = select(one_wave, count if g.cluster_size == 1 else short, 0) == 1
+        grid = [select(shaped, *pair) for pair in zip([short * g.cluster_size, long, self.batches], line, strict=True)]
+        by_short = select(tiles_m > tiles_n, Waves.ONE_BY_COLS, Waves.ONE_BY_ROWS)
+        waves = select(shaped, by_short, select(one_wave, Waves.ONE, Waves.SEVERAL))
+        return grid, Int32(waves), Bands.even(short, count)
+
+    def _parameters(self, waves: Int32, bands: Bands) -> Parameters:
         g, v, arguments = self.g, self.v, self.arguments
         for operand in (g.operand_a, g.operand_b):
             for name in operand.names:
@@ -123,8 +136,8 @@ class _Host:
             n=self.m if g.swap else self.n,
             k=self.k,
             batches=self.batches,
-            swizzle=arguments["max_swizzle_size"],
-            one_wave=one_wave,
+            waves=waves,
+            bands=bands,
             maps=self.maps,
             edges=self.edges,
             scalars={term.scalar.name: scalar(term.scalar.name) for term in v.terms if term.scalar},

@@ -1,15 +1,16 @@
 """The warp-specialised GEMM kernel.
 
-    warpgroup 0, warp 0     TMA producer: loads operands and C into the pipeline (`loads`)
+    warpgroup 0, warp 0     TMA producer: loads B and C into the pipeline (`loads`)
                  warp 1     tile scheduler, in the cluster's first CTA only (`scheduler`)
-                 warps 2-3  gather producers: load A with cp.async, if the variant gathers (`gather`)
+                 warp 2     TMA producer: loads A
+                 warps 2-3  or gather producers: load A with cp.async, if the variant gathers (`gather`)
     warpgroups 1 and up     consumers: run the MMAs (`mainloop`), then finish and store the tile (`epilogue`)
 
 Cooperative consumers share each tile by rows. Pingpong consumers take a tile each and alternate on the tensor cores, so
 that one's epilogue overlaps the other's main loop.
 
     mbarrier            arrivals                                                     waited on by
-    stage full          the TMA warp, with the bytes; each gather thread             consumers
+    stage full          each TMA warp, with its bytes; each gather thread            consumers
     stage empty         each warp of the tile's consumers, in every multicast peer   producers
     queue slot full     the scheduler warp                                           producers and consumers
     queue slot empty    each producer and consumer warp of the cluster               the scheduler warp
@@ -24,6 +25,8 @@ arrival that other CTAs owe it: a relaxed cluster barrier would not guarantee th
 
 from __future__ import annotations
 
+from functools import partial
+
 from cutlass import cute
 
 from cubinery_aot.hopper import loads, prologue, ptx
@@ -31,7 +34,7 @@ from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import either, select, when
 from cubinery_aot.hopper.epilogue import Epilogue
 from cubinery_aot.hopper.gather import Gatherer
-from cubinery_aot.hopper.geometry import Geometry
+from cubinery_aot.hopper.geometry import Geometry, Operand
 from cubinery_aot.hopper.mainloop import MainLoop
 from cubinery_aot.hopper.parameters import Parameters
 from cubinery_aot.hopper.pipeline import Pipeline
@@ -51,13 +54,13 @@ def _produce(ctx: Context) -> None:
     if g.consumers > 1:
         cute.arch.setmaxregister_decrease(g.producer_registers)
 
-    def load() -> None:
-        prologue.arrive(ctx)
+    def load(operand: Operand) -> None:
+        prologue.start_loading(ctx, operand)
         queue = WorkQueue(ctx, first_item(ctx))
-        if queue.first:
+        if queue.first and operand is g.weight:
             loads.prefetch_weights(ctx, work_tile(ctx, queue.first), first=True)
-        prologue.wait_to_load(ctx)
-        loads.load_tiles(ctx, queue, Pipeline(ctx))
+        prologue.wait_to_load(ctx, operand)
+        loads.load_tiles(ctx, operand, queue, Pipeline(ctx))
         prologue.after_loads(ctx)
 
     def assist() -> None:
@@ -69,10 +72,11 @@ def _produce(ctx: Context) -> None:
             with when(ctx.warp >= 2):
                 Gatherer(ctx, ctx.warp - 2).run(WorkQueue(ctx), Pipeline(ctx))
         elif not g.variant.ragged_axis:
-            with when(ctx.warp == 2), when(prologue.previous_kernel_runs(ctx)):
+            with when(ctx.warp == 3), when(prologue.previous_kernel_runs(ctx)):
                 loads.prefetch_weights(ctx, work_tile(ctx, first_item(ctx) or ()), first=False)
 
-    either(ctx.warp == 0, load, assist)
+    others = assist if g.variant.gathers else partial(either, ctx.warp == 2, partial(load, g.tokens), assist)
+    either(ctx.warp == 0, partial(load, g.weight), others)
 
 
 def _consume(ctx: Context) -> None:

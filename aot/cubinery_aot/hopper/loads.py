@@ -1,18 +1,19 @@
-"""The TMA warp, which fills the pipeline: for each tile its operands, then the subtiles of C."""
+"""The TMA warps, which fill the pipeline: for each tile its operands, then the subtiles of C.
+
+One loads B and C, and one A. A single warp could not issue a small tile's boxes as fast as they are multiplied.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from cutlass import Int32, cute
 
 from cubinery_aot.hopper import ptx
-from cubinery_aot.hopper.boxes import Box, Boxes, is_whole
+from cubinery_aot.hopper.boxes import Boxes, EachBox
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, divide, either, min_, repeat, select, when
-from cubinery_aot.hopper.geometry import Subtile, footprint, subtile_offset
+from cubinery_aot.hopper.control import ceil_div, divide, min_, repeat, select, when
+from cubinery_aot.hopper.geometry import Operand, Subtile, footprint, subtile_offset
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue
 from cubinery_aot.hopper.split_k import ClusterReduction, step_origin
@@ -53,55 +54,54 @@ def subtile_boxes(
     return [(tensor_map.coords(work, unit + i * step, line), i * layout.panel_bytes) for i in range(layout.panels)]
 
 
-def load_tiles(ctx: Context, queue: WorkQueue, pipeline: Pipeline) -> None:
+def load_tiles(ctx: Context, operand: Operand, queue: WorkQueue, pipeline: Pipeline) -> None:
     g = ctx.g
     reduction = ClusterReduction(ctx)
     with queue.work_tiles() as (work, turn):
-        _load_operands(ctx, pipeline, work, turn.get())
+        _load_operand(ctx, operand, pipeline, work, turn.get())
         reduction.wait_until_read()
-        if g.sources:
+        if operand is not g.weight:
+            pass_sources(ctx, pipeline, turn.get(), ctx.lane == 0)
+        elif g.sources:
             with when(takes_sources(ctx)):
                 _load_sources(ctx, pipeline, work, turn.get())
-    pipeline.producer_tail()
+    if operand is g.weight:
+        pipeline.producer_tail()
 
 
-def _load_operands(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:
+def pass_sources(ctx: Context, pipeline: Pipeline, turn: Int32, arrives: Any = True) -> None:
+    """For A's producers, which have nothing to add to the stages of C."""
+    if ctx.g.sources:
+        with when(takes_sources(ctx)):
+            repeat(0, ctx.g.source_stages, lambda _: ptx.mbarrier_arrive(pipeline.producer_acquire(turn)[1], arrives))
+
+
+def _load_operand(ctx: Context, operand: Operand, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:
     g = ctx.g
-    operands = (g.operand_a, g.operand_b)[g.variant.gathers :]
     # With K = 0 the descriptors still have one element, so the single stage starts past it and gets zeros.
     k_start = work.k_start + select(ctx.p.k == 0, g.tile_k, 0)
-    mask_a = Int32(sum(1 << i * g.cluster_m for i in range(g.cluster_n))) << ctx.first_peer + ctx.cta_m
-    mask_b = Int32((1 << g.cluster_m) - 1) << ctx.first_peer + ctx.cta_n * g.cluster_m
+    if operand is g.operand_a:
+        start, peers, first_peer = 0, sum(1 << i * g.cluster_m for i in range(g.cluster_n)), ctx.cta_m
+    else:
+        start, peers, first_peer = g.b_offset, (1 << g.cluster_m) - 1, ctx.cta_n * g.cluster_m
+    mask = Int32(peers) << ctx.first_peer + first_peer if operand.multicast > 1 else None
+    scales = g.scales if operand is g.weight else None
 
-    def load(tile: Boxes, stage: Int32, full: Int32, boxes: Iterator[Box]) -> None:
-        start, mask = (stage, mask_a) if tile.operand is g.operand_a else (stage + g.b_offset, mask_b)
-        for box in boxes:
-            ptx.tma_load(
-                box.descriptor, box.coords, start + box.offset, full, mask if tile.operand.multicast > 1 else None
-            )
-
-    def load_stages(whole: bool) -> None:
-        tiles = [Boxes(ctx, operand, work, whole) for operand in operands]
-        stage_bytes = Int32(g.scales.bytes if g.scales else 0) + sum(tile.bytes for tile in tiles)
-
+    def load_stages(byte_count: Any, each_box: EachBox) -> None:
         def load_stage(k_tile: Int32) -> None:
             (stage, full), k = pipeline.producer_acquire(turn), k_start + k_tile * g.tile_k
+            tile = stage + start
             with cute.arch.elect_one():
-                ptx.mbarrier_expect_tx(full, stage_bytes)
-                for tile in tiles:
-                    if whole:
-                        load(tile, stage, full, tile.whole(k))
-                    else:
-                        tile.each_inside(k, partial(load, tile, stage, full))
-                if g.scales:
+                ptx.mbarrier_expect_tx(full, byte_count + (scales.bytes if scales else 0))
+                each_box(k, lambda box: ptx.tma_load(box.descriptor, box.coords, tile + box.offset, full, mask))
+                if scales:
                     block = work.batch * ceil_div(ctx.p.m, 128) + (work.row >> 7)
                     coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
                     ptx.tma_load(ctx.p.maps["sfb"].descriptor, coords, stage + g.scales_offset, full)
 
         repeat(0, work.k_tiles, load_stage)
 
-    whole = is_whole(ctx, operands[0], work) & is_whole(ctx, operands[-1], work)
-    either(whole, partial(load_stages, True), partial(load_stages, False))
+    Boxes(ctx, operand, work).specialise(load_stages)
 
 
 def prefetch_weights(ctx: Context, work: WorkTile, first: bool) -> None:
@@ -110,19 +110,18 @@ def prefetch_weights(ctx: Context, work: WorkTile, first: bool) -> None:
     That needs no barrier, nor the end of the previous kernel: L2 is coherent with whatever that one still writes.
     """
     g = ctx.g
-    operand = g.operand_a if g.swap else g.operand_b
+    boxes = Boxes(ctx, g.weight, work)
 
     def prefetch(k_tile: Any) -> None:
         with cute.arch.elect_one():
-            for box in Boxes(ctx, operand, work, True).whole(work.k_start + k_tile * g.tile_k):
-                ptx.tma_prefetch(box.descriptor, box.coords)
+            boxes.whole(work.k_start + k_tile * g.tile_k, lambda box: ptx.tma_prefetch(box.descriptor, box.coords))
 
     # Boxes that reach outside the matrix are slow.
-    with when(is_whole(ctx, operand, work) & (ctx.p.k >= g.tile_k)):
+    with when(boxes.is_whole & (ctx.p.k >= g.tile_k)):
         if first:
             prefetch(0)
         else:
-            repeat(1, min_(work.k_tiles, min(_PREFETCH_STAGES, _PREFETCH_BYTES // operand.layout.bytes)), prefetch)
+            repeat(1, min_(work.k_tiles, min(_PREFETCH_STAGES, _PREFETCH_BYTES // g.weight.layout.bytes)), prefetch)
 
 
 def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:

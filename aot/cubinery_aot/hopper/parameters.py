@@ -6,7 +6,17 @@ from typing import NamedTuple
 
 from cutlass import Int32, Int64
 
+from cubinery_aot.hopper.raster import Bands
 from cubinery_aot.hopper.tensor_map import TensorMap, View
+
+
+class Waves:
+    """Whether every tile has a cluster of its own at once, and how that one finds it."""
+
+    #: By its index in the order.
+    SEVERAL, ONE = 0, 1
+    #: The order is a single band, so the grid has the tiles' shape, with this as its x.
+    ONE_BY_ROWS, ONE_BY_COLS = 2, 3
 
 
 class Scalar(NamedTuple):
@@ -37,9 +47,9 @@ class Parameters(NamedTuple):
     n: Int32
     k: Int32
     batches: Int32
-    swizzle: Int32
-    #: 1 if every tile has a cluster of its own at once.
-    one_wave: Int32
+    waves: Int32
+    #: With ragged m, only the limit of their width is known.
+    bands: Bands
     #: Fields that the kernel reads first come first, so that one line of the constant cache holds them.
     pointers: dict[str, Int64]
     scalars: dict[str, Scalar]

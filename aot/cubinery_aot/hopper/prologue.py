@@ -1,17 +1,19 @@
 """From launch to the first load. Unless a kernel before it overlaps it, every cycle here adds to a call's time.
 
-So the TMA warp does no set-up and waits only for what its first load needs: the pipeline's barriers, in this CTA and
-in those that it multicasts to. The other three warps of its warpgroup share the set-up.
+So a TMA warp does no set-up and waits only for what its first load needs: the pipeline's barriers, in this CTA and in
+those that it multicasts to. Warps 1 and 3 share the set-up.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from cutlass import Boolean, Int32, cute
 
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import when
-from cubinery_aot.hopper.geometry import STARTED_OFFSET
+from cubinery_aot.hopper.geometry import STARTED_OFFSET, Operand
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue, is_one_wave
 from cubinery_aot.hopper.split_k import ClusterReduction
@@ -25,25 +27,36 @@ def _started(ctx: Context) -> Int32:
     return ctx.smem + (ctx.g.control_offset + STARTED_OFFSET)
 
 
+def _prefetch_descriptors(ctx: Context, names: Iterable[str]) -> None:
+    with cute.arch.elect_one():
+        for name in filter(ctx.p.maps.__contains__, names):
+            ptx.run("prefetch.tensormap [$0];", ctx.p.maps[name].descriptor)
+
+
+def start_loading(ctx: Context, operand: Operand) -> None:
+    """For a TMA warp."""
+    _prefetch_descriptors(ctx, (name + suffix for name in operand.names for suffix in ("", "_edge")))
+    arrive(ctx)
+
+
 def set_up(ctx: Context) -> None:
-    """For producer warps 1 to 3."""
+    """For the other warps of the producers' warpgroup."""
     g = ctx.g
     with when(ctx.warp == 1), cute.arch.elect_one():
-        for tensor_map in ctx.p.maps.values():
-            ptx.run("prefetch.tensormap [$0];", tensor_map.descriptor)
-        ptx.mbarrier_init(_started(ctx), 1)
-        if g.splits > 1:
-            ClusterReduction(ctx).initialise()
-    with when(ctx.warp == 2), cute.arch.elect_one():
         Pipeline(ctx).initialise_full()
+        ptx.mbarrier_init(_started(ctx), 1)
     with when(ctx.warp == 3), cute.arch.elect_one():
         Pipeline(ctx).initialise_empty()
+        if g.splits > 1:
+            ClusterReduction(ctx).initialise()
     if g.multicast_size == 1:
         ptx.barrier_arrive(_PRODUCER_BARRIER, 128)
     with when((ctx.warp == 1) & ~is_one_wave(ctx)), cute.arch.elect_one():
         WorkQueue(ctx).initialise()
     cute.arch.mbarrier_init_fence()
     arrive(ctx)
+    with when(ctx.warp == 3):
+        _prefetch_descriptors(ctx, ["sfb", *(subtile.name for subtile in (*g.sources, *g.results))])
 
 
 def arrive(ctx: Context) -> None:
@@ -60,8 +73,8 @@ def wait(ctx: Context) -> None:
         ptx.barrier_sync(_CTA_BARRIER, ctx.g.threads)
 
 
-def wait_to_load(ctx: Context) -> None:
-    """For the TMA warp: until the pipeline's barriers exist and the previous kernel has ended."""
+def wait_to_load(ctx: Context, operand: Operand) -> None:
+    """For a TMA warp: until the pipeline's barriers exist and the previous kernel has ended."""
     if ctx.g.multicast_size > 1:
         wait(ctx)
     else:
@@ -72,11 +85,12 @@ def wait_to_load(ctx: Context) -> None:
         with when(~is_one_wave(ctx)):
             wait(ctx)
     ptx.griddepcontrol_wait()
-    ptx.mbarrier_arrive(_started(ctx), ctx.lane == 0)
+    if operand is ctx.g.weight:
+        ptx.mbarrier_arrive(_started(ctx), ctx.lane == 0)
 
 
 def after_loads(ctx: Context) -> None:
-    """For the TMA warp: ends the cluster's barrier, if `wait_to_load` did not."""
+    """For a TMA warp: ends the cluster's barrier, if `wait_to_load` did not."""
     if ctx.g.multicast_size == 1 and ctx.g.cluster_size > 1:
         with when(is_one_wave(ctx)):
             wait(ctx)

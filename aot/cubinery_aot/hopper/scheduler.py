@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from cubinery_aot.hopper import ptx
+from cubinery_aot.hopper import ptx, raster
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import Var, ceil_div, clamp, divide, divide_small, max_, min_, select, when, while_
 from cubinery_aot.hopper.geometry import GATHER_WARPS, QUEUE_DEPTH, QUEUE_ITEM_BYTES, QUEUE_OFFSET, Geometry
+from cubinery_aot.hopper.parameters import Waves
 from cubinery_aot.hopper.work_tile import WorkTile
-
-Divide = Callable[[Any, Any], tuple[Int32, Int32]]
 
 
 def row_count(ctx: Context, work: WorkTile) -> Int32:
@@ -27,8 +26,16 @@ def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
 
 
 def is_one_wave(ctx: Context) -> Boolean:
-    """Then the grid has the shape of the tiles, and the queue is not used."""
-    return Boolean(False) if ctx.g.variant.ragged_axis else ctx.p.one_wave != 0
+    """Then the queue is not used."""
+    return Boolean(False) if ctx.g.variant.ragged_axis else ctx.p.waves != Waves.SEVERAL
+
+
+def _first_index(ctx: Context) -> Int32:
+    g = ctx.g
+    index = divide(cute.arch.block_idx()[0], g.cluster_size)[0]
+    if g.cluster_size == 1 or g.variant.scheduler == "grid" or g.variant.ragged_axis:
+        return index
+    return raster.by_gpc(g, index, divide(cute.arch.grid_dim()[0], g.cluster_size)[0])
 
 
 def first_item(ctx: Context) -> list[Any] | None:
@@ -37,12 +44,12 @@ def first_item(ctx: Context) -> list[Any] | None:
     if g.variant.ragged_axis:
         return None
     x, y, z = cute.arch.block_idx()
-    x = divide(x, g.cluster_size)[0]
-    tile_row, tile_col, batch = cells = [Var(Int32(it)) for it in (x, y, z)]
-    with when(~is_one_wave(ctx)):
+    x, by_cols = divide(x, g.cluster_size)[0], ctx.p.waves == Waves.ONE_BY_COLS
+    tile_row, tile_col, batch = cells = [Var(Int32(it)) for it in (select(by_cols, y, x), select(by_cols, x, y), z)]
+    with when(ctx.p.waves <= Waves.ONE):
         # A persistent grid has a few hundred clusters at most.
         order = _EvenOrder(ctx, divide if g.variant.scheduler == "grid" else divide_small)
-        for cell, value in zip(cells, order.place(tile_row.get()), strict=True):
+        for cell, value in zip(cells, order.place(_first_index(ctx)), strict=True):
             cell.set(Int32(cute.arch.make_warp_uniform(value)))
     with when(ctx.p.pointers["batch_idx_permute"] != 0):
         ptx.griddepcontrol_wait()
@@ -77,7 +84,7 @@ class WorkQueue:
 
     def initialise(self) -> None:
         g = self.ctx.g
-        readers = 4 * g.consumers + 1 + GATHER_WARPS * g.variant.gathers
+        readers = 4 * g.consumers + 1 + (GATHER_WARPS if g.variant.gathers else 1)
         for slot in range(self._depth):
             ptx.mbarrier_init(self._full + 8 * slot, 1)
             ptx.mbarrier_init(self._empty + 8 * slot, readers * g.cluster_size)
@@ -157,7 +164,7 @@ def schedule(ctx: Context, queue: WorkQueue) -> None:
         ptx.griddepcontrol_wait()
     order = _RaggedOrder(ctx) if g.variant.ragged_axis == "m" else _EvenOrder(ctx)
     clusters = divide(cute.arch.grid_dim()[0], g.cluster_size)[0]
-    index = Var(divide(cute.arch.block_idx()[0], g.cluster_size)[0])
+    index = Var(_first_index(ctx))
     slot = Var(queue.reserve())
 
     def advance() -> None:
@@ -194,25 +201,10 @@ def _group(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]
     return batch, start, clamp(end, start, total)
 
 
-def _swizzled(index: Int32, tiles_m: Int32, tiles_n: Int32, width: Int32, divide: Divide = divide) -> list[Int32]:
-    """Tiles in bands, `width` across the shorter side, so that a wave is nearly square and shares much of L2.
-
-    Every other band runs backwards, and starts on the operand tiles that the band before it left in the cache.
-    """
-    tall = tiles_m > tiles_n
-    short, long = min_(tiles_m, tiles_n), max_(tiles_m, tiles_n)
-    width = min_(width, short)
-    band, index = divide(index, width * long)
-    along, across = divide(index, min_(width, short - band * width))
-    side = band * width + across
-    along = select(band & 1 == 1, long - 1 - along, along)
-    return [select(tall, along, side), select(tall, side, along)]
-
-
 class _EvenOrder:
     """Every batch has the same tiles."""
 
-    def __init__(self, ctx: Context, divide: Divide = divide) -> None:
+    def __init__(self, ctx: Context, divide: raster.Divide = divide) -> None:
         self.ctx, self.divide = ctx, divide
         self.tiles_m, self.tiles_n = cluster_tiles(ctx.g, ctx.p.m, ctx.p.n)
         self.tiles = self.tiles_m * self.tiles_n
@@ -223,7 +215,7 @@ class _EvenOrder:
     def place(self, index: Int32) -> list[Int32]:
         """A tile's row, its column, and its batch's position in the order."""
         position, index = self.divide(index, self.tiles)
-        return [*_swizzled(index, self.tiles_m, self.tiles_n, self.ctx.p.swizzle, self.divide), position]
+        return [*raster.place(index, self.tiles_m, self.tiles_n, self.ctx.p.bands, self.divide), position]
 
     def item(self, index: Int32) -> list[Any]:
         *tile, position = self.place(index)
@@ -264,4 +256,5 @@ class _RaggedOrder:
         batch, start, end, tiles_end = (ptx.shuffle(cell.get(), owner) for cell in (*self.group, self.lane_end))
         tiles_m = self._tiles_m(start, end)
         index -= tiles_end - tiles_m * self.tiles_n
-        return [*_swizzled(index, tiles_m, self.tiles_n, self.ctx.p.swizzle), batch, start, end]
+        bands = raster.Bands.widest(min_(tiles_m, self.tiles_n), self.ctx.p.bands.width)
+        return [*raster.place(index, tiles_m, self.tiles_n, bands), batch, start, end]

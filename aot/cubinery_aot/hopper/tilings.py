@@ -122,8 +122,8 @@ def _faults(v: Variant) -> Iterator[str]:
         yield "tile K must be 32, 64, 128 or 256"
     if min(v.cluster) < 1 or v.cluster[0] * v.cluster[1] > 8:
         yield f"a cluster has 1 to 8 blocks, not {spell('cluster', v.cluster)}"
-    if v.cluster[0] * v.cluster[1] * v.split_k > 8:
-        yield f"split_k {v.split_k} times cluster {spell('cluster', v.cluster)} is more than a cluster's 8 blocks"
+    if v.cluster[0] * v.cluster[1] * v.split_k > 16:
+        yield f"split_k {v.split_k} times cluster {spell('cluster', v.cluster)} is more than a cluster's 16 blocks"
     g = Geometry(v)
     if cols % 16 and not (g.stores_columns and g.operand_b.k_major):
         name, along = ("A", "n") if v.swap_ab else ("B", "m")
