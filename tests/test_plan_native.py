@@ -44,6 +44,7 @@ def test_a_native_plan(name):
         names = [kinds[item.kind].format(item.name) for item in compiled.signature.arguments if item.kind in kinds]
         addresses = [name for name in names if inputs[name]]
         scalars = [item.name for item in compiled.signature.arguments if item.kind == "scalar"]
+        scalars.remove("max_swizzle_size")  # A config's, so fixed for a launcher.
         assert patched(compiled.plan, inputs, addresses + scalars, addresses) == launched(compiled.plan, inputs)
 
 

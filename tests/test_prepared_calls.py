@@ -91,7 +91,7 @@ CHANGES = {
     "zero beta": lambda: {"beta": 0.0},
     "alpha on the device": lambda: {"alpha": empty(1, dtype=torch.float32)},
     "alpha as text": lambda: {"alpha": "0.5"},
-    "config": lambda: {"config": Config(tile=(128, 256), max_swizzle_size=2)},
+    "config": lambda: {"config": Config(tile=(16, 64))},
     "current stream": lambda: {"stream": None},
     "bad stream": lambda: {"stream": 1.5},
     "another keyword": lambda: {"add_to_output": True},

@@ -152,6 +152,13 @@ def test_a_bad_config_is_refused(keys):
         Config(**keys)
 
 
+def test_max_swizzle_size_reaches_a_repeated_call(lib, gpu):
+    a, b, out = Array(8192, 64), Array(8192, 64), Array(8192, 8192)
+    for size in (8, 8, 8, 2):
+        lib.gemm(a, b, out=out, config=Config(tile=(128, 256), max_swizzle_size=size))
+    assert gpu.launches[0] == gpu.launches[2] != gpu.launches[3]
+
+
 def test_leading_dimensions_become_rows_or_else_batches(lib, gpu):
     b, config = Array(256, 64), Config(tile=(128, 256))
     lib.gemm(Array(4, 8, 64), b, out=Array(4, 8, 256), config=config)

@@ -28,6 +28,9 @@ def wide():
     [
         ({"tile": (256, 256)}, "would spill"),
         ({"tile": (128, 256), "pingpong": True}, "would spill"),
+        ({"tile": (104, 256), "pingpong": True, "swap_ab": True}, "would spill"),
+        ({"tile": (256, 160), "dtype": "e4m3"}, "would spill"),
+        ({"tile": (192, 256), "op": "gemm_sq_reduce", "epilogue": ("c", "rowvec_scale")}, "would spill"),
         ({"tile": (320, 128)}, "tile M must be"),
         ({"tile": (128, 100)}, "tile N must be a multiple of 8"),
         ({"tile": (128, 104)}, "tile N must be a multiple of 16, unless B is contiguous in k and the results in m"),
@@ -102,7 +105,16 @@ def test_the_widest_tiles_that_pass_the_check_build(tmp_path):
     """Three warpgroups start with 128 registers each, too few for one MMA of over 192 columns."""
     three_warpgroups = [*accepted(192)[-4:], accepted(192, swap_ab=True)[-1], accepted(192, dtype="e4m3")[-1]]
     assert [variant.tile[:2] for variant in three_warpgroups[:5:2]] == [(192, 208), (192, 240), (256, 192)]
-    assert_builds([*three_warpgroups, accepted(256)[-1], accepted(256, split_k=2)[-1]], tmp_path)
+    others = [
+        accepted(256),
+        accepted(256, split_k=2),
+        accepted(256, dtype="e4m3"),
+        accepted(256, dtype="e4m3", pingpong=True),
+        accepted(256, swap_ab=True, pingpong=True),
+        accepted(256, layout="mnn", ragged="k", scheduler="dynamic"),
+        accepted(192, op="gemm_sq_reduce", epilogue=("c", "rowvec_scale")),
+    ]
+    assert_builds([*three_warpgroups, *(tiles[-1] for tiles in others)], tmp_path)
 
 
 @pytest.mark.parametrize("ragged", ["m", "k"])

@@ -83,7 +83,7 @@ class _Host:
 
     def _schedule(self) -> tuple[list[Any], Int32, Bands]:
         """The grid, and how its clusters find their tiles."""
-        g, v, limit = self.g, self.v, self.arguments["max_swizzle_size"]
+        g, v, limit = self.g, self.v, max_(self.arguments["max_swizzle_size"], 1)
         tiles_m, tiles_n = cluster_tiles(g, *(self.m, self.n)[:: -1 if g.swap else 1])
         # With ragged m, each group can end in one more partly filled row of tiles.
         tiles = (tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches) * tiles_n

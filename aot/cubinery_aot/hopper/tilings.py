@@ -97,6 +97,13 @@ def _settle(v: Variant) -> Variant | str:
     return replace(v, stages=Geometry(v).stages)
 
 
+def _spare_registers(g: Geometry) -> int:
+    """What a consumer needs beside its accumulators. The cases that need more were found by building them."""
+    many_blocks = len(g.mma_rows) == (2 if g.promotes else 4) and g.accumulator_registers > 192
+    reduces_at_the_limit = g.reduces_rows and g.variant.epilogue and len(g.mma_widths) > 1
+    return SPARE_REGISTERS + (8 if many_blocks or reduces_at_the_limit else 0)
+
+
 def _faults(v: Variant) -> Iterator[str]:
     """Each check may rely on those before it."""
     assert v.tile and v.cluster
@@ -141,8 +148,7 @@ def _faults(v: Variant) -> Iterator[str]:
         unit = 128 // operand.layout.swizzle_bytes
         if lines % (unit * operand.multicast):
             yield f"cluster {spell('cluster', v.cluster)} cannot share {lines} lines of an operand in equal slices"
-    # With four blocks of rows to a warpgroup, their addresses need more registers.
-    if g.accumulator_registers + SPARE_REGISTERS + 8 * (len(g.mma_rows) > 3) > g.consumer_registers:
+    if g.accumulator_registers + _spare_registers(g) > g.consumer_registers:
         yield f"its {g.accumulator_registers} accumulators for each thread would spill"
     if not g.steps_per_stage:
         yield "a stage is too small to carry C; make tile K deeper"
