@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from random import Random
 
 import pytest
@@ -275,6 +276,15 @@ def test_make_fx_on_real_tensors_sees_a_module_s_calls():
         graph = make_fx(model)(random(5, 32))
         assert graph.code.count("cubinery.project") == 2
         torch.testing.assert_close(graph(x), model(x), rtol=0, atol=0)
+
+
+def test_only_an_exported_program_holds_the_operators_for_export():
+    graphs, model = [], Linear(32, 32, dtype=BF16)
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for grad in (False, True):
+        with torch.set_grad_enabled(grad):
+            compiled(random(5, 32))
+        assert set(re.findall(r"= torch\.ops\.cubinery\.(\w+)", graphs[-1].print_readable(False))) == {"project"}
 
 
 def test_recorded_calls_can_be_pickled():

@@ -76,6 +76,12 @@ def call(library: str, operation: Operation, arguments: tuple, keywords: dict[st
     return _results(operation, given) if writes else made
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true under `torch.compile`."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
 def _results(operation: Operation, named: dict[str, Any]) -> Any:
     return named["out"] if len(operation.results) == 1 else tuple(named[key] for key in operation.results)
 

@@ -23,7 +23,7 @@ _operators = torch.library.Library("cubinery", "FRAGMENT")
 def call(library: str, invariant: bool, op: str, a: Tensor, b: Any, options: dict[str, Any]) -> Any:
     """Dynamo traces this. An exported program gets the full operators, whose schemas are kept between releases."""
     is_small = op in _OPTIONS and all(key in _OPTIONS[op] for key in options) and (op == "gemm") != (type(b) is tuple)
-    if torch.compiler.is_exporting() or not is_small:
+    if operators.is_exporting() or not is_small:
         return operators.call(library, OPERATIONS[op], (a, b), {**options, "batch_invariant": invariant}, realign=True)
     b, up = (b, None) if op == "gemm" else b
     return torch.ops.cubinery.project(

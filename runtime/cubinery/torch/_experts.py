@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cubinery._traced.operators import is_exporting
 from cubinery.torch._formulas import Formula, prove_gate
 from cubinery.torch._gradients import Settings
 from cubinery.torch._interpreter import Unproven
@@ -127,7 +128,7 @@ def _run(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: T
         takeover.formulas = _formulas(self)
     takes = (takeover.fused or takeover.unfused) and hidden_states.dim() == 2
     prepared = prepare((hidden_states, *_operands(self)), True) if takes else None
-    if prepared is not None and not (prepared[0] and torch.compiler.is_exporting()):
+    if prepared is not None and not (prepared[0] and is_exporting()):
         differentiates, operands = prepared
         case, gate = (operands[0].dtype, differentiates), None
         if case in takeover.unfused:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cubinery._traced.operators import is_exporting
 from cubinery.torch._gradients import GateFunction, LinearFunction, gate_and_preact, multiply
 
 
@@ -45,9 +46,9 @@ _define("gate", _gate, _save_gate, GateFunction.backward)
 
 def differentiable_linear(*arguments: Any) -> Tensor:
     """`LinearFunction`, also while a program is exported."""
-    return (torch.ops.cubinery.linear if torch.compiler.is_exporting() else LinearFunction.apply)(*arguments)
+    return (torch.ops.cubinery.linear if is_exporting() else LinearFunction.apply)(*arguments)
 
 
 def differentiable_gate(*arguments: Any) -> Tensor:
     """`GateFunction`, likewise."""
-    return torch.ops.cubinery.gate(*arguments)[0] if torch.compiler.is_exporting() else GateFunction.apply(*arguments)
+    return torch.ops.cubinery.gate(*arguments)[0] if is_exporting() else GateFunction.apply(*arguments)

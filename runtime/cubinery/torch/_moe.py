@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cubinery._traced.alignment import new_aligned
+from cubinery._traced.operators import is_exporting
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch import _gradients
@@ -194,7 +195,7 @@ def moe(
     prepared = prepare((x.flatten(0, -2) if x.dim() > 1 else x[None], w_gate_up, w_down, *biases.values()), False)
     assert prepared is not None
     differentiates, operands = prepared
-    if differentiates and torch.compiler.is_exporting():
+    if differentiates and is_exporting():
         raise ArgumentError("an exported program would lose the gradients of moe. Export under torch.no_grad().")
     ids, weights = (it.reshape(len(operands[0]), slots[-1]) for it in (expert_ids, expert_weights))
     how = Settings.of(library, batch_invariant)
