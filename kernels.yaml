@@ -1,9 +1,22 @@
 # The GEMMs of a Llama layer and of a mixture-of-experts layer, forward and backward, with FP8 and block-scaled forms.
-# docs/manifest.md explains the keys. Each entry gets the set of tilings that `tile: auto` stands for.
+# docs/manifest.md explains the keys. An entry that lists no tiles gets the set of tilings that `tile: auto` stands for.
 package: {name: cubinery-kernels, version: 0.1.0}
 arch: [sm_90a]
 cuda: 12
 defaults: {dtype: bf16}
+
+# For the layers of fewer models, a few tilings from decode to training.
+x-few: &few
+  - {swap_ab: true, cluster: 1x1, tile: [16x64x128, 48x64x128, 96x128, 144x128, 176x128]}
+  - {swap_ab: true, tile: 8x64x128, split_k: 4}
+  - {tile: [64x64x128, 128x256]}
+  - {tile: 64x64x128, split_k: 4}
+  - {tile: [64x128, 128x128], pingpong: true}
+x-few-gated: &few_gated
+  - {swap_ab: true, cluster: 1x1, tile: [16x128x128, 64x128, 96x128, 144x128]}
+  - {tile: [16x32x256, 64x64x128, 128x256]}
+  - {tile: 64x64x128, split_k: 4}
+  - {tile: 128x128, pingpong: true}
 
 kernels:
   linear:
@@ -12,10 +25,14 @@ kernels:
       - {epilogue: [none, c+rowvec_bias+colvec_scale]}
       - {dtype: fp16, epilogue: c+rowvec_bias}
   input_grad: {op: gemm, layout: knn}
+  conv1d: {op: gemm, layout: knn, epilogue: rowvec_bias, configs: *few}
   weight_grad: {op: gemm, layout: mnn}
   weight_grad_sum: {op: gemm, layout: mnn, out_dtype: fp32, epilogue: add_to_output}
 
   gelu: {op: gemm_act, activation: gelu_tanh_approx, epilogue: rowvec_bias}
+  exact_gelu: {op: gemm_act, activation: gelu_erf, epilogue: rowvec_bias, configs: *few}
+  geglu: {op: gemm_gated, activation: geglu, gate_layout: concat, configs: *few_gated}
+  swiglu_fp16: {op: gemm_gated, activation: swiglu, gate_layout: concat, dtype: fp16, configs: *few_gated}
   swiglu: {op: gemm_gated, activation: swiglu, gate_layout: [interleaved, concat]}
   swiglu_training: {extends: swiglu, gate_layout: concat, epilogue: colvec_scale+preact}
 
@@ -25,6 +42,7 @@ kernels:
   moe_up: {op: gemm_gated, activation: swiglu, gate_layout: concat, ragged: m+gather, epilogue: preact}
   moe_linear: {op: gemm, ragged: [m, m+gather]}
   moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
+  moe_biased: {extends: moe_input_grad, epilogue: rowvec_bias, tile: [16x64x256, 64x128x128, 128x256]}
   moe_weight_grad: {op: gemm, layout: mnn, ragged: [k, k+gather]}
 
   fp8:

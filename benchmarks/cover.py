@@ -28,6 +28,14 @@ INVARIANT = 0.25
 UNMEASURED = 1.05
 #: The best of many noisy times is too good, so each is pulled toward its estimate by this share.
 DOUBT = 0.25
+#: A sweep stops short of the largest products, so every set keeps a tiling for them.
+_LARGEST = "128x256x64 c2x1"
+_LARGEST_OF = {
+    "FP8": "128x256x128 c2x1",
+    "ragged m": "128x256x64 c1x1",
+    "gathered m": "128x256x64 c1x1",
+    "ragged k": "128x256x64 c1x1 dynamic",
+}
 
 
 @cache
@@ -98,10 +106,10 @@ def main() -> None:
     if unknown := sizes.keys() - sets.keys():
         parser.error(f"there is no set {', '.join(unknown)}; the sets are {', '.join(sets)}")
     for it in (it for path in options.sweeps for it in read(path) if not it.held_out):
-        families[tilings.family(it.kind)].append(it.at_power_limit())
+        families[tilings.family(it.kind)].append(it)
     for name, measurements in families.items():
-        losses = cover(measurements, sizes[name])
-        sets[name] = list(losses)
+        losses, largest = cover(measurements, sizes[name]), _LARGEST_OF.get(name, _LARGEST)
+        sets[name] = list(losses) if largest in losses else [*list(losses)[:-1], largest]
         steps = [f"{at} lose {it:.1%}" for at, it in enumerate(losses.values(), 1) if at % 8 == 0 or at == len(losses)]
         print(f"{name}, on {len(measurements)} shapes: {', '.join(steps)}")
     heading = "# What `tile: auto` stands for, the most useful first. benchmarks/cover.py writes this file.\n"

@@ -9,6 +9,7 @@ import argparse
 import json
 import statistics
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from measurements import Measurement, read
 from cubinery._gemm import cost, rates
 from cubinery._spec.variant import Variant
 from cubinery_aot import manifest
+from cubinery_aot.providers import registry
 
 #: How strongly a trait's factors are held to 1: those of all tilings, of a group of them, and of a single one.
 STIFFNESS = {"all": 1e-4, "group": 0.02, "tile": 0.4}
@@ -25,47 +27,47 @@ STIFFNESS = {"all": 1e-4, "group": 0.02, "tile": 0.4}
 NEAR = 0.15
 #: An error that all tilings of a shape share changes no pick, so this much of it is forgiven.
 FORGIVEN = 0.8
+#: A tiling that was not raced on a shape has no error there, but picking it counts as this much slower than the best.
+UNRACED = 1.06
 #: Each step of the descent sees about so many shapes.
 SHAPES_IN_STEP = 400
 
 
 class Tier(NamedTuple):
-    """One of the cost model's three formulas."""
+    """The rough model or the fine one."""
 
     nominal: Callable[..., tuple[float, ...]]
-    traits: Callable[..., list[str]]
-    #: From the rates, the grid, the work, the counts and the time of a burst.
     microseconds: Callable[..., Any]
     #: The second half of the fit also lowers the expected loss of a pick that is blurred by this share.
     blur: float
 
 
-TIERS = {
-    "power": Tier(rates.nominal_power, rates.power_traits, lambda r, _, w, c, t: cost.sustained(r, t, w, c), 0.03),
-    "fine": Tier(rates.nominal_fine, rates.traits, lambda *it: cost.fine(*it[:4]), 0.02),
-    "rough": Tier(rates.nominal_rough, rates.traits, lambda *it: cost.rough(*it[:4]), 0.06),
-}
-#: A shape, and the times to fit.
-Target = tuple[Measurement, dict[Variant, float]]
+ROUGH, FINE = Tier(rates.nominal_rough, cost.rough, 0.06), Tier(rates.nominal_fine, cost.fine, 0.02)
+
+
+@cache
+def _automatic(kind: Variant) -> list[Variant]:
+    return [it for it in registry.resolve(kind) if isinstance(it, Variant)]
 
 
 class Part:
     """Some shapes as tensors, with an element for each time measured. `places` numbers the tilings."""
 
-    def __init__(self, targets: list[Target], places: dict[tuple, int]) -> None:
+    def __init__(self, measurements: list[Measurement], places: dict[tuple, int]) -> None:
         rows = []
-        for number, (it, times) in enumerate(targets):
+        for number, it in enumerate(measurements):
             work = cost.work(it.shape.request, *it.selected_sizes)
-            for variant, time in times.items():
+            guesses = dict.fromkeys(_automatic(it.kind), UNRACED * min(it.times.values()))
+            for variant, time in (guesses | it.times).items():
                 place = places.setdefault((variant, it.shape.request, it.gpu), len(places))
                 grid = rates.grid(variant, it.gpu)
-                rows.append((number, place, time, it.times[variant], *grid, *work, *cost.counts(grid, work)))
-        shape, tiling, measured, burst, *rest = torch.tensor(rows).T.contiguous()
-        self._count, self._shape, self._tiling = len(targets), shape.long(), tiling.long()
-        self._known = rest[: len(grid)], rest[len(grid) : len(grid) + len(work)], rest[len(grid) + len(work) :], burst
+                rows.append((number, place, time, variant in it.times, *grid, *work, *cost.counts(grid, work)))
+        shape, tiling, measured, raced, *rest = torch.tensor(rows).T.contiguous()
+        self._count, self._shape, self._tiling = len(measurements), shape.long(), tiling.long()
+        self._known = rest[: len(grid)], rest[len(grid) : len(grid) + len(work)], rest[len(grid) + len(work) :]
         self._measured = measured.log()
         self._loss_of_pick = self._above_least(self._measured)
-        weight = 1 / (1 + (self._loss_of_pick / NEAR) ** 2)
+        weight = raced / (1 + (self._loss_of_pick / NEAR) ** 2)
         self._weight = weight / self._total(weight)[self._shape]
 
     def _total(self, values: torch.Tensor) -> torch.Tensor:
@@ -87,12 +89,12 @@ class Part:
         return loss
 
 
-def fit(tier: Tier, targets: list[Target], steps: int) -> dict[str, str]:
+def fit(tier: Tier, measurements: list[Measurement], steps: int) -> dict[str, str]:
     """For each trait, a factor for each rate."""
     places: dict[tuple, int] = {}
-    count = -(-len(targets) // SHAPES_IN_STEP)
-    parts = [Part(targets[at::count], places) for at in range(count)]
-    traits = [tier.traits(variant, request) for variant, request, _ in places]
+    count = -(-len(measurements) // SHAPES_IN_STEP)
+    parts = [Part(measurements[at::count], places) for at in range(count)]
+    traits = [rates.traits(variant, request) for variant, request, _ in places]
     names = {name: at for at, name in enumerate(sorted({name for it in traits for name in it}))}
     pairs = [(tiling, names[name]) for tiling, it in enumerate(traits) for name in it]
     has = torch.sparse_coo_tensor(torch.tensor(pairs).T, torch.ones(len(pairs)), check_invariants=True).coalesce()
@@ -112,20 +114,15 @@ def fit(tier: Tier, targets: list[Target], steps: int) -> dict[str, str]:
 
 
 def store(measurements: list[Measurement], steps: int) -> None:
-    """The rough model is fitted to times at the power limit, so the fit of power takes effect first."""
-    stored = rates.stored()
-    stored["gpu"] = measurements[0].gpu.name
-    if long := [(it, it.sustained) for it in measurements if it.sustained]:
-        stored["power"] = fit(TIERS["power"], long, steps)
-    stored["fine"] = fit(TIERS["fine"], [(it, it.times) for it in measurements], steps)
-    regimes: dict[str, list[Target]] = {}
+    regimes: dict[str, list[Measurement]] = {}
     for it in measurements:
         work = cost.work(it.shape.request, *it.selected_sizes)
-        regimes.setdefault(cost.regime(work.m, work.k), []).append((it, it.at_power_limit().times))
-    stored.update(
-        {f"rough, {name}": fit(TIERS["rough"], targets, steps // 2) for name, targets in sorted(regimes.items())}
-    )
-    Path(rates.FACTORS).write_text(json.dumps(stored, indent=0) + "\n")
+        regimes.setdefault(cost.regime(work.m, work.k), []).append(it)
+    rough = {f"rough, {name}": fit(ROUGH, regimes[name], steps // 2) for name in sorted(regimes)}
+    document = {"gpu": measurements[0].gpu.name, "fine": fit(FINE, measurements, steps), **rough}
+    Path(rates.FACTORS).write_text(json.dumps(document, indent=0) + "\n")
+    rates.stored.cache_clear()
+    rates._factors.cache_clear()
 
 
 def losses(measurements: list[Measurement]) -> dict[str, list[float]]:
@@ -146,14 +143,13 @@ def _among(measurement: Measurement, built: set[Variant]) -> Measurement:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="+", help="what sweep.py wrote")
-    parser.add_argument("--steps", type=int, default=1500, help="0 only reports on the stored fit")
+    parser.add_argument("--steps", type=int, default=2400, help="0 only reports on the stored fit")
     parser.add_argument("--manifest", type=Path, help="report on picks among its tilings alone")
     options = parser.parse_args()
     torch.set_num_threads(1)
     measurements = [it for path in options.sweeps for it in read(path)]
     if options.steps:
         store([it for it in measurements if not it.held_out], options.steps)
-    measurements = [it.at_power_limit() for it in measurements]
     if options.manifest:
         built = set(manifest.read(options.manifest).variants)
         measurements = [_among(it, built) for it in measurements]

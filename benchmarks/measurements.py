@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cubinery._gemm import cost, rates
 from cubinery._spec.variant import Variant
 from cubinery._store.tuning import Shape
 from cubinery_aot.hopper import tilings
@@ -31,29 +30,14 @@ class Measurement(NamedTuple):
     kind: Variant
     shape: Shape
     held_out: bool
-    #: Microseconds, in short bursts.
+    #: Microseconds.
     times: dict[Variant, float]
     peer: float | None
-    #: Those of a few tilings in long rounds, at the power limit. Most shapes have none.
-    sustained: dict[Variant, float]
 
     @property
     def selected_sizes(self) -> tuple[int, int, int, int]:
         """As selection sees them."""
         return self.shape.as_selected()[1:]
-
-    def at_power_limit(self) -> Measurement:
-        """With the bursts' times converted by the stored fit. cuBLAS is taken to slow down as our best does."""
-        work, times = cost.work(self.shape.request, *self.shape[1:]), {}
-        for variant, time in self.times.items():
-            power, grid = _power(variant, self.shape.request, self.gpu)
-            times[variant] = cost.sustained(power, time, work, cost.counts(grid, work))
-        return self._replace(times=times, peer=self.peer and self.peer * min(times.values()) / min(self.times.values()))
-
-
-@cache
-def _power(variant: Variant, request: Variant, gpu: Any) -> tuple[tuple[float, ...], rates.Grid]:
-    return rates.power(variant, request, gpu), rates.grid(variant, gpu)
 
 
 def read(path: Path) -> list[Measurement]:
@@ -63,14 +47,9 @@ def read(path: Path) -> list[Measurement]:
 
 def _measurement(line: dict[str, Any]) -> Measurement:
     kind, times = Variant.create(**line["variant"]), line["microseconds"]
-    ours, sustained = (
-        {_tiled(kind, label): time for label, time in it.items() if label != PEER}
-        for it in (times, line.get("sustained", {}))
-    )
+    ours = {_tiled(kind, label): time for label, time in times.items() if label != PEER}
     shape = Shape(Variant.create(**{**line["variant"], "epilogue": line["terms"]}), *line["sizes"])
-    return Measurement(
-        Gpu(*map(line["gpu"].get, Gpu._fields)), kind, shape, line["held_out"], ours, times.get(PEER), sustained
-    )
+    return Measurement(Gpu(*map(line["gpu"].get, Gpu._fields)), kind, shape, line["held_out"], ours, times.get(PEER))
 
 
 @cache

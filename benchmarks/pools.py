@@ -13,7 +13,7 @@ from cubinery_aot.bench import race
 from cubinery_aot.tune import operands
 
 #: For the results and for bf16 inputs; for inputs of each other type. A dozen processes must fit on one GPU.
-LARGE_POOL, SMALL_POOL = 1_200_000_000, 300_000_000
+LARGE_POOL, SMALL_POOL = 1_500_000_000, 300_000_000
 MOST_SETS = 1200
 
 

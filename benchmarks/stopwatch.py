@@ -42,7 +42,7 @@ class Stopwatch:
     """Makes a stream of its own torch's current one. `turn` keeps other processes off the GPU."""
 
     def __init__(self, turn: AbstractContextManager) -> None:
-        self.turn, self._stream = turn, torch.cuda.Stream()
+        self._turn, self._stream = turn, torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
         self._values = torch.zeros(8, device="cuda")
         self._times = torch.zeros(MOST_CALLS + 1, dtype=torch.int64, device="cuda")
@@ -60,7 +60,7 @@ class Stopwatch:
         finally:
             graph = driver.call("cuStreamEndCapture", stream)
         executable = driver.call("cuGraphInstantiate", graph, 0)
-        with self.turn:
+        with self._turn:
             driver.call("cuGraphUpload", executable, stream)
             driver.call("cuGraphLaunch", executable, stream)
             times = self._times.cpu()

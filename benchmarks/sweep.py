@@ -28,11 +28,10 @@ from stopwatch import Stopwatch
 import cubinery
 from cubinery._device import driver
 from cubinery._gemm import cost
-from cubinery._spec.formats import BITS
 from cubinery._spec.variant import NULLABLE_TERMS, Variant
 from cubinery._store import tuning
 from cubinery._store.tuning import Shape
-from cubinery_aot.bench import models, race, suites
+from cubinery_aot.bench import models, suites
 
 #: The first race is among the tilings that are expected within this factor of the best, and a few of the others.
 PLAUSIBLE, MOST_PLAUSIBLE, HOPELESS, OUTSIDERS = 1.5, 36, 3, 4
@@ -43,8 +42,6 @@ CLOSE, MOST_CLOSE, FAVOURITES = 1.12, 10, 3
 #: A contender's turn lasts about this many microseconds, or calls.
 TURN, MOST_IN_TURN = 90, 7
 MOST_PRODUCTS = 2.5e11
-#: Of the dense shapes that multiply this many bits in a microsecond, a share is also raced in rounds of some seconds.
-SUSTAINED_RATE, SUSTAINED_SHARE, SUSTAINED_TILINGS, SUSTAINED_SECONDS = 3.2e9, 0.08, 4, 0.016
 #: Seconds without a result after which a kernel is taken to hang.
 STALL = 8
 HELD_OUT_SHARE, BATCHED_SHARE = 0.15, 0.12
@@ -175,23 +172,6 @@ class Sweeper:
         times |= {label: _typical([time, time, times.get(label, time)], CLOSE) for label, time in second.items()}
         return {label: round(time, 2) for label, time in times.items()}
 
-    def sustained(self, kind: Variant, shape: Shape, bursts: dict[str, float]) -> dict[str, float]:
-        """As `bench` times them: some tilings that were close in bursts, the one expected to win, and cuBLAS."""
-        close = [label for label in _best(bursts, CLOSE, len(bursts)) if label != PEER]
-        labels = self._draw.sample(close, min(len(close), SUSTAINED_TILINGS))
-        labels.append(min(close, key=self._expected(kind, shape).__getitem__, default=PEER))
-        calls = {label: call for label, (_, call) in self.tilings[kind].items() if label in labels}
-        calls |= {PEER: _cublas} if PEER in bursts else {}
-        contenders = {label: partial(_apply, call) for label, call in calls.items()}
-        sets = self._pools.sets(shape)
-        with self._stopwatch.turn:
-            results = race.race(contenders, sets, rounds=2, round_seconds=SUSTAINED_SECONDS, calls=4)
-        return {label: round(it.microseconds, 2) for label, it in results.items() if isinstance(it, race.Timing)}
-
-
-def _apply(call: Call, arguments: tuple, options: dict[str, Any]) -> Any:
-    return call(*arguments, **options)
-
 
 def _best(times: dict[str, float], factor: float, most: int) -> list[str]:
     least = min(times.values(), default=0)
@@ -226,9 +206,6 @@ def work(options: argparse.Namespace, library: Any, number: int, turn: Any, read
         if not times:
             continue
         line = {"gpu": gpu, "variant": kind.keys(), "terms": shape.request.epilogue, "sizes": shape[1:]}
-        rate = math.prod(shape[1:]) * BITS[kind.dtype] / min(times.values())
-        if rate > SUSTAINED_RATE and not kind.ragged_axis and random.random() < SUSTAINED_SHARE:
-            line["sustained"] = sweeper.sustained(kind, shape, times)
         with options.output.open("ab", buffering=0) as file:
             file.write(json.dumps({**line, "held_out": held_out, "microseconds": times}).encode() + b"\n")
 

@@ -1,9 +1,10 @@
 """The cost model, and the scripts that fit it."""
 
-import copy
 import json
 import math
 import random
+import shutil
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -39,7 +40,7 @@ def test_every_variant_gets_an_estimate_at_any_size():
 
 
 def test_the_stored_fit_has_a_factor_for_each_rate():
-    tiers = {"rough": rates.Rough, "fine": rates.Fine, "power": rates.Power}
+    tiers = {"rough": rates.Rough, "fine": rates.Fine}
     for name, factors in rates.stored().items():
         if name != "gpu":
             assert {len(it.split()) for it in factors.values()} <= {len(tiers[name.partition(",")[0]]._fields)}
@@ -71,10 +72,9 @@ def scripts(monkeypatch, tmp_path):
     """Those of benchmarks/, with a fit that can be overwritten."""
     pytest.importorskip("torch")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    stored = copy.deepcopy(rates.stored())
-    monkeypatch.setattr(rates, "stored", lambda: stored)
-    monkeypatch.setattr(rates, "_factors", rates._factors.__wrapped__)
-    monkeypatch.setattr(rates, "FACTORS", tmp_path / "rates.json")
+    monkeypatch.setattr(rates, "FACTORS", Path(shutil.copy(rates.FACTORS, tmp_path)))
+    for name in ("stored", "_factors"):
+        monkeypatch.setattr(rates, name, cache(getattr(rates, name).__wrapped__))
     return SimpleNamespace(**{name: __import__(name) for name in ("fit", "measurements")})
 
 

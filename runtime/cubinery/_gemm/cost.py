@@ -1,8 +1,8 @@
 """Estimated run times, for ranking the variants that can serve a call.
 
 Tiles run in waves. A rough model, which only counts waves and steps, shortlists the tilings. A fine one ranks the
-shortlist: a wave is bound by a CTA's tensor cores, by its loads, or by what all CTAs share, which is L2 and memory, and
-the whole call by power. `rates` has each tiling's numbers for both.
+shortlist: a wave is bound by a CTA's tensor cores, by its loads, or by what all CTAs share, which is L2 and memory.
+`rates` has each tiling's numbers for both.
 """
 
 import math
@@ -18,6 +18,9 @@ from cubinery._spec.variant import Variant
 SHORTLIST, MARGIN = 12, 1.5
 #: About how many values of the product stay in L2.
 _L2_VALUES = 1.5e7
+#: Calls of this many microseconds run at the power limit, which a sweep's short bursts do not reach. So among tilings
+#: that nearly tie, the one that draws less wins: so many bytes from L2 count as a microsecond. Neither is fitted.
+_LONG_CALL, _POWER_L2_BYTES = 150, 2e8
 
 
 class Work(NamedTuple):
@@ -91,14 +94,6 @@ def fine(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
     return fixed + waves * full_wave + last_wave + area * (drain + last * shared_drain)
 
 
-def sustained(rates: Any, burst: Any, work: Any, counts: Any) -> Any:
-    """From the microseconds of a short burst to those of a long run, in which the power limit sets the clock."""
-    multiply, shared, l2, product, memory_in, memory_out, order = rates
-    (l, m, n, k, _, spilled, _), (rows, cols, steps, _) = work, counts
-    energy = rows * cols * steps * (multiply + shared + l2) + m * n * (k * product + spilled * memory_out)
-    return burst * (1 + (l * (energy + (m + n) * k * memory_in) / burst) ** order) ** (1 / order)
-
-
 class Model:
     """The estimates for some variants that all serve one request. A variant is known by its place in the list."""
 
@@ -146,9 +141,11 @@ class Model:
 
     def _microseconds(self, place: int, work: tuple) -> float:
         if not (known := self._fine[place]):
-            about = self._variants[place], self._request, self._device
-            known = rates.fine(*about), rates.power(*about), tuple(rates.grid(about[0], self._device))
-            self._fine[place] = known
-        fine_rates, power_rates, grid = known
-        counted = counts(grid, work)
-        return sustained(power_rates, fine(fine_rates, grid, work, counted), work, counted)
+            variant = self._variants[place]
+            grid = rates.grid(variant, self._device)
+            energy = (grid.m + grid.n) * grid.k * BITS[variant.dtype] / 8 / _POWER_L2_BYTES
+            known = self._fine[place] = rates.fine(variant, self._request, self._device), tuple(grid), energy
+        fine_rates, sides, energy = known
+        rows, cols, steps, _ = counted = counts(sides, work)
+        time = fine(fine_rates, sides, work, counted)
+        return time + work[0] * rows * cols * steps * energy * time / (time + _LONG_CALL)

@@ -66,22 +66,6 @@ class Fine(NamedTuple):
     order: float
 
 
-class Power(NamedTuple):
-    """Microseconds at the GPU's power limit that pay for some work."""
-
-    #: For each step of a cluster's tile: its MMAs, what they read from shared memory, and what it loads from L2.
-    multiply: float
-    shared: float
-    l2: float
-    #: More for each product of real values, as opposed to a tile's padding.
-    product: float
-    #: For each value of the operands and of the product that passes through memory.
-    memory_in: float
-    memory_out: float
-    #: Of the norm that joins this time to that of a short burst.
-    order: float
-
-
 class Grid(NamedTuple):
     """What one cluster covers, in one step along k, and how many clusters run at once."""
 
@@ -167,22 +151,6 @@ def nominal_fine(variant: Variant, request: Variant, device: Device) -> Fine:
     )
 
 
-def nominal_power(variant: Variant, request: Variant, device: Device) -> Power:
-    assert variant.cluster
-    (rows, cols), (span_m, span_n, span_k, _) = _mma_sides(variant), grid(variant, device)
-    size = 2 if variant.block_scaled else BITS[variant.dtype] / 8
-    depth = span_k * math.prod(variant.cluster) * size
-    return Power(
-        multiply=depth * rows * cols / 2e9,
-        shared=depth * rows / 64 * (64 + cols) / 3e8,
-        l2=span_k * size * (span_m + span_n) / 5e7,
-        product=size / 2.8e9,
-        memory_in=BITS[variant.dtype] / 8 / 1.2e7,
-        memory_out=BITS[variant.out_dtype] / 8 / 1.2e7,
-        order=6,
-    )
-
-
 def traits(variant: Variant, request: Variant) -> list[str]:
     """From the general to the particular. `request` has the epilogue terms that the call uses."""
     assert variant.tile and variant.cluster
@@ -205,15 +173,6 @@ def traits(variant: Variant, request: Variant) -> list[str]:
         tiling = "tile {}x{}x{}".format(*variant.tile) + f" {cluster} {split} {side} {style}"
         found += [tiling, f"{tiling}, {' '.join(kinds)}"][: 1 + bool(kinds)]
     return found
-
-
-def power_traits(variant: Variant, request: Variant) -> list[str]:
-    """Few, because a measurement at the power limit takes long."""
-    return ["all", f"{16 if variant.block_scaled else BITS[variant.dtype]} bits"]
-
-
-def power(variant: Variant, request: Variant, device: Device) -> tuple[float, ...]:
-    return _fitted("power", nominal_power(variant, request, device), power_traits(variant, request))
 
 
 def rough(variant: Variant, request: Variant, device: Device, regime: str) -> tuple[float, ...]:
