@@ -54,6 +54,12 @@ def test_an_impossible_tiling_is_explained(keys, reason):
     assert isinstance(result, str) and reason in result
 
 
+@pytest.mark.parametrize("ragged", ["m", "m+gather"])
+def test_auto_has_a_large_tile_for_fp8_experts(ragged):
+    tiles = {v.tile for v in resolve(Variant.create(op="gemm", dtype="e4m3", ragged=ragged))}
+    assert (128, 256, 128) in tiles and min(tile[2] for tile in tiles) == 128
+
+
 def test_auto_keeps_the_keys_that_are_listed():
     results = resolve(Variant.create(op="gemm", dtype="bf16", cluster=(1, 1), pingpong=True, scheduler="dynamic"))
     assert len(results) > 1

@@ -57,7 +57,11 @@ def tiling_of(label: str) -> Tiling:
 def resolve(variant: Variant) -> list[Variant | str]:
     if variant.tile:
         return [_settle(variant)]
-    results = settle_auto(variant, [*map(tiling_of, auto_sets()[family(variant)])], _settle)
+    auto = [*map(tiling_of, auto_sets()[family(variant)])]
+    if variant.ragged_axis and variant.dtype in FP8:
+        # The ragged sets were chosen for 16 bits. Twice the depth keeps the bytes of a stage.
+        auto = [it._replace(tile=(*it.tile[:2], min(256, 2 * it.tile[2]))) for it in auto]
+    results = settle_auto(variant, auto, _settle)
     return [it for it in results if isinstance(it, str) or has_room(it)] or results
 
 
