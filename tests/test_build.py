@@ -143,7 +143,7 @@ def crashes(variant):
         (crashes, "the compiler crashed (Segmentation fault)"),
         (lambda variant: os._exit(3), "the compiler crashed (exit status 3)"),
         (lambda variant: time.sleep(60), "the compiler did not finish in 2 s"),
-        (lambda variant: substitute(variant, spill_bytes=24), "it spills 24 bytes"),
+        (lambda variant: substitute(variant, spill_bytes=136), "it spills 136 bytes"),
     ],
     ids=["raises", "crashes", "exits", "hangs", "spills"],
 )
@@ -153,6 +153,12 @@ def test_a_failed_variant_is_named_and_the_rest_are_kept(project, fault, reason)
     assert "FAILED gemm-fp16-kkn-128x128" in result.stderr and reason in result.stderr
     assert "2 compiled, 0 cached, 1 failed" in result.stdout
     assert whole(project.artifacts) == [("bf16", "kkn"), ("bf16", "mnn")]
+
+
+def test_a_small_spill_is_a_warning(project):
+    project.compiler = lambda variant: substitute(variant, spill_bytes=24)
+    result = project.run("build")
+    assert "warning: gemm-fp16-kkn-128x128 spills 24 bytes" in result.stderr and "0 failed" in result.stdout
 
 
 def test_a_build_in_which_everything_fails_keeps_the_old_package_and_is_tried_again(project):

@@ -88,16 +88,28 @@ def test_the_default_manifest_stays_small():
     assert not any(default.dropped.values())
 
 
-def assert_builds(variants, folder):
+def assert_builds(variants, folder, may_spill=False):
     pytest.importorskip("cutlass")
     entries = (", ".join(f"{key}: {value}" for key, value in variant.entry().items()) for variant in variants)
     (folder / "kernels.yaml").write_text("kernels:\n" + "".join(f"  k{i}: {{{e}}}\n" for i, e in enumerate(entries)))
     subprocess.run([sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache"], cwd=folder, check=True)
-    assert {kernel.variant for kernel in Index.read(folder / "artifacts").kernels} == set(variants)
+    kernels = Index.read(folder / "artifacts").kernels
+    assert {kernel.variant for kernel in kernels if may_spill or not kernel.resources.spill_bytes} == set(variants)
 
 
 def test_a_sample_of_the_wide_manifest_builds_without_spilling(wide, tmp_path):
     assert_builds(list(wide.variants)[::12], tmp_path)
+
+
+def test_tilings_that_the_first_release_built_at_the_register_limit_still_build(tmp_path):
+    gelu = {"op": "gemm_act", "activation": "gelu_erf", "epilogue": ("rowvec_bias", "preact")}
+    asked = [
+        {**gelu, "tile": (256, 208)},
+        {**gelu, "tile": (128, 208), "pingpong": True},
+        {"op": "gemm_sq_reduce", "epilogue": ("c", "rowvec_scale"), "tile": (256, 208)},
+        {"op": "gemm_gated", "tile": (256, 192), "split_k": 2},
+    ]
+    assert_builds([resolve(Variant.create(dtype="bf16", **keys))[0] for keys in asked], tmp_path, may_spill=True)
 
 
 def accepted(rows, swap_ab=False, **keys):

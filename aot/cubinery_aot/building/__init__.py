@@ -20,6 +20,9 @@ from cubinery_aot.toolchain import toolchain
 
 _HASH_DIGITS = 12
 
+#: A tile at the register limit spills a little or not at all from one release to the next, and must still build.
+_TOLERATED_SPILL_BYTES = 128
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
@@ -84,7 +87,7 @@ def build(
             failures[variant] = outcome
             continue
         kernel = _index_entry(variant, manifest.variants[variant], outcome)
-        if variant.provider == "native" and (spilled := kernel.resources.spill_bytes):
+        if variant.provider == "native" and (spilled := kernel.resources.spill_bytes) > _TOLERATED_SPILL_BYTES:
             failures[variant] = f"it spills {spilled} bytes of registers. Choose a smaller tile, or exclude it."
             continue
         kernels.append(kernel)
