@@ -158,7 +158,7 @@ def test_a_failed_variant_is_named_and_the_rest_are_kept(project, fault, reason)
 def test_a_small_spill_is_a_warning(project):
     project.compiler = lambda variant: substitute(variant, spill_bytes=24)
     result = project.run("build")
-    assert "warning: gemm-fp16-kkn-128x128 spills 24 bytes" in result.stderr and "0 failed" in result.stdout
+    assert result.stderr.count("spills 24 bytes") == 3 and "0 failed" in result.stdout
 
 
 def test_a_build_in_which_everything_fails_keeps_the_old_package_and_is_tried_again(project):

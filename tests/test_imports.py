@@ -11,21 +11,8 @@ PACKAGES = {"cubinery": ROOT / "runtime", "cubinery_aot": ROOT / "aot"}
 
 #: Each part of the runtime imports only those before it.
 LAYERS = (
-    *(
-        "errors",
-        "_spec",
-        "config",
-        "_plan",
-        "_store",
-        "_device",
-        "tracing",
-        "_launch",
-        "_gemm",
-        "_user",
-        "_replay",
-        "_traced",
-    ),
-    *("library", "torch", "compat", ""),
+    *("errors", "_spec", "config", "_plan", "_store", "_device", "tracing", "_launch", "_gemm", "_user"),
+    *("_replay", "_traced", "library", "torch", "compat", ""),
 )
 #: Modules that any part of the build side may import. They import only each other and the runtime.
 SHARED = {"", "blame", "errors", "evaluation", "files", "folders", "package", "printing", "toolchain"}

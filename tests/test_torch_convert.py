@@ -370,7 +370,7 @@ def test_one_compiled_graph_serves_every_layer_until_one_changes(make, monkeypat
         first = next(name for name, _ in layers[0].named_children())
         setattr(layers[0], first, nn.Sequential(getattr(layers[0], first)))
         call(layers[0])
-    assert ["cubinery.gemm_gated" in it for it in graphs] == [True, False] and "cubinery.gemm(" in graphs[1]
+    assert ["glu'" in it for it in graphs] == [True, False] and "cubinery.project(" in graphs[1]
 
 
 class Scaled(nn.Module):

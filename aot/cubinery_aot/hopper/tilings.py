@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import yaml
-
 from cubinery._spec.formats import FP8
 from cubinery._spec.variant import Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
@@ -20,6 +18,8 @@ _TERM_REGISTERS = 4
 
 @cache
 def auto_sets() -> dict[str, list[str]]:
+    import yaml  # A deployment lacks it, and its commands import this module.
+
     return yaml.safe_load(AUTO_SETS.read_bytes())
 
 
