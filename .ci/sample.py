@@ -3,10 +3,11 @@
 from collections import defaultdict
 
 from cubinery_aot import manifest
+from cubinery_aot.printing import as_entry
 
 default, kinds = manifest.read("kernels.yaml"), defaultdict(list)
 for variant in default.variants:
     kinds[variant.untiled()].append(variant)
 print(f"package: {{name: {default.package}, version: {default.version}}}\ncuda: {default.cuda}\nkernels:")
 for number, variant in enumerate(it for tilings in kinds.values() for it in tilings[::5]):
-    print(f"  k{number}: {{{', '.join(f'{key}: {value}' for key, value in variant.entry().items())}}}")
+    print(f"  k{number}: {as_entry(variant)}")

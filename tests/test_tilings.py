@@ -12,6 +12,7 @@ from cubinery._store.artifact import Index
 from cubinery_aot import manifest
 from cubinery_aot.hopper.geometry import Geometry
 from cubinery_aot.hopper.smem import SmemLayout
+from cubinery_aot.printing import as_entry
 from cubinery_aot.providers.registry import resolve
 from cubinery_aot.verify.cases import cases
 
@@ -90,8 +91,8 @@ def test_the_default_manifest_stays_small():
 
 def assert_builds(variants, folder, may_spill=False):
     pytest.importorskip("cutlass")
-    entries = (", ".join(f"{key}: {value}" for key, value in variant.entry().items()) for variant in variants)
-    (folder / "kernels.yaml").write_text("kernels:\n" + "".join(f"  k{i}: {{{e}}}\n" for i, e in enumerate(entries)))
+    entries = (f"  k{i}: {as_entry(variant)}\n" for i, variant in enumerate(variants))
+    (folder / "kernels.yaml").write_text("kernels:\n" + "".join(entries))
     subprocess.run([sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache"], cwd=folder, check=True)
     kernels = Index.read(folder / "artifacts").kernels
     assert {kernel.variant for kernel in kernels if may_spill or not kernel.resources.spill_bytes} == set(variants)

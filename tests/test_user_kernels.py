@@ -107,13 +107,17 @@ def build(root, *arguments, status=0):
     )
 
 
+def write_sources(root, manifest):
+    (root / "src").mkdir()
+    for name, text in (("mine.py", MODULE), ("settings.py", "OFFSET = 1\n"), ("kernels.yaml", manifest)):
+        (root / "src" / name).write_text(text)
+    shutil.copy(EXAMPLE / "scale_add.py", root / "src")
+
+
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     root = tmp_path_factory.mktemp("user")
-    (root / "src").mkdir()
-    for name, text in (("mine.py", MODULE), ("settings.py", "OFFSET = 1\n"), ("kernels.yaml", MANIFEST)):
-        (root / "src" / name).write_text(text)
-    shutil.copy(EXAMPLE / "scale_add.py", root / "src")
+    write_sources(root, MANIFEST)
     assert build(root, "--check-plans", "--trials", "200")["compiled"] == 8
     return root
 

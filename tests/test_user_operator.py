@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 import cubinery  # noqa: E402
 from cubinery import ArgumentError  # noqa: E402
 from stand_in import disguise_torch  # noqa: E402
-from test_user_kernels import EXAMPLE, MODULE, build, run  # noqa: E402
+from test_user_kernels import build, run, write_sources  # noqa: E402
 
 MANIFEST = """
 package: {name: mine, version: 1}
@@ -33,10 +33,7 @@ kernels["fill"](x, out, (1, 0.5))
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     root = tmp_path_factory.mktemp("operator")
-    (root / "src").mkdir()
-    for name, text in (("mine.py", MODULE), ("settings.py", "OFFSET = 1\n"), ("kernels.yaml", MANIFEST)):
-        (root / "src" / name).write_text(text)
-    shutil.copy(EXAMPLE / "scale_add.py", root / "src")
+    write_sources(root, MANIFEST)
     build(root)
     return root
 
