@@ -150,6 +150,13 @@ def test_gated_still_makes_gated_mlps_of_a_converted_model(traced_calls):
     assert outcome(model, False).isfinite().all() and activations(traced_calls) == {"swiglu"}
 
 
+def test_from_module_takes_an_mlp_that_convert_has_fused(traced_calls):
+    mlp, x = convert(llama_mlp()), torch.randn(4, 64).bfloat16()
+    made = GatedMLP.from_module(mlp)
+    assert type(made) is GatedMLP and torch.equal(made(x), mlp(x))
+    assert [it.op for it in traced_calls] == ["gemm_gated", "gemm"] * 2
+
+
 def test_a_model_that_shares_the_config_stays_as_it_was(traced_calls):
     other = make("MixtralForCausalLM")
     convert(type(other)(other.config).bfloat16())

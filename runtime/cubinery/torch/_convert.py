@@ -29,7 +29,15 @@ from cubinery.torch._extensions import (
 from cubinery.torch._formulas import prove
 from cubinery.torch._gradients import Settings
 from cubinery.torch._interpreter import Unproven
-from cubinery.torch._modules import GatedMLP, Linear, ThreeProjections, become_gated, shallow_copy, what_gating_loses
+from cubinery.torch._modules import (
+    GatedMLP,
+    Linear,
+    ThreeProjections,
+    become_gated,
+    own_class_of,
+    shallow_copy,
+    what_gating_loses,
+)
 from cubinery.torch._served import Cases, Kernels
 
 #: It cannot fail. It changes a module's class and not the object, to which hooks, optimisers and wrappers refer.
@@ -81,7 +89,7 @@ def convert(
             changes += _extended(module, Conv1D, kernels, served, _biased=has_bias(module))
         elif "forward" in vars(module) or any(id(it) in skipped for it in module.children()):
             continue
-        elif _own_class(module) in classes:
+        elif own_class_of(module) in classes:
             try:
                 changes.append(_as_gated(module, kernels.how))
             except Unproven as why:
@@ -107,11 +115,7 @@ def _kernels(model: nn.Module, library: Library | None, batch_invariant: bool) -
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    return _own_class(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
-def _own_class(module: nn.Module) -> Any:
-    return module._own_class if isinstance(module, Extension) else type(module)
+    return own_class_of(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
 def _skipped(model: nn.Module, names: Sequence[str]) -> set[int]:
@@ -137,7 +141,7 @@ def _become_linear(linear: nn.Module, how: Settings) -> None:
 
 
 def _as_gated(module: nn.Module, how: Settings) -> Change:
-    own = _own_class(module)
+    own = own_class_of(module)
     own = ThreeProjections if own.forward is nn.Module.forward else own
     if loss := what_gating_loses(own, module):
         raise Unproven(f"{own.__name__} {loss}")
@@ -154,7 +158,7 @@ def _extended(module: Any, extension: type[Extension], kernels: Kernels, served:
 
 def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:
     own, projections = (
-        _own_class(module),
+        own_class_of(module),
         [it for it in module.children() if type(it) in (nn.Linear, Linear) or is_conv1d(it)],
     )
     # torch's own modules are known to other code by their exact classes.

@@ -111,7 +111,7 @@ class GatedMLP(nn.Module):
 
         It shares the other's parameters and buffers, and has its attributes and the hooks that it has now.
         """
-        made, own_class = shallow_copy(mlp), mlp._own_class if isinstance(mlp, GatedMLP) else type(mlp)
+        made, own_class = shallow_copy(mlp), own_class_of(mlp)
         if activation is not None:
             _replace_activation(made, activation)
         if own_class is None or own_class.forward is nn.Module.forward:
@@ -218,6 +218,11 @@ def fused_gate(
     if differentiates:
         return differentiable_gate(x, gate, up, bias, activation, *how)
     return multiply(*how, "gemm_gated", x, (gate, up), activation=activation, rowvec_bias=bias)
+
+
+def own_class_of(module: nn.Module) -> Any:
+    """The class that it had before it was taken over."""
+    return module._own_class if hasattr(type(module), "_own_class") else type(module)
 
 
 def _is_bare(module: Any) -> bool:
