@@ -56,11 +56,12 @@ class Part:
     def __init__(self, measurements: list[Measurement], places: dict[tuple, int]) -> None:
         rows = []
         for number, it in enumerate(measurements):
-            work = cost.work(it.shape.request, *it.selected_sizes)
+            whole = cost.work(it.shape.request, *it.selected_sizes)
             guesses = dict.fromkeys(_automatic(it.kind), UNRACED * min(it.times.values()))
             for variant, time in (guesses | it.times).items():
                 place = places.setdefault((variant, it.shape.request, it.gpu), len(places))
                 grid = rates.grid(variant, it.gpu)
+                work = cost.cut(whole, cost.stream_k_parts(grid, whole) if variant.scheduler == "stream_k" else 1)
                 rows.append((number, place, time, variant in it.times, *grid, *work, *cost.counts(grid, work)))
         shape, tiling, measured, raced, *rest = torch.tensor(rows).T.contiguous()
         self._count, self._shape, self._tiling = len(measurements), shape.long(), tiling.long()

@@ -293,7 +293,7 @@ class Geometry:
     def _defers(self) -> bool:
         """Whether results can wait in registers for the next tile's main loop. Pingpong hides its stores anyway."""
         busy = self.splits > 1 or self.promotes or self.widens
-        return self.tile_warpgroups > 1 and not busy and self.variant.scheduler != "grid"
+        return self.tile_warpgroups > 1 and not busy and self.variant.scheduler in ("static", "dynamic")
 
     @property
     def deferred_steps(self) -> int:

@@ -8,10 +8,10 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
-from cubinery_aot.hopper import kernel, partials, ptx, widen
+from cubinery_aot.hopper import kernel, partials, ptx, stream_k, widen
 from cubinery_aot.hopper.control import ceil_div, divide, max_, min_, select, when
 from cubinery_aot.hopper.geometry import Geometry, Subtile
-from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Vector, Waves
+from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Tail, Vector, Waves
 from cubinery_aot.hopper.raster import Bands, patch_bands
 from cubinery_aot.hopper.scheduler import cluster_tiles
 from cubinery_aot.hopper.symbols import named
@@ -32,6 +32,8 @@ def source(variant: Variant) -> KernelSource:
             arguments.scratch(name, BFloat16, 128, unit=2 * WIDENED_PADDING**2, factors=factors)
     if variant.scheduler == "dynamic":
         arguments.scratch("tile_counter", Int32, unit=4, zeroed=True)
+    if variant.scheduler == "stream_k":
+        arguments.scratch("part_sums", Float32, 16, unit=stream_k.scratch_bytes(geometry))
 
     return arguments.whole(lambda given: _Host(geometry, given).launch())
 
@@ -55,6 +57,7 @@ class _Host:
         }
         self.maps: dict[str, TensorMap] = {}
         self.edges: dict[str, Edge] = {}
+        self.tail: Tail | None = None
 
     def _address(self, name: str) -> Int64:
         return self.arguments[name].toint()
@@ -88,6 +91,9 @@ class _Host:
         # With ragged m, each group can end in one more partly filled row of tiles.
         tiles = (tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches) * tiles_n
         resident = self.arguments["resident_clusters"]
+        if v.scheduler == "stream_k":
+            self.tail = stream_k.tail(g, tiles, resident, self.k)
+            tiles += self.tail.tiles * (self.tail.parts - 1)
         line = [(tiles if v.scheduler == "grid" else min_(tiles, resident)) * g.cluster_size, 1, 1]
         if v.ragged_axis == "m":
             return line, Int32(Waves.SEVERAL), Bands(limit, Int32(0), Int32(0))
@@ -97,7 +103,7 @@ class _Host:
         count = divide(short - 1, limit)[0] + 1
         count = select(one_wave, max_(count, patch_bands(g, tiles_m, tiles_n)), count)
         # Clusters are renumbered, unless they all share an operand anyway.
-        shaped = select(one_wave, count if g.cluster_size == 1 else short, 0) == 1
+        shaped = not self.tail and select(one_wave, count if g.cluster_size == 1 else short, 0) == 1
         grid = [select(shaped, *pair) for pair in zip([short * g.cluster_size, long, self.batches], line, strict=True)]
         by_short = select(tiles_m > tiles_n, Waves.ONE_BY_COLS, Waves.ONE_BY_ROWS)
         waves = select(shaped, by_short, select(one_wave, Waves.ONE, Waves.SEVERAL))
@@ -130,7 +136,7 @@ class _Host:
             return Vector(tensor.iterator.toint(), Int64(tensor.stride[1]) * size, Int64(tensor.stride[0]) * size)
 
         reduced = (term.partials or term.name for term in v.terms if term.role == "result")
-        pointers = ("batch_idx_permute", "cu_seqlens", "a_idx", "tile_counter", *reduced)
+        pointers = ("batch_idx_permute", "cu_seqlens", "a_idx", "tile_counter", "part_sums", *reduced)
         return Parameters(
             m=self.n if g.swap else self.m,
             n=self.m if g.swap else self.n,
@@ -138,6 +144,7 @@ class _Host:
             batches=self.batches,
             waves=waves,
             bands=bands,
+            tail=self.tail,
             maps=self.maps,
             edges=self.edges,
             scalars={term.scalar.name: scalar(term.scalar.name) for term in v.terms if term.scalar},

@@ -40,6 +40,7 @@ from cubinery_aot.hopper.parameters import Parameters
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue, first_item, is_one_wave, row_count, schedule, work_tile
 from cubinery_aot.hopper.split_k import ClusterReduction
+from cubinery_aot.hopper.stream_k import GlobalReduction
 
 _TURN_BARRIER = 4
 
@@ -113,10 +114,13 @@ def _consume(ctx: Context) -> None:
             steps = epilogue.steps(main_loop.run(work, pass_turn))
             if reduction:
                 steps = reduction.reduce(steps)
+            finish = partial(epilogue.run, work, steps)
+            if ctx.p.tail:
+                finish = partial(GlobalReduction(ctx).reduce, work, steps, partial(epilogue.run, work), epilogue.skip)
             if reduction is None or reduction.owns is True:
-                epilogue.run(work, steps)
+                finish()
             else:
-                either(reduction.owns, lambda: epilogue.run(work, steps), epilogue.skip)
+                either(reduction.owns, finish, epilogue.skip)
 
         def skip() -> None:
             pipeline.skip(work.k_tiles + (select(loads.takes_sources(ctx), g.source_stages, 0) if g.sources else 0))

@@ -19,6 +19,15 @@ class Waves:
     ONE_BY_ROWS, ONE_BY_COLS = 2, 3
 
 
+class Tail(NamedTuple):
+    """With stream-K: the `tiles` from the `first` on are each cut into `parts`, of `k_tiles` stages in each CTA."""
+
+    first: Int32
+    tiles: Int32
+    parts: Int32
+    k_tiles: Int32
+
+
 class Scalar(NamedTuple):
     """The 32 bits at `address`, or `bits` if that is null."""
 
@@ -50,6 +59,7 @@ class Parameters(NamedTuple):
     waves: Int32
     #: With ragged m, only the limit of their width is known.
     bands: Bands
+    tail: Tail | None
     #: Fields that the kernel reads first come first, so that one line of the constant cache holds them.
     pointers: dict[str, Int64]
     scalars: dict[str, Scalar]

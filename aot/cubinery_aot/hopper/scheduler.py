@@ -45,7 +45,8 @@ def first_item(ctx: Context) -> list[Any] | None:
         return None
     x, y, z = cute.arch.block_idx()
     x, by_cols = divide(x, g.cluster_size)[0], ctx.p.waves == Waves.ONE_BY_COLS
-    tile_row, tile_col, batch = cells = [Var(Int32(it)) for it in (select(by_cols, y, x), select(by_cols, x, y), z)]
+    cells = [Var(Int32(it)) for it in (select(by_cols, y, x), select(by_cols, x, y), z, 0, 0)[: 5 if ctx.p.tail else 3]]
+    batch = cells[2]
     with when(ctx.p.waves <= Waves.ONE):
         # A persistent grid has a few hundred clusters at most.
         order = _EvenOrder(ctx, divide if g.variant.scheduler == "grid" else divide_small)
@@ -54,7 +55,7 @@ def first_item(ctx: Context) -> list[Any] | None:
     with when(ctx.p.pointers["batch_idx_permute"] != 0):
         ptx.griddepcontrol_wait()
         batch.set(Int32(cute.arch.make_warp_uniform(_group(ctx, batch.get(), True)[0])))
-    return [tile_row.get(), tile_col.get(), batch.get(), 0, 0]
+    return [*(cell.get() for cell in cells), 0, 0][:5]
 
 
 def work_tile(ctx: Context, item: Sequence[Any]) -> WorkTile:
@@ -64,7 +65,12 @@ def work_tile(ctx: Context, item: Sequence[Any]) -> WorkTile:
     row = (tile_row * g.cluster_m + ctx.cta_m) * g.part_m
     col = (tile_col * g.cluster_n + ctx.cta_n) * g.part_n
     k_tiles = max_(ceil_div(k, g.tile_k * g.splits), 1)
-    return WorkTile(row, col, batch, start, end, k_tiles, ctx.split * k_tiles * g.tile_k)
+    if not ctx.p.tail:
+        return WorkTile(row, col, batch, start, end, k_tiles, ctx.split * k_tiles * g.tile_k)
+    k_tiles = select(start < 0, k_tiles, ctx.p.tail.k_tiles)
+    skipped = (end * g.splits + ctx.split) * k_tiles
+    k_tiles = clamp(ceil_div(k, g.tile_k) - skipped, 1, k_tiles)
+    return WorkTile(row, col, batch, start, end, k_tiles, skipped * g.tile_k)
 
 
 class WorkQueue:
@@ -76,7 +82,7 @@ class WorkQueue:
         g = ctx.g
         # A CTA that took several tiles ahead would leave nothing to steal.
         self._depth = 1 if g.variant.scheduler == "dynamic" else QUEUE_DEPTH
-        self._vectors = 2 if g.variant.ragged_axis else 1
+        self._vectors = 2 if g.variant.ragged_axis or ctx.p.tail else 1
         self._full = ctx.smem + g.control_offset + QUEUE_OFFSET
         self._empty = self._full + 8 * QUEUE_DEPTH
         self._items = self._empty + 8 * QUEUE_DEPTH
@@ -202,7 +208,7 @@ def _group(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]
 
 
 class _EvenOrder:
-    """Every batch has the same tiles."""
+    """Every batch has the same tiles. With stream-K, the tail's first parts are followed by its other parts."""
 
     def __init__(self, ctx: Context, divide: raster.Divide = divide) -> None:
         self.ctx, self.divide = ctx, divide
@@ -210,16 +216,22 @@ class _EvenOrder:
         self.tiles = self.tiles_m * self.tiles_n
 
     def seek(self, index: Int32) -> Any:
-        return index < self.tiles * self.ctx.p.batches
+        tail = self.ctx.p.tail
+        return index < self.tiles * self.ctx.p.batches + (tail.tiles * (tail.parts - 1) if tail else 0)
 
     def place(self, index: Int32) -> list[Int32]:
-        """A tile's row, its column, and its batch's position in the order."""
+        """A tile's row, its column, and its batch's position in the order. With stream-K, also which part this is."""
+        cut = []
+        if tail := self.ctx.p.tail:
+            part = self.divide(max_(index - tail.first, 0), tail.tiles)[0]
+            cut, index = [index - tail.first, part], index - part * tail.tiles
         position, index = self.divide(index, self.tiles)
-        return [*raster.place(index, self.tiles_m, self.tiles_n, self.ctx.p.bands, self.divide), position]
+        return [*raster.place(index, self.tiles_m, self.tiles_n, self.ctx.p.bands, self.divide), position, *cut]
 
     def item(self, index: Int32) -> list[Any]:
-        *tile, position = self.place(index)
-        return [*tile, *_group(self.ctx, position, True)]
+        row, col, position, *cut = self.place(index)
+        batch, *span = _group(self.ctx, position, True)
+        return [row, col, batch, *(cut or span)]
 
 
 class _RaggedOrder:

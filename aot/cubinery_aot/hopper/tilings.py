@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from cubinery._spec.formats import FP8
-from cubinery._spec.variant import Variant, spell
+from cubinery._spec.variant import CHOICES, Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
 from cubinery_aot.interface.base import Tiling, settle_auto
 
@@ -50,7 +50,7 @@ def tiling_of(label: str) -> Tiling:
         pingpong="pingpong" in words,
         swap_ab="swap" in words,
         split_k=next((int(word[5:]) for word in words if word.startswith("split")), 1),
-        scheduler=next((word for word in words if word in ("dynamic", "grid")), "static"),
+        scheduler=next((word for word in words if word in CHOICES["scheduler"]), "static"),
     )
 
 
@@ -117,6 +117,8 @@ def _faults(v: Variant) -> Iterator[str]:
     assert v.split_k
     if v.split_k > 1 and v.pingpong:
         yield "split_k does not combine with pingpong"
+    if v.scheduler == "stream_k" and (v.pingpong or v.ragged_axis):
+        yield "the stream_k scheduler is for dense calls, without pingpong"
     if v.swap_ab and not _can_swap(v):
         yield "swap_ab is for dense gemm, gemm_act, gemm_amax, and gemm_gated with gate_layout concat"
     if v.swap_ab and v.has("gate") and rows not in (128, 256):

@@ -14,7 +14,8 @@ class WorkTile(NamedTuple):
     row: Int32
     col: Int32
     batch: Int32
-    #: The group's range on the ragged axis.
+    #: The group's range on the ragged axis. With stream-K, the place among all tiles' parts (negative for a whole
+    #: tile), and which part of its tile this is.
     start: Any
     end: Any
     #: The range is `k_tiles` stages from element `k_start`. An empty K has one stage, of zeros, so that the main loop

@@ -36,6 +36,8 @@ def _lacks(v: Variant) -> Iterator[str]:
     blackwell = v.architecture.generation == "Blackwell"
     if lacking := [term.name for term in v.terms if term.name not in _TERMS]:
         yield f"the quack provider has no {lacking[0]} term"
+    if v.scheduler == "stream_k":
+        yield "quack has no stream_k scheduler"
     if v.stages:
         yield "quack chooses its own number of stages"
     if blackwell and v.dtype != v.b_dtype:

@@ -135,6 +135,15 @@ def cases(variant: Variant, multiprocessors: int, *, quick: bool = False) -> lis
             Case(name="deep", m=wide_m, n=wide_n, k=deep, terms="none", scales="wide"),
             Case(name="many tiles", l=2, m=(side + 2) * tm - 5, n=side * tn - 3, k=2 * tk + unit),
         ]
+    if variant.scheduler == "stream_k":
+        part = limits.STREAM_K_STEPS * (variant.split_k or 1) * tk
+        # Whichever of these sizes a wave has, one of the batches leaves a short tail after it.
+        waves = [multiprocessors // (math.prod(variant.cluster) * (variant.split_k or 1)) + 1, multiprocessors + 1]
+        small += [Case(name="parts", l=2, m=wide_m, n=wide_n, k=2 * part + 24, permute=True)]
+        rest += [
+            Case(name="many parts", m=tm - 1, n=tn + 1, k=(limits.STREAM_K_PARTS + 1) * part + 8, terms="none"),
+            *(Case(name=f"a tail of {l} tiles", l=l, m=tm - 1, n=tn, k=3 * part, broadcast=True) for l in {*waves}),
+        ]
     return [_fit(case, variant) for case in (small if quick else small + rest)]
 
 

@@ -24,6 +24,10 @@ class Allocator(NamedTuple):
     on: Callable[[int, int], AbstractContextManager]
 
 
+def serves(operand: Any) -> bool:
+    return is_torch(operand) or is_cupy(operand)
+
+
 def of(operand: Any) -> Allocator:
     if is_torch(operand):
         return Allocator(_torch_maker, sys.modules["torch"].Tensor.data_ptr, _on_torch_stream)

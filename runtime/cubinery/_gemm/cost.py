@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from cubinery._device.driver import Device
 from cubinery._gemm import rates
+from cubinery._spec import limits
 from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
 
@@ -18,6 +19,8 @@ from cubinery._spec.variant import Variant
 SHORTLIST, MARGIN = 12, 1.5
 #: About how many values of the product stay in L2.
 _L2_VALUES = 1.5e7
+#: With a shorter k, adding up the parts of stream-K costs more than it saves.
+_LONG_K = 2048
 #: Calls of this many microseconds run at the power limit, which a sweep's short bursts do not reach. So among tilings
 #: that nearly tie, the one that draws less wins: so many bytes from L2 count as a microsecond. Neither is fitted.
 _LONG_CALL, _POWER_L2_BYTES = 150, 2e8
@@ -35,6 +38,8 @@ class Work(NamedTuple):
     spilled: float
     #: Whether the batches differ in m.
     uneven: bool
+    #: With stream-K, each part is a batch, and a tile has so many beside its first.
+    extra_parts: int = 0
 
 
 def work(request: Variant, l: int, m: int, n: int, k: int) -> Work:
@@ -58,9 +63,21 @@ def regime(m: float, k: int) -> str:
 
 def counts(grid: tuple[int, ...], work: tuple) -> tuple[float, int, int, float]:
     """A batch's rows and columns of tiles, the steps along k, and the waves before the last."""
-    (span_m, span_n, span_k, resident), (l, m, n, k, _, _, uneven) = grid, work
+    (span_m, span_n, span_k, resident), (l, m, n, k, _, _, uneven, _) = grid, work
     rows, cols = math.hypot(0.9, m / span_m + 0.4) if uneven else -(-m // span_m), -(-n // span_n)
     return rows, cols, -(-k // span_k), (l * rows * cols - 0.5) // resident
+
+
+def stream_k_parts(grid: tuple[int, ...], work: tuple) -> int:
+    """How many parts the tiles of the last wave are cut into. The model takes every wave to be cut like that one."""
+    rows, cols, steps, _ = counts(grid, work)
+    rest = int(work[0] * rows * cols) % grid[3]
+    return max(1, min(grid[3] // rest, steps // limits.STREAM_K_STEPS, limits.STREAM_K_PARTS)) if rest else 1
+
+
+def cut(work: tuple, parts: int) -> Work:
+    l, m, n, k, misaligned, spilled, uneven, _ = work
+    return Work(l * parts, m, n, -(-k // parts), misaligned, spilled, uneven, parts - 1)
 
 
 def rough(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
@@ -72,13 +89,14 @@ def rough(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
 def fine(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
     # fmt: off
     (launch, ramp, prepare, multiply, issue, edge_m, edge_n, edge_k, feed_a, feed_b, l2_a, l2_b, memory_a, memory_b,
-     memory_out, cold, misaligned, droop, gap, drain, shared_drain, order) = rates
+     memory_out, cold, misaligned, droop, gap, drain, shared_drain, order, join, join_part) = rates
     # fmt: on
     span_m, span_n, span_k, resident = grid
-    l, m, n, k, is_misaligned, spilled, _ = work
+    l, m, n, k, is_misaligned, spilled, _, extra_parts = work
     rows, cols, steps, waves = counts
     last = l * rows * cols - waves * resident
     fixed = launch + ramp * steps / (steps + 2) + edge_k * (steps - k / span_k) + prepare * l * n * k
+    fixed = fixed + join * (extra_parts > 0) + join_part * extra_parts
     outside_m, outside_n = rows * span_m - m, cols * span_n - n
     issue = issue + edge_m * outside_m / (outside_m + 16) + edge_n * outside_n / (outside_n + 16)
 
@@ -105,12 +123,17 @@ class Model:
         for tiling, variant in zip(tilings, variants, strict=True):
             fewest[tiling] = min(len(variant.epilogue), fewest.get(tiling, math.inf))
         self._places = [at for at, it in enumerate(variants) if len(it.epilogue) == fewest[tilings[at]]]
+        #: Only the fine model knows stream-K, so these are on the shortlist wherever they cut tiles.
+        self._cutting = {at: rates.grid(variants[at], device) for at in self._places if tilings[at][5] == "stream_k"}
+        self._places = [at for at in self._places if at not in self._cutting] or self._places
         self._rough: dict[str, list[tuple]] = {}
         self._fine: list[tuple | None] = [None] * len(variants)
 
     def best(self, l: int, m: int, n: int, k: int) -> int:
         it = tuple(work(self._request, l, m, n, k))
         places = self._shortlist(it)
+        if k >= _LONG_K:
+            places += [at for at, grid in self._cutting.items() if stream_k_parts(grid, it) > 1]
         return places[0] if len(places) == 1 else min([(self._microseconds(at, it), at) for at in places])[1]
 
     def microseconds(self, l: int, m: int, n: int, k: int) -> list[float]:
@@ -119,7 +142,7 @@ class Model:
         return [self._microseconds(at, it) for at in range(len(self._variants))]
 
     def _shortlist(self, work: tuple) -> list[int]:
-        l, m, n, k, _, _, uneven = work
+        l, m, n, k, _, _, uneven, _ = work
         if (known := self._rough.get(name := regime(m, k))) is None:
             variants, device = (self._variants[at] for at in self._places), self._device
             known = [(*rates.grid(it, device), *rates.rough(it, self._request, device, name)) for it in variants]
@@ -146,6 +169,8 @@ class Model:
             energy = (grid.m + grid.n) * grid.k * BITS[variant.dtype] / 8 / _POWER_L2_BYTES
             known = self._fine[place] = rates.fine(variant, self._request, self._device), tuple(grid), energy
         fine_rates, sides, energy = known
+        if place in self._cutting:
+            work = cut(work, stream_k_parts(sides, work))
         rows, cols, steps, _ = counted = counts(sides, work)
         time = fine(fine_rates, sides, work, counted)
         return time + work[0] * rows * cols * steps * energy * time / (time + _LONG_CALL)

@@ -11,10 +11,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from cubinery._device import views
+from cubinery._device import allocators, views
 from cubinery._device.arrays import Array, dtype_name, item_bytes, number
 from cubinery._device.views import View, expect_dtype, expect_shape
 from cubinery._gemm import shapes
+from cubinery._launch.binding import WORKSPACE
 from cubinery._launch.call import Call
 from cubinery._spec import rules
 from cubinery._spec.formats import WIDE, format_of, per_unit
@@ -39,6 +40,8 @@ class Problem:
         self.allocations: dict[str, Array] = {}
         #: What the caller may not have meant.
         self.warnings: list[str] = []
+        #: Whether any amount of scratch memory can be had.
+        self.allocates_scratch = WORKSPACE not in call.arrays and allocators.serves(call.owning_array)
         self._options = {name: call.values.get(name, default) for name, default in operation.options.items()}
         self.config = Config() if self._options["config"] is None else self._options["config"]
         if not isinstance(self.config, Config):
@@ -161,6 +164,7 @@ class Problem:
             (self._axis == "k", "cu_seqlens_k, which sums over the tokens"),
             ("stochastic" in self._terms, "stochastic rounding, whose bits depend on a row's position"),
             ((self.config.split_k or 1) > 1, f"the config's split_k={self.config.split_k}"),
+            (self.config.scheduler == "stream_k", "the config's scheduler='stream_k'"),
         ):
             if holds:
                 raise ArgumentError(f"batch_invariant does not combine with {cause}")

@@ -64,6 +64,9 @@ class Fine(NamedTuple):
     shared_drain: float
     #: Bounds that are close slow each other. They add up as a norm of this order.
     order: float
+    #: With stream-K: for bringing a tile's parts together, and for each part beside the first.
+    join: float
+    join_part: float
 
 
 class Grid(NamedTuple):
@@ -148,6 +151,8 @@ def nominal_fine(variant: Variant, request: Variant, device: Device) -> Fine:
         drain=out / 1e5 / (down * across),
         shared_drain=out / 8e6,
         order=4,
+        join=2.5,
+        join_part=0.1 + math.prod(variant.block_tile) / splits / 3e4,
     )
 
 

@@ -124,6 +124,10 @@ def chooser(fits: Sequence[Candidate], shape: Shape, device: Device, table: Time
 
 def serving(fits: Sequence[Candidate], problem: Problem, device: Device, table: Times) -> list[Candidate]:
     """Those of `fitting` that take this very call."""
+    if problem.config.split_k or not problem.allocates_scratch:
+        # Stream-K cuts k as the sizes suggest, and needs scratch memory that other tilings do not.
+        whole = [it for it in fits if it.variant.scheduler != "stream_k"]
+        fits = whole if whole or problem.batch_invariant else fits
     if problem.batch_invariant and fits:
         # None of these splits K, so their sums agree. One epilogue's code also rounds alike after them.
         first = fits[0].variant
@@ -174,7 +178,9 @@ def explain(indexes: Sequence[Index], problem: Problem, device: Device, table: T
     for it in candidates:
         found = misfits(it.variant, *wanted) or list(filter(None, [refusal(it.variant, problem)]))
         if not found and it.entry.name not in microseconds:
-            found = ["it fits, but its last bits could differ, and the call is batch-invariant"]
+            invariant = "its last bits could differ, and the call is batch-invariant"
+            limited = "stream_k is not chosen with a config's split_k, or where scratch memory cannot be allocated"
+            found = [f"it fits, but {invariant if problem.batch_invariant else limited}"]
         reasons[it.entry.name] = it.variant.op != problem.operation.name, len(found), "; ".join(found)
     rejected.update({name: why for name, (*_, why) in sorted(reasons.items(), key=lambda it: it[1][:2]) if why})
     return Explanation(chosen=chosen.entry.name if chosen else None, rejected=rejected, microseconds=microseconds)

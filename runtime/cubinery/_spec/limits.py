@@ -1,9 +1,12 @@
-"""Calls that an operation allows but an upstream kernel cannot serve. Our own kernels have no such limits."""
+"""Calls that an operation allows but an upstream kernel cannot serve, and how far ours cut a tile along k."""
 
 from __future__ import annotations
 
 from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
+
+#: Stream-K's scratch memory has room for so many CTAs. A tile has at most so many parts, of at least so many stages.
+STREAM_K_CTAS, STREAM_K_PARTS, STREAM_K_STEPS = 144, 16, 8
 
 
 def multiples(variant: Variant) -> dict[str, int]:

@@ -42,7 +42,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "ragged": ("none", "m", "k", "m+gather", "k+gather"),
     "sf_dtype": tuple(dict.fromkeys(it.scale_dtype for it in FORMATS if it.scale_dtype)),
     "sf_vec_size": tuple(dict.fromkeys(it.scale_block[1] for it in FORMATS if it.scale_block)),
-    "scheduler": ("static", "dynamic", "grid"),
+    "scheduler": ("static", "dynamic", "grid", "stream_k"),
 }
 
 #: The keys that change how fast a kernel is but not what it computes. `None` stands for `auto`.
