@@ -26,6 +26,7 @@ arrival that other CTAs owe it: a relaxed cluster barrier would not guarantee th
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from cutlass import cute
 
@@ -47,43 +48,42 @@ _TURN_BARRIER = 4
 
 def gemm(g: Geometry, parameters: Parameters) -> None:
     ctx = Context(g, parameters)
-    either(ctx.consumer < 0, lambda: _produce(ctx), lambda: _consume(ctx))
+    prologue.begin(ctx)
+    # Before the roles part, so that the code stands once: a copy for each would be a fifth of the cubin.
+    first = first_item(ctx)
+    either(ctx.consumer < 0, lambda: _produce(ctx, first), lambda: _consume(ctx, first))
 
 
-def _produce(ctx: Context) -> None:
+def _produce(ctx: Context, first: list[Any] | None) -> None:
     g = ctx.g
     if g.consumers > 1:
         cute.arch.setmaxregister_decrease(g.producer_registers)
 
     def load(operand: Operand) -> None:
-        prologue.start_loading(ctx, operand)
-        queue = WorkQueue(ctx, first_item(ctx))
-        if queue.first and operand is g.weight:
-            loads.prefetch_weights(ctx, work_tile(ctx, queue.first), first=True)
+        if first and operand is g.weight:
+            loads.prefetch_weights(ctx, work_tile(ctx, first), first=True)
         prologue.wait_to_load(ctx, operand)
-        loads.load_tiles(ctx, operand, queue, Pipeline(ctx))
+        loads.load_tiles(ctx, operand, WorkQueue(ctx, first), Pipeline(ctx))
         prologue.after_loads(ctx)
 
     def assist() -> None:
-        prologue.set_up(ctx)
         prologue.wait(ctx)
         with when((ctx.warp == 1) & (ctx.rank == 0) & ~is_one_wave(ctx)):
             schedule(ctx, WorkQueue(ctx))
         if g.variant.gathers:
             with when(ctx.warp >= 2):
                 Gatherer(ctx, ctx.warp - 2).run(WorkQueue(ctx), Pipeline(ctx))
-        elif not g.variant.ragged_axis:
+        elif first:
             with when(ctx.warp == 3), when(prologue.previous_kernel_runs(ctx)):
-                loads.prefetch_weights(ctx, work_tile(ctx, first_item(ctx) or ()), first=False)
+                loads.prefetch_weights(ctx, work_tile(ctx, first), first=False)
 
     others = assist if g.variant.gathers else partial(either, ctx.warp == 2, partial(load, g.tokens), assist)
     either(ctx.warp == 0, partial(load, g.weight), others)
 
 
-def _consume(ctx: Context) -> None:
+def _consume(ctx: Context, first: list[Any] | None) -> None:
     g = ctx.g
     pingpong = g.turns > 1
-    prologue.arrive(ctx)
     if g.consumers > 1:
         cute.arch.setmaxregister_increase(g.consumer_registers)
     prologue.wait(ctx)
@@ -100,7 +100,7 @@ def _consume(ctx: Context) -> None:
         pass_turn()
     ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()
-    queue, pipeline = WorkQueue(ctx, first_item(ctx)), Pipeline(ctx)
+    queue, pipeline = WorkQueue(ctx, first), Pipeline(ctx)
     epilogue = Epilogue(ctx, pipeline)
     main_loop = MainLoop(ctx, pipeline, epilogue.staging.store_deferred)
     reduction = ClusterReduction(ctx) if g.splits > 1 else None

@@ -33,14 +33,24 @@ def _prefetch_descriptors(ctx: Context, names: Iterable[str]) -> None:
             ptx.run("prefetch.tensormap [$0];", ctx.p.maps[name].descriptor)
 
 
-def start_loading(ctx: Context, operand: Operand) -> None:
-    """For a TMA warp."""
-    _prefetch_descriptors(ctx, (name + suffix for name in operand.names for suffix in ("", "_edge")))
-    arrive(ctx)
+def begin(ctx: Context) -> None:
+    """Every warp calls this first, and later `wait` or `wait_to_load`."""
+    g = ctx.g
+    with when(ctx.consumer < 0):
+        loaders = {0: g.weight} if g.variant.gathers else {0: g.weight, 2: g.tokens}
+        for warp, operand in loaders.items():
+            with when(ctx.warp == warp):
+                _prefetch_descriptors(ctx, (name + suffix for name in operand.names for suffix in ("", "_edge")))
+        with when(ctx.warp != 0 if g.variant.gathers else ctx.warp & 1 == 1):
+            _set_up(ctx)
+    if g.cluster_size > 1:
+        cute.arch.cluster_arrive_relaxed()
+    with when((ctx.consumer == 0) & (ctx.warp == 3)):
+        _prefetch_descriptors(ctx, ["sfb", *(subtile.name for subtile in (*g.sources, *g.results))])
 
 
-def set_up(ctx: Context) -> None:
-    """For the other warps of the producers' warpgroup."""
+def _set_up(ctx: Context) -> None:
+    """For the producers' warps that issue no TMA loads."""
     g = ctx.g
     with when(ctx.warp == 1), cute.arch.elect_one():
         Pipeline(ctx).initialise_full()
@@ -54,15 +64,6 @@ def set_up(ctx: Context) -> None:
     with when((ctx.warp == 1) & ~is_one_wave(ctx)), cute.arch.elect_one():
         WorkQueue(ctx).initialise()
     cute.arch.mbarrier_init_fence()
-    arrive(ctx)
-    with when(ctx.warp == 3):
-        _prefetch_descriptors(ctx, ["sfb", *(subtile.name for subtile in (*g.sources, *g.results))])
-
-
-def arrive(ctx: Context) -> None:
-    """Every warp calls this once, and then `wait` or `wait_to_load`."""
-    if ctx.g.cluster_size > 1:
-        cute.arch.cluster_arrive_relaxed()
 
 
 def wait(ctx: Context) -> None:
