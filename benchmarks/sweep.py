@@ -45,6 +45,8 @@ MOST_PRODUCTS = 2.5e11
 #: Seconds without a result after which a kernel is taken to hang.
 STALL = 8
 HELD_OUT_SHARE, BATCHED_SHARE = 0.15, 0.12
+#: This share of the fitted layers is stretched, as other models' would be, to a multiple of one of these.
+STRETCHED_SHARE, MULTIPLES = 0.4, (16, 32, 64, 128, 128, 256)
 
 #: What cuBLAS is raced on, and how many times more often than another kind it comes up.
 PLAIN = [Variant.create(op="gemm", dtype=it, layout=at) for it in ("bf16", "fp16") for at in ("kkn", "knn", "mnn")]
@@ -91,6 +93,9 @@ def tasks(kinds: Sequence[Variant], seed: int) -> Iterator[Task]:
             batched = plain and kind.layout[0] == "k" and draw.random() < BATCHED_SHARE
             p = draw.choice(problems["batched " * batched + kind.layout, held_out])
             sizes = (p.l, p.m, p.n, p.k)
+            if not held_out and draw.random() < STRETCHED_SHARE:
+                tokens = 3 if kind.layout[0] == "m" else 1
+                sizes = tuple(it if at in (0, tokens) else _stretched(it, draw) for at, it in enumerate(sizes))
         if math.prod(sizes[bool(kind.ragged_axis) :]) > MOST_PRODUCTS:
             continue
         if (kind.gate_layout and sizes[2] < 256) or (kind.block_scaled and min(sizes[2:]) < 256):
@@ -98,6 +103,11 @@ def tasks(kinds: Sequence[Variant], seed: int) -> Iterator[Task]:
         terms = [term for term in kind.epilogue if term not in NULLABLE_TERMS or draw.random() < 0.5]
         request = Variant.create(**{**kind.keys(), "epilogue": terms})
         yield Task(kind, Shape(request, *sizes), held_out)
+
+
+def _stretched(size: int, draw: random.Random) -> int:
+    multiple = draw.choice([it for it in MULTIPLES if 4 * it <= size] or [8])
+    return multiple * max(1, round(size * draw.uniform(0.75, 1.33) / multiple))
 
 
 def _experts(kind: Variant, held_out: bool, draw: random.Random) -> tuple[int, int, int, int]:
@@ -134,19 +144,20 @@ class Sweeper:
         times = self._models[key].microseconds(*shape[1:])
         return {label: time * self._draw.lognormvariate(0, BLUR) for label, time in zip(tilings, times, strict=True)}
 
-    def microseconds(self, kind: Variant, shape: Shape) -> dict[str, float]:
+    def microseconds(self, kind: Variant, shape: Shape, lead: float | None) -> dict[str, float]:
+        """Nothing, if the expected winner is `lead` times as fast as cuBLAS."""
         if not (sets := self._pools.sets(shape)):
             return {}
         tilings, expected, inputs = self.tilings[kind], self._expected(kind, shape), itertools.cycle(sets)
         calls = {label: call for label, (_, call) in tilings.items()} | {PEER: _cublas}
         peers = [PEER] * (shape.request in PLAIN)
 
-        def run(labels: list[str], lead: float, both_ways: bool) -> dict[str, float]:
+        def run(labels: list[str], least: float, both_ways: bool) -> dict[str, float]:
             self._draw.shuffle(labels)
             turns = labels + labels[::-1] * both_ways
             # A turn's first call fetches its code, and counts only if it is long.
-            skipped = int(lead < TURN)
-            count = skipped + min(max(round(TURN / lead), 1), MOST_IN_TURN)
+            skipped = int(least < TURN)
+            count = skipped + min(max(round(TURN / least), 1), MOST_IN_TURN)
             order = [label for label in turns for _ in range(count)]
             times = self._stopwatch.microseconds(
                 [partial(calls[label], *it[0], **it[1]) for label, it in zip(order, inputs, strict=False)]
@@ -156,6 +167,11 @@ class Sweeper:
                 samples.setdefault(label, []).append(_typical(times[at * count + skipped : (at + 1) * count]))
             return {label: _typical(it, CLOSE) for label, it in samples.items()}
 
+        if lead and peers:
+            (favourite,) = _best(expected, 1, 1)
+            trial = run([favourite, PEER], expected[favourite], False)
+            if trial[PEER] > lead * trial[favourite]:
+                return {}
         starters = _best(expected, PLAUSIBLE, MOST_PLAUSIBLE if min(expected.values()) < TURN else MOST_PLAUSIBLE // 2)
         # Calls with `batch_invariant` need the best unsplit tiling too.
         unsplit = {label: time for label, time in expected.items() if tilings[label][0].split_k == 1}
@@ -199,7 +215,7 @@ def work(options: argparse.Namespace, library: Any, number: int, turn: Any, read
     ready.wait()
     for kind, shape, held_out in tasks(kinds, seed):
         try:
-            times = sweeper.microseconds(kind, shape)
+            times = sweeper.microseconds(kind, shape, options.lead)
         except cubinery.ArgumentError as error:
             print(f"{shape[1:]} of {shape.request.name} is left out: {error}", flush=True)
             continue
@@ -217,6 +233,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--jobs", type=int, default=12)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--lead", type=float, help="skip shapes on which the pick is so many times as fast as cuBLAS")
     options = parser.parse_args()
     torch.set_num_threads(1)
     library = cubinery.load(options.folder)
