@@ -39,6 +39,15 @@ kernels:
     swap_ab: true
     epilogue: c+rowvec_bias+colvec_bias+rowvec_scale+colvec_scale+preact
     configs: [{tile: 104x128, pingpong: true}, {tile: 80x256, c_major: m}, {tile: 56x128, split_k: 2}]
+  stream_k:
+    scheduler: stream_k
+    configs:
+      - {tile: 128x256, epilogue: c+rowvec_bias+colvec_scale}
+      - {tile: 104x128, swap_ab: true, split_k: 3, layout: knn}
+      - {tile: 64x96, cluster: 2x2, layout: mnm}
+      - {tile: 192x128, op: gemm_sq_reduce, split_k: 2}
+      - {tile: 16x64x128, op: gemm_gated, gate_layout: concat, epilogue: preact}
+      - {tile: 128x128, dtype: e4m3}
   schedulers:
     scheduler: [dynamic, grid]
     ragged: [none, m, m+gather]

@@ -10,6 +10,7 @@ kernels:
   backward: {op: gemm, layout: [knn, mnn]}
   half: {op: gemm, dtype: fp16, epilogue: c}
   adding: {op: gemm, out_dtype: fp32, epilogue: add_to_output}
+  stream_k: {extends: adding, scheduler: stream_k, split_k: [1, 2]}
   stochastic:
     op: gemm
     epilogue: c+stochastic
