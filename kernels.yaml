@@ -58,3 +58,5 @@ kernels:
       - {dtype: e4m3}                  # MXFP8
       - {dtype: e2m1}                  # MXFP4
       - {dtype: e2m1, sf_dtype: e4m3}  # NVFP4
+
+  quantize_fp8: {entry: "cubinery:quantize_fp8", params: {dtype: [bf16, fp16, fp32], block: [128, null]}}

@@ -51,8 +51,10 @@ def traced_calls(monkeypatch):
     """As under `cubinery trace`: calls on CPU tensors are checked, listed here, and computed by torch."""
     torch = pytest.importorskip("torch")
     from cubinery_aot.trace import cpu_twin
+    from cubinery_aot.verify import small
 
     monkeypatch.setattr(tracing, "cpu_twin", cpu_twin.call)
+    monkeypatch.setattr(tracing, "small_twin", small.run_twin)
     torch.manual_seed(0)
     with cubinery.compile_only() as calls:
         yield calls

@@ -12,7 +12,7 @@ PACKAGES = {"cubinery": ROOT / "runtime", "cubinery_aot": ROOT / "aot"}
 #: Each part of the runtime imports only those before it.
 LAYERS = (
     *("errors", "_spec", "config", "_plan", "_store", "_device", "tracing", "_launch", "_gemm", "_user"),
-    *("_replay", "_traced", "library", "torch", "compat", ""),
+    *("_replay", "_traced", "_small", "_quantize", "library", "torch", "compat", ""),
 )
 #: Modules that any part of the build side may import. They import only each other and the runtime.
 SHARED = {"", "blame", "errors", "evaluation", "files", "folders", "package", "printing", "toolchain"}
@@ -22,7 +22,8 @@ ALLOWED = {
     "interface": set(),
     "hopper": {"interface"},
     "upstream": {"hopper", "interface"},
-    "providers": {"hopper", "upstream", "interface"},
+    "small": {"hopper", "interface"},
+    "providers": {"hopper", "small", "upstream", "interface"},
     "manifest": {"providers"},
     "capture": {"providers", "interface"},
     "compiler": {"capture", "providers", "upstream", "interface"},

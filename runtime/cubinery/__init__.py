@@ -11,6 +11,7 @@ gemm_act = _DEFAULT.gemm_act
 gemm_gated = _DEFAULT.gemm_gated
 gemm_sq_reduce = _DEFAULT.gemm_sq_reduce
 gemm_amax = _DEFAULT.gemm_amax
+quantize_fp8 = _DEFAULT.quantize_fp8
 bind = _DEFAULT.bind
 explain = _DEFAULT.explain
 preload = _DEFAULT.preload
@@ -34,5 +35,6 @@ __all__ = [
     "gemm_sq_reduce",
     "load",
     "preload",
+    "quantize_fp8",
     "replay",
 ]

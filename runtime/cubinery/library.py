@@ -47,6 +47,26 @@ class Library(Operations):
             self._user_kernels[name] = kernels.find(self.indexes, name, partial(_traced_kernel, self._name, name))
         return self._user_kernels[name]
 
+    def quantize_fp8(
+        self,
+        x: Any,
+        *,
+        block: int | None = 128,
+        power_of_two: bool = False,
+        out: Any = None,
+        out_scale: Any = None,
+        stream: Any = None,
+    ) -> tuple[Any, Any]:
+        """`x`, a torch tensor `(..., k)` of bf16, fp16 or fp32, as e4m3 values and the fp32 scales that multiply them.
+
+        The scales are `(..., ceil(k / 128))`, for a GEMM's `a_scale`. With `block=None` they are `(...)`, one for each
+        row, for `colvec_scale`. A scale is its block's largest magnitude over 448, or with `power_of_two` the next
+        power of two. A block of zeros has the scale 0, and a block with a NaN is all NaN.
+        """
+        from cubinery._quantize import quantize_fp8
+
+        return quantize_fp8(self, x, block, power_of_two, out, out_scale, stream)
+
     def replay(self, *, on_miss: str = "error") -> Replay:
         """From now on, `cute.compile` looks its kernel up among those that `capture:` entries built.
 

@@ -35,6 +35,8 @@ class RecordedCall(Record):
 recordings: dict[int, list[RecordedCall]] = {}
 #: `cubinery trace` sets it. From an operation and its named arguments, it lists the call and computes it with torch.
 cpu_twin: Callable[[Any, dict[str, Any]], Any] | None = None
+#: Likewise for a kernel that is no GEMM, from its name, its params and its arguments. The caller lists it.
+small_twin: Callable[[str, Mapping[str, Any], tuple], None] | None = None
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from cubinery._spec import user_variant
 from cubinery._spec.user_variant import CapturedVariant, UserVariant
 from cubinery._user import arguments as user_arguments
 from cubinery._user.arguments import members
+from cubinery_aot import small
 from cubinery_aot.blame import explained
 from cubinery_aot.errors import BuildError, did_you_mean
 from cubinery_aot.interface.base import KernelSource
@@ -29,7 +31,8 @@ def files() -> list[Path]:
     """The user's own are known only once they have been imported: see `building.imports`."""
     runtime, build_side = Path(user_variant.__file__).parents[1], Path(__file__).parents[1]
     captures = [runtime / "_replay/request.py", *sorted(build_side.glob("capture/*.py"))]
-    return [Path(user_variant.__file__), Path(user_arguments.__file__), *captures]
+    ours = [path for folder in ("small", "hopper", "interface") for path in sorted(build_side.glob(f"{folder}/*.py"))]
+    return [Path(user_variant.__file__), Path(user_arguments.__file__), *captures, *ours]
 
 
 def source(variant: UserVariant) -> KernelSource:
@@ -80,6 +83,11 @@ def _check_writes(variant: UserVariant, arguments: Mapping[str, Any]) -> None:
 def call(variant: UserVariant, *arguments: Any) -> Any:
     """The user's function, with the variant's params."""
     module_name, _, name = variant.function.partition(":")
+    if variant.small_kernel:
+        known = [it.name for it in pkgutil.iter_modules(small.__path__)]
+        if name not in known:
+            raise BuildError(f"cubinery has no kernel {name}.{did_you_mean(name, known)} It has {', '.join(known)}.")
+        module_name, name = f"{small.__name__}.{name}", "build"
     try:
         module = importlib.import_module(module_name)
         if not hasattr(module, name):

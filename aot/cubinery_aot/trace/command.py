@@ -7,6 +7,7 @@ import runpy
 import sys
 import textwrap
 import traceback
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -149,11 +150,17 @@ def _cpu_twin(operation: Operation, named: dict[str, Any]) -> Any:
     return cpu_twin.call(operation, named)
 
 
+def _small_twin(name: str, params: Mapping[str, Any], arguments: tuple) -> None:
+    from cubinery_aot.verify import small
+
+    small.run_twin(name, params, arguments)
+
+
 def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
     """As `python SCRIPT` would."""
     before = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
-    tracing.cpu_twin = _cpu_twin
+    tracing.cpu_twin, tracing.small_twin = _cpu_twin, _small_twin
     sys.path.insert(0, str(script.resolve().parent))
     try:
         with cubinery.compile_only() as calls, contextlib.redirect_stdout(sys.stderr):
@@ -165,7 +172,7 @@ def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
         traceback.print_exception(error)
         raise BuildError(f"{script} failed, so nothing was written.") from None
     finally:
-        (sys.argv, sys.path[:]), tracing.cpu_twin = before, None
+        (sys.argv, sys.path[:]), tracing.cpu_twin, tracing.small_twin = before, None, None
     if not calls:
         raise BuildError(
             f"{script} made no call of cubinery on meta, fake or CPU tensors. Is its model in bf16 or fp16?"

@@ -11,7 +11,10 @@ from cubinery._user.kernels import RecordedKernelCall
 
 
 def distinct(calls: Iterable[RecordedKernelCall]) -> list[RecordedKernelCall]:
-    return list({repr((it.kernel, it._problem[0].arrays, it._problem[1:])): it for it in calls}.values())
+    def key(call: RecordedKernelCall) -> str:
+        return repr((call.kernel, call._problem[0].arrays, call._problem[1:]) if call._problem else call.variant)
+
+    return list({key(it): it for it in calls}.values())
 
 
 def entries(calls: Sequence[RecordedKernelCall]) -> str:

@@ -11,10 +11,10 @@ import torch
 
 import cubinery
 from cubinery._spec import architectures
-from cubinery._spec.user_variant import AnyVariant, CapturedVariant
+from cubinery._spec.user_variant import AnyVariant, CapturedVariant, UserVariant
 from cubinery._spec.variant import Variant
 from cubinery.errors import DriverError
-from cubinery_aot.verify import user_checks
+from cubinery_aot.verify import small, user_checks
 from cubinery_aot.verify.cases import cases
 from cubinery_aot.verify.check import check
 from cubinery_aot.verify.pool import Step, describe
@@ -40,7 +40,7 @@ class Session:
             for case in cases(variant, self.multiprocessors, quick=self.quick):
                 yield Step(f"case {case.name!r} ({case.sizes(variant)})")
                 yield f"{case.name} ({case.sizes(variant)})", self._guarded(check, library, variant, case, self.device)
-        elif found := user_checks.find(self.checks, library.indexes[0].kernels[0].entries):
+        elif found := self._check_of(variant, library.indexes[0].kernels[0].entries):
             entry, function = found
             yield Step(function.__name__)
             if isinstance(variant, CapturedVariant):
@@ -49,6 +49,11 @@ class Session:
                 yield function.__name__, self._guarded(self._run_user_check, function, library[entry], variant.params)
         else:
             yield user_checks.UNCHECKED
+
+    def _check_of(self, variant: UserVariant, entries: tuple[str, ...]) -> tuple[str, Callable[..., None]] | None:
+        if variant.small_kernel:
+            return entries[0], small.module(variant.small_kernel).check
+        return user_checks.find(self.checks, entries)
 
     def _run_user_check(self, function: Callable[..., None], kernel: Any, params: dict[str, Any]) -> list[str]:
         function(kernel, **params)

@@ -13,6 +13,8 @@ from cubinery._spec.variant import Variant
 
 #: `module:function`, in ASCII.
 FUNCTION = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*"
+#: The module that an entry names for one of our kernels that is no GEMM.
+SMALL_KERNELS = "cubinery"
 _LONGEST_NAME = 120
 
 
@@ -45,6 +47,12 @@ class UserVariant(Record):
     def params(self) -> dict[str, Any]:
         """A list in the manifest is a tuple here."""
         return {name: as_param(value) for name, value in json.loads(self.params_json).items()}
+
+    @property
+    def small_kernel(self) -> str | None:
+        """Its name, if it is one of ours."""
+        module, _, name = self.function.partition(":")
+        return name if module == SMALL_KERNELS else None
 
     def keys(self) -> dict[str, Any]:
         return {"entry": self.function, "params": json.loads(self.params_json), "arch": self.arch, **self._optional}

@@ -99,7 +99,7 @@ class UserKernel:
         for prepared in self._prepared:
             if prepared(values, others):
                 return True
-        if any(map(_has_no_memory, values)):
+        if any(map(has_no_memory, values)):
             return False
         call, launcher = self._check(values, others)
         prepared = guards.prepare(call, launcher, self._parameters.leaves, list(others))
@@ -110,7 +110,7 @@ class UserKernel:
 
     def bind(self, *arguments: Any, **keywords: Any) -> Callable[[], None]:
         """Check a call once. The function returned launches it on the same tensors."""
-        if is_dynamo_tracing() or any(map(_has_no_memory, self._named(arguments, keywords).values())):
+        if is_dynamo_tracing() or any(map(has_no_memory, self._named(arguments, keywords).values())):
             return self._traced(self._selected).bind(*arguments, **keywords)
         call, launcher = self._check(*self._flatten(arguments, keywords))
         return launcher.bind(call, None)
@@ -218,7 +218,7 @@ class UserKernel:
         return next(iter(fits.values()))
 
 
-def _has_no_memory(value: Any) -> bool:
+def has_no_memory(value: Any) -> bool:
     return arrays.is_torch(value) and (torch_private.is_fake(value) or tracing.diverts(value))
 
 
