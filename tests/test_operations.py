@@ -17,6 +17,7 @@ def test_a_public_signature_has_its_records_arguments_and_defaults(name):
     assert tuple(it.name for it in parameters if it.kind is not it.KEYWORD_ONLY) == operation.positional
     defaults = dict.fromkeys(operation.keywords - set(operation.positional))
     defaults |= {**operation.options, **{it.name: it.default for it in operation.scalars}}
+    del defaults["packing"]  # A `PackedWeight` passes it.
     assert {it.name: it.default for it in parameters if it.kind is it.KEYWORD_ONLY} == defaults
 
 

@@ -43,7 +43,7 @@ def wide():
         ({"tile": (128, 128), "stages": 9}, "stages must be from 2 to"),
         ({"tile": (128, 128), "cluster": (4, 4)}, "1 to 8 blocks"),
         ({"tile": (128, 16), "cluster": (3, 1)}, "cannot share 16 lines"),
-        ({"tile": (16, 64), "ragged": "m", "swap_ab": True}, "swap_ab is for dense"),
+        ({"tile": (16, 64), "layout": "mnn", "ragged": "k", "swap_ab": True}, "not combine with ragged k"),
         ({"tile": (16, 64), "layout": "mnn", "swap_ab": False}, "a tile M below 64 needs"),
         ({"tile": (128, 128), "split_k": 2, "pingpong": True}, "split_k does not combine"),
         ({"tile": (128, 128), "split_k": 9, "cluster": (2, 1)}, "more than a cluster's 16 blocks"),

@@ -184,3 +184,8 @@ kernels:
     sf_dtype: e4m3
     layout: kkm
     configs: [{tile: 128x128, pingpong: true}, {tile: 16x64x128, pingpong: true}]
+  packed:
+    op: gemm
+    configs:
+      - {dtype: bf16, b_dtype: [int4, mxfp4], tile: 16x64x256}
+      - {dtype: fp16, b_dtype: nvfp4, tile: 128x128, ragged: m+gather}

@@ -317,3 +317,21 @@ block-scaled:
 - 128x256x64 c2x1
 - 32x64x256 c1x1 swap split2
 - 128x128x64 c1x1
+packed:
+  - 16x64x256 c1x1 swap
+  - 16x64x256 c1x1 swap split2
+  - 64x128x128 c1x1 swap
+  - 128x128x64 c1x1 swap
+  - 256x128x64 c1x2 swap
+packed gated:
+  - 16x128x256 c1x1 swap
+  - 64x128x128 c1x1 swap
+  - 128x256x64 c1x1 swap
+packed ragged:
+  - 16x64x256 c1x1 swap
+  - 64x128x128 c1x1 swap
+  - 128x128x64 c1x1 swap
+packed ragged gated:
+  - 16x128x256 c1x1 swap
+  - 64x128x128 c1x1 swap
+  - 128x256x64 c1x1 swap

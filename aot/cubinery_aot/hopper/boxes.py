@@ -15,7 +15,7 @@ from cutlass import Boolean, Int32, Int64, cute
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, clamp, divide, either, max_, min_, repeat, select, when
 from cubinery_aot.hopper.geometry import TOLERATED_LINES, Operand
-from cubinery_aot.hopper.scheduler import row_count
+from cubinery_aot.hopper.scheduler import col_count, row_count
 from cubinery_aot.hopper.tensor_map import in_units, unit_bytes
 from cubinery_aot.hopper.work_tile import WorkTile
 
@@ -53,7 +53,7 @@ class Boxes:
         self._line_unit = 128 // layout.swizzle_bytes
         self._extent = operand.extent // len(operand.names)
         #: Rows or columns from the tile's first to the matrix's edge.
-        self._left = (row_count(ctx, work) if is_rows else ctx.p.n) - self._first
+        self._left = (row_count if is_rows else col_count)(ctx, work) - self._first
 
     @property
     def is_whole(self) -> Boolean:

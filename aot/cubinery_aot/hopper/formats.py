@@ -52,8 +52,12 @@ def to_bf16_pair(dtype: str, bits: Int32) -> Int32:
         nibbles = bits * 0x1001 & 0x000F000F
         # The magnitude lands on bf16's lowest exponents, subnormals included, and the sign on its sign.
         return multiply_bf16(nibbles * 0x1040 & ptx.word(0x81C081C0), Int32(0x7E807E80))
-    text = f"{{ .reg .b16 pair; cvt.u16.u32 pair, $1; cvt.rn.f16x2.{dtype}x2 $0, pair; }}"
-    return pack("bf16", *unpack("fp16", ptx.compute(text, Int32, bits)))
+    return pack("bf16", *unpack("fp16", to_fp16_pair(dtype, bits)))
+
+
+def to_fp16_pair(dtype: str, bits: Int32) -> Int32:
+    """Exactly, from two FP8 values in the low 16 bits."""
+    return ptx.compute(f"{{ .reg .b16 pair; cvt.u16.u32 pair, $1; cvt.rn.f16x2.{dtype}x2 $0, pair; }}", Int32, bits)
 
 
 def scale_pair(sf_dtype: str, first: Int32, second: Int32) -> Int32:

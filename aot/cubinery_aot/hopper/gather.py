@@ -26,7 +26,7 @@ class Gatherer:
     def __init__(self, ctx: Context, warp: Int32) -> None:
         assert ctx.p.gathered is not None
         self.ctx, self.view = ctx, ctx.p.gathered
-        self.layout, self.by_rows = ctx.g.operand_a.layout, ctx.g.operand_a.k_major
+        self.layout, self.by_rows = ctx.g.tokens.layout, ctx.g.tokens.k_major
         self.lines = self.layout.outer // GATHER_WARPS
         self.first_line = warp * self.lines
         self.own_byte = (ctx.lane & 7) * 16
@@ -46,10 +46,14 @@ class Gatherer:
                 ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
                 return following
 
-            fold(0, work.k_tiles, self._indices(work, work.row if self.by_rows else work.k_start), gather_stage)
+            fold(0, work.k_tiles, self._indices(work, self._row(work) if self.by_rows else work.k_start), gather_stage)
             reduction.wait_until_read()
             loads.pass_sources(ctx, pipeline, turn.get())
         ptx.run("cp.async.wait_all;")
+
+    def _row(self, work: WorkTile) -> Int32:
+        """The tile's first row of A."""
+        return work.col if self.ctx.g.swap else work.row
 
     def _indices(self, work: WorkTile, first: Any) -> list[Int32]:
         """One for each lane and 32 lines. They are clamped only when used, so that the load can stay in flight."""
@@ -62,11 +66,11 @@ class Gatherer:
     def _copy(self, work: WorkTile, k: Int32, indices: list[Int32], stage: Int32) -> None:
         """A stage must take fewer cycles to issue than to multiply, so whole ones have a path without bounds."""
         lane, view, layout = self.ctx.lane, self.view, self.layout
-        first_unit = k if self.by_rows else work.row
+        first_unit = k if self.by_rows else self._row(work)
         start = view.address + Int64(first_unit) * unit_bytes(layout) + Int64(self.own_byte)
-        tile = stage + self.first_line * 128
+        tile = (stage + self.ctx.g.b_offset if self.ctx.g.swap else stage) + self.first_line * 128
         # Rows beyond a group's end are never stored, so they may hold anything. Depths beyond it must be zero.
-        lines_left = work.end - work.start - (work.row if self.by_rows else k) - self.first_line
+        lines_left = work.end - work.start - (self._row(work) if self.by_rows else k) - self.first_line
 
         def whole() -> None:
             own_lines_left = lines_left - (lane >> 3)

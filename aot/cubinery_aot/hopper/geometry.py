@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from cubinery._spec.formats import BITS, FP8
+from cubinery._spec.packing import PACKED, PANEL_K, RECORD_ROWS
 from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper.smem import SmemAllocator, SmemLayout
 
@@ -109,8 +110,10 @@ class Geometry:
         self.multicast_size, self.splits = self.cluster_m * self.cluster_n, v.split_k or 1
         self.cluster_size = self.multicast_size * self.splits
 
+        #: An interleaved gate merges neighbouring columns or, with `swap_ab`, deals the weight's rows out to two parts.
+        self.merges_cols, self.deals_rows = (v.gate_layout == "interleaved" and self.swap == it for it in (False, True))
         #: A concatenated gate halves the tile across the weight: one part is the gate's, and the other the up's.
-        self.parts = 2 if v.gate_layout == "concat" else 1
+        self.parts = 2 if v.gate_layout == "concat" or self.deals_rows else 1
         self.part_m = self.tile_m // (self.parts if self.swap else 1)
         self.part_n = self.tile_n // (1 if self.swap else self.parts)
 
@@ -127,6 +130,10 @@ class Geometry:
         self.promotes = v.dtype in FP8 and not v.block_scaled and v.accumulate == "exact"
         #: Block-scaled B is widened to bf16 in registers. Other block-scaled operands get a launch of their own.
         self.widens = v.block_scaled and self.swap
+        #: A packed weight is dequantised in registers.
+        self.packed = PACKED.get(v.b_dtype)
+        #: Which main loop.
+        self.multiplies = "packed" if self.packed else "plain"
         self.reduces_rows = any(term.role == "result" for term in v.terms)
         #: The problem's A and B.
         self.tokens, self.weight = self._operands()
@@ -135,7 +142,7 @@ class Geometry:
         stage = SmemAllocator()
         stage.allocate(self.operand_a.layout.footprint)
         self.b_offset = stage.allocate(self.operand_b.layout.footprint)
-        self.scales_offset = stage.allocate(self.scales.footprint if self.scales else 0)
+        self.scales_offset = stage.allocate(self.scales.footprint if self.scales else self._packed_scale_bytes())
         self.stage_bytes = stage.used
 
         self.vectors = [name for name in VECTORS if name in v.epilogue]
@@ -167,6 +174,16 @@ class Geometry:
         vec_size = self.variant.sf_vec_size
         return SmemLayout(32, self.tile_k // vec_size, 32) if self.widens and vec_size else None
 
+    def _packed_scale_bytes(self) -> int:
+        """A slot for each panel and copy. The up half can start inside a record, and then touches one more."""
+        if not self.packed:
+            return 0
+        self.scale_copies = ("b",) if self.deals_rows else self.part_names("b")
+        self.scale_panels, copies = max(1, self.tile_k // PANEL_K), len(self.scale_copies)
+        records = self.tile_m // copies // RECORD_ROWS + copies - 1
+        self.scale_slot_bytes = records * self.packed.record_bytes(min(self.packed.groups), self.packed.zeros)
+        return -(-self.scale_panels * copies * self.scale_slot_bytes // 1024) * 1024
+
     def part_names(self, name: str) -> tuple[str, ...]:
         return (name, f"{name}_up")[: self.parts]
 
@@ -189,7 +206,7 @@ class Geometry:
             names = self.part_names(term) if dtype else ()
             return [subtile(name, dtype, cols, major, cols if term == "c" else stored) for name in names]
 
-        out_cols = cols // 2 if v.gate_layout == "interleaved" else cols
+        out_cols = cols // 2 if self.merges_cols else cols
         out = subtile("out", v.out_dtype, out_cols, v.layout[2], stored)
         old = [subtile("old_out", v.out_dtype, cols, v.layout[2], cols)] if "add_to_output" in v.epilogue else []
         return subtiles("c") + old, [*subtiles("preact"), out]
@@ -210,7 +227,7 @@ class Geometry:
     def _subtile_widths(self) -> list[int]:
         """Those that the epilogue can use, the best first."""
         v = self.variant
-        narrowest = 32 if v.gate_layout == "interleaved" or (v.out_dtype == "e2m1" and not self.swap) else 16
+        narrowest = 32 if self.merges_cols or (v.out_dtype == "e2m1" and not self.swap) else 16
         # A step's C and vectors need registers beside the accumulators.
         widest = 32 if v.epilogue and len(self.mma_rows) * self.tile_n > 320 else 64
         widths = [it for it in (64, 48, 32, 16) if narrowest <= it <= widest]
@@ -300,7 +317,7 @@ class Geometry:
         if not self._defers:
             return 0
         spare = self.consumer_registers - self.accumulator_registers - _AMPLE_REGISTERS - 4 * len(self.vectors)
-        spare -= _HASH_REGISTERS * self.variant.has("stochastic")
+        spare -= _HASH_REGISTERS * self.variant.has("stochastic") + self.operand_registers
         fitting = spare // sum(subtile.registers for subtile in self.results)
         # The last tile's leave through the stages.
         room = self.stages * self.stage_bytes // (self.consumers * footprint(self.results))
@@ -330,6 +347,11 @@ class Geometry:
     def promotion_n(self) -> int:
         """The width of the FP8 MMAs' own accumulator: half the tile where a whole one would not fit."""
         return self.tile_n if (len(self.mma_rows) + 1) * self.tile_n // 2 <= 192 else self.tile_n // 2
+
+    @property
+    def operand_registers(self) -> int:
+        """For two batches of a packed weight's values, and the codes and scales from which the next is made."""
+        return len(self.mma_rows) * (16 + self.tile_k // 16) if self.packed else 0
 
     @property
     def accumulator_registers(self) -> int:

@@ -8,7 +8,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
-from cubinery_aot.hopper import kernel, partials, ptx, stream_k, widen
+from cubinery_aot.hopper import kernel, packed_scales, partials, ptx, stream_k, widen
 from cubinery_aot.hopper.control import ceil_div, divide, max_, min_, select, when
 from cubinery_aot.hopper.geometry import Geometry, Subtile
 from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Tail, Vector, Waves
@@ -50,11 +50,15 @@ class _Host:
         self.g, self.v, self.arguments = g, g.variant, arguments
         b, out = arguments["b"], arguments["out"]
         self.m, self.n = Int32(out.shape[1]), Int32(b.shape[1])
-        self.k = Int32(b.shape[2]) * (2 if self.v.dtype == "e2m1" else 1)
+        self.k = Int32((arguments["a"] if g.packed else b).shape[2]) * (2 if self.v.dtype == "e2m1" else 1)
         self.batches = Int32((out if self.v.ragged_axis == "k" else b).shape[0])
         self.views: dict[str, View] = {
             name: _view(arguments[name]) for name in ("a", "b", "b_up", "out", "c", "preact") if name in arguments
         }
+        if g.deals_rows:
+            self.n, rows = self.n >> 1, self.views["b"]
+            self.views["b"] = even = rows._replace(outer=self.n, line_stride=2 * rows.line_stride)
+            self.views["b_up"] = even._replace(address=rows.address + rows.line_stride)
         self.maps: dict[str, TensorMap] = {}
         self.edges: dict[str, Edge] = {}
         self.tail: Tail | None = None
@@ -89,7 +93,8 @@ class _Host:
         g, v, limit = self.g, self.v, max_(self.arguments["max_swizzle_size"], 1)
         tiles_m, tiles_n = cluster_tiles(g, *(self.m, self.n)[:: -1 if g.swap else 1])
         # With ragged m, each group can end in one more partly filled row of tiles.
-        tiles = (tiles_m + self.batches - 1 if v.ragged_axis == "m" else tiles_m * self.batches) * tiles_n
+        down, across = (tiles_n, tiles_m) if g.swap and v.ragged_axis else (tiles_m, tiles_n)
+        tiles = (down + self.batches - 1 if v.ragged_axis == "m" else down * self.batches) * across
         resident = self.arguments["resident_clusters"]
         if v.scheduler == "stream_k":
             self.tail = stream_k.tail(g, tiles, resident, self.k)
@@ -151,6 +156,7 @@ class _Host:
             vectors={name: vector(arguments[name]) for name in g.vectors},
             pointers={name: self._address(name) for name in pointers if name in arguments},
             gathered=self.views["a"] if v.gathers else None,
+            packed=packed_scales.describe(g, arguments) if g.packed else None,
             has_c=select(self.views["c"].address != 0, 1, 0) if "c" in arguments else None,
         )
 

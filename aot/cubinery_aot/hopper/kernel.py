@@ -37,13 +37,15 @@ from cubinery_aot.hopper.epilogue import Epilogue
 from cubinery_aot.hopper.gather import Gatherer
 from cubinery_aot.hopper.geometry import Geometry, Operand
 from cubinery_aot.hopper.mainloop import MainLoop
+from cubinery_aot.hopper.packed_mainloop import PackedMainLoop
 from cubinery_aot.hopper.parameters import Parameters
 from cubinery_aot.hopper.pipeline import Pipeline
-from cubinery_aot.hopper.scheduler import WorkQueue, first_item, is_one_wave, row_count, schedule, work_tile
+from cubinery_aot.hopper.scheduler import WorkQueue, col_count, first_item, is_one_wave, row_count, schedule, work_tile
 from cubinery_aot.hopper.split_k import ClusterReduction
 from cubinery_aot.hopper.stream_k import GlobalReduction
 
 _TURN_BARRIER = 4
+MAIN_LOOPS: dict[str, Any] = {"plain": MainLoop, "packed": PackedMainLoop}
 
 
 def gemm(g: Geometry, parameters: Parameters) -> None:
@@ -102,7 +104,7 @@ def _consume(ctx: Context, first: list[Any] | None) -> None:
     ptx.griddepcontrol_launch_dependents()
     queue, pipeline = WorkQueue(ctx, first), Pipeline(ctx)
     epilogue = Epilogue(ctx, pipeline)
-    main_loop = MainLoop(ctx, pipeline, epilogue.staging.store_deferred)
+    main_loop = MAIN_LOOPS[g.multiplies](ctx, pipeline, epilogue.staging.store_deferred)
     reduction = ClusterReduction(ctx) if g.splits > 1 else None
     with queue.work_tiles() as (work, turn):
 
@@ -133,7 +135,7 @@ def _consume(ctx: Context, first: list[Any] | None) -> None:
             either(turn.get() == ctx.turn, compute, skip)
         elif g.tile_warpgroups > 1 and not reduction:
             # Rows past the matrix's or the group's end would only take the tensor cores from the other warpgroups.
-            either((work.row + ctx.first_row < row_count(ctx, work)) & (work.col < ctx.p.n), compute, idle)
+            either((work.row + ctx.first_row < row_count(ctx, work)) & (work.col < col_count(ctx, work)), compute, idle)
         else:
             compute()
     with when(queue.turn.get() == ctx.turn):

@@ -14,6 +14,7 @@ from cubinery_aot.hopper.boxes import Boxes, EachBox
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, divide, min_, repeat, select, when
 from cubinery_aot.hopper.geometry import Operand, Subtile, footprint, subtile_offset
+from cubinery_aot.hopper.packed_scales import ScaleLoads
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue
 from cubinery_aot.hopper.split_k import ClusterReduction, step_origin
@@ -86,14 +87,17 @@ def _load_operand(ctx: Context, operand: Operand, pipeline: Pipeline, work: Work
         start, peers, first_peer = g.b_offset, (1 << g.cluster_m) - 1, ctx.cta_n * g.cluster_m
     mask = Int32(peers) << ctx.first_peer + first_peer if operand.multicast > 1 else None
     scales = g.scales if operand is g.weight else None
+    packed = ScaleLoads(ctx, work) if g.packed and operand is g.weight else None
 
     def load_stages(byte_count: Any, each_box: EachBox) -> None:
         def load_stage(k_tile: Int32) -> None:
             (stage, full), k = pipeline.producer_acquire(turn), k_start + k_tile * g.tile_k
             tile = stage + start
             with cute.arch.elect_one():
-                ptx.mbarrier_expect_tx(full, byte_count + (scales.bytes if scales else 0))
+                ptx.mbarrier_expect_tx(full, byte_count + (scales.bytes if scales else packed.bytes if packed else 0))
                 each_box(k, lambda box: ptx.tma_load(box.descriptor, box.coords, tile + box.offset, full, mask))
+                if packed:
+                    packed.load(k, stage, full)
                 if scales:
                     block = work.batch * ceil_div(ctx.p.m, 128) + (work.row >> 7)
                     coords = (0, divide(k, g.variant.sf_vec_size)[0], block)
@@ -115,6 +119,8 @@ def prefetch_weights(ctx: Context, work: WorkTile, first: bool) -> None:
     def prefetch(k_tile: Any) -> None:
         with cute.arch.elect_one():
             boxes.whole(work.k_start + k_tile * g.tile_k, lambda box: ptx.tma_prefetch(box.descriptor, box.coords))
+            if g.packed:
+                ScaleLoads(ctx, work).prefetch(work.k_start + k_tile * g.tile_k)
 
     # Boxes that reach outside the matrix are slow.
     with when(boxes.is_whole & (ctx.p.k >= g.tile_k)):

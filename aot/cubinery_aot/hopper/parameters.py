@@ -50,6 +50,26 @@ class Edge(NamedTuple):
     first: Int32
 
 
+class Panels(NamedTuple):
+    """A packed weight's scales. The up half of a concatenated gate starts at a later row of them."""
+
+    address: Int64
+    batch_stride: Int64
+    first_row: Int32
+
+
+class PackedScales(NamedTuple):
+    panels: dict[str, Panels]
+    panel_bytes: Int32
+    last_panel: Int32
+    record_bytes: Int32
+    #: How many values share a scale, up to a panel's.
+    group: Int32
+    #: 1 if there are zero points, and 1 if the scales are not of the activations' type.
+    zeros: Int32
+    converts: Int32
+
+
 class Parameters(NamedTuple):
     #: In the MMA's frame, so exchanged by `swap_ab`. `n` is that of one part; a ragged extent is the groups' total.
     m: Int32
@@ -68,4 +88,5 @@ class Parameters(NamedTuple):
     edges: dict[str, Edge]
     vectors: dict[str, Vector]
     gathered: View | None
+    packed: PackedScales | None
     maps: dict[str, TensorMap]

@@ -73,9 +73,10 @@ class Pipeline:
         ptx.mbarrier_wait(self._full(stage, self.ctx.turn), parity)
         return stage
 
-    def consumer_release(self, stage: Int32) -> None:
+    def consumer_release(self, stage: Int32, holds: Any = None) -> None:
         size = self.ctx.g.multicast_size
-        ptx.mbarrier_arrive(self._released + 8 * stage, self.ctx.lane < size, "cluster" if size > 1 else "cta")
+        arrives = self.ctx.lane < size if holds is None else (self.ctx.lane < size) & holds
+        ptx.mbarrier_arrive(self._released + 8 * stage, arrives, "cluster" if size > 1 else "cta")
 
     def consumer_discard(self, stages: Any) -> None:
         """Releases the next stages unread."""

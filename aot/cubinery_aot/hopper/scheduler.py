@@ -18,7 +18,11 @@ from cubinery_aot.hopper.work_tile import WorkTile
 
 def row_count(ctx: Context, work: WorkTile) -> Int32:
     """Of the tile's batch or group."""
-    return work.end - work.start if ctx.g.variant.ragged_axis == "m" else ctx.p.m
+    return work.end - work.start if ctx.g.variant.ragged_axis == "m" and not ctx.g.swap else ctx.p.m
+
+
+def col_count(ctx: Context, work: WorkTile) -> Int32:
+    return work.end - work.start if ctx.g.variant.ragged_axis == "m" and ctx.g.swap else ctx.p.n
 
 
 def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
@@ -200,7 +204,7 @@ def _group(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]
     )
     if axis is None:
         return batch, 0, 0
-    total = p.m if axis == "m" else p.k
+    total = p.k if axis == "k" else p.n if ctx.g.swap else p.m
     offsets = p.pointers["cu_seqlens"] + Int64(batch) * 4
     start, end = (ptx.load_global(offsets + 4 * i, 32, exists, 0) for i in range(2))
     start = clamp(start, 0, total)
@@ -239,14 +243,15 @@ class _RaggedOrder:
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self.tiles_n = cluster_tiles(ctx.g, 0, ctx.p.n)[1]
+        #: Here m is the problem's, also with `swap_ab`.
+        self.tiles_n = cluster_tiles(ctx.g, ctx.p.m, ctx.p.n)[not ctx.g.swap]
         self.next_group = Var(0)
         self.group = [Var(0) for _ in range(3)]
         #: Tiles up to the end of this lane's group, and up to the end of the window.
         self.lane_end, self.window_end = Var(0), Var(0)
 
     def _tiles_m(self, start: Int32, end: Int32) -> Int32:
-        return cluster_tiles(self.ctx.g, end - start, 0)[0]
+        return cluster_tiles(self.ctx.g, end - start, end - start)[self.ctx.g.swap]
 
     def seek(self, index: Int32) -> Any:
         lane, groups = self.ctx.lane, self.ctx.p.batches
@@ -269,4 +274,4 @@ class _RaggedOrder:
         tiles_m = self._tiles_m(start, end)
         index -= tiles_end - tiles_m * self.tiles_n
         bands = raster.Bands.widest(min_(tiles_m, self.tiles_n), self.ctx.p.bands.width)
-        return [*raster.place(index, tiles_m, self.tiles_n, bands), batch, start, end]
+        return [*raster.place(index, tiles_m, self.tiles_n, bands)[:: -1 if self.ctx.g.swap else 1], batch, start, end]

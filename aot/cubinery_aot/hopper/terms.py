@@ -20,7 +20,7 @@ from cubinery_aot.hopper import formats, fragments, ptx, wgmma
 from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import Var, ceil_div, divide, min_, select, when
-from cubinery_aot.hopper.scheduler import row_count
+from cubinery_aot.hopper.scheduler import col_count, row_count
 from cubinery_aot.hopper.work_tile import WorkTile
 
 
@@ -100,10 +100,13 @@ class VectorTerm(Term):
         for at in (ctx.thread + i for i in range(0, self.length, 128)):
             batch = work.batch
             part = select(at >= self.part_length, 1, 0) if self.part_length < self.length else 0
-            first, count = (work.col, ctx.p.n) if self.along_cols else (work.row + ctx.first_row, row_count(ctx, work))
+            first = work.col if self.along_cols else work.row + ctx.first_row
+            count = (col_count if self.along_cols else row_count)(ctx, work)
             index, start = first + at - part * self.part_length, part * count
-            if g.variant.ragged_axis == "m" and not self.along_cols:
-                batch, start = 0, work.start
+            if self.along_cols == g.swap:
+                batch, start = (0, work.start) if g.variant.ragged_axis == "m" else (batch, start)
+            elif g.deals_rows:
+                start = index + part
             address = vector.address + Int64(batch) * vector.batch_stride + Int64(start + index) * vector.stride
             exists = (vector.address != 0) & (at < self.length) & (index < count)
             neutral = formats.ONE[self.dtype] if self.scales else 0

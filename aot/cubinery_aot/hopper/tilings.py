@@ -27,6 +27,8 @@ def family(v: Variant) -> str:
     """The name of the set that `tile: auto` stands for. `resolve` leaves out those of its tilings that cannot run."""
     if v.block_scaled:
         return "block-scaled"
+    if v.packed:
+        return "packed" + " ragged" * bool(v.ragged_axis) + " gated" * v.has("gate")
     if v.ragged_axis:
         return "ragged k" if v.ragged_axis == "k" else "gathered m" if v.gathers else "ragged m"
     if v.dtype in FP8:
@@ -35,7 +37,7 @@ def family(v: Variant) -> str:
         return "weight gradient" + " with terms" * bool(v.epilogue)
     if v.layout[1] == "n":
         return "input gradient"
-    if not _can_swap(v):
+    if not _swaps_plainly(v):
         return "unswapped"
     return "gated" if v.has("gate") else "forward" + " with terms" * bool(v.epilogue or v.activation)
 
@@ -71,19 +73,19 @@ def has_room(v: Variant) -> bool:
     return g.accumulator_registers + SPARE_REGISTERS + _TERM_REGISTERS * len(v.epilogue) <= g.consumer_registers
 
 
-def _can_swap(v: Variant) -> bool:
+def _swaps_plainly(v: Variant) -> bool:
     return not v.ragged_axis and v.gate_layout != "interleaved" and not v.has("sum_sq")
 
 
 def _swaps_few_rows(v: Variant) -> bool:
-    return _can_swap(v) and not v.has("gate")
+    return _swaps_plainly(v) and not v.has("gate")
 
 
 def _settle(v: Variant) -> Variant | str:
     """Give every `auto` key beside the tile a value."""
     assert v.tile
     m, n = v.tile[:2]
-    swap_ab = m < 64 and _swaps_few_rows(v) if v.swap_ab is None else v.swap_ab
+    swap_ab = v.packed or (m < 64 and _swaps_few_rows(v)) if v.swap_ab is None else v.swap_ab
     depth = 256 if v.block_scaled and swap_ab else 128 if v.dtype in FP8 and not v.block_scaled else 64
     large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.ragged_axis and (v.split_k or 1) == 1
     v = replace(
@@ -105,7 +107,7 @@ def _spare_registers(g: Geometry) -> int:
     """What a consumer needs beside its accumulators. The cases that need more were found by building them."""
     many_blocks = len(g.mma_rows) == (2 if g.promotes else 4) and g.accumulator_registers > 192
     reduces_at_the_limit = g.reduces_rows and g.variant.epilogue and len(g.mma_widths) > 1
-    return SPARE_REGISTERS + (8 if many_blocks or reduces_at_the_limit else 0)
+    return SPARE_REGISTERS + g.operand_registers // 2 + (8 if many_blocks or reduces_at_the_limit else 0)
 
 
 def _faults(v: Variant) -> Iterator[str]:
@@ -119,8 +121,12 @@ def _faults(v: Variant) -> Iterator[str]:
         yield "split_k does not combine with pingpong"
     if v.scheduler == "stream_k" and (v.pingpong or v.ragged_axis):
         yield "the stream_k scheduler is for dense calls, without pingpong"
-    if v.swap_ab and not _can_swap(v):
-        yield "swap_ab is for dense gemm, gemm_act, gemm_amax, and gemm_gated with gate_layout concat"
+    if v.packed and not (v.swap_ab and depth >= 64):
+        yield "a packed weight needs swap_ab, and a tile K of at least 64"
+    if v.swap_ab and (v.ragged_axis == "k" or v.has("sum_sq")):
+        yield "swap_ab does not combine with ragged k or gemm_sq_reduce"
+    if v.swap_ab and v.gate_layout == "interleaved" and (v.layout[1] != "k" or any(map(v.major_of, v.epilogue))):
+        yield "with swap_ab, an interleaved gate needs B contiguous in k, and takes no c or preact; use concat"
     if v.swap_ab and v.has("gate") and rows not in (128, 256):
         yield "with swap_ab, gemm_gated needs tile N 128 or 256"
     heights = (64, 128, 192, 256) if v.swap_ab else (16, 32, 64, 128, 192, 256)
@@ -146,7 +152,7 @@ def _faults(v: Variant) -> Iterator[str]:
         yield f"exact FP8 accumulation takes this tile in halves, so tile {cols_name} must be a multiple of 16"
     if g.widens and (rows > 128 or g.m_blocks > 1 or depth < 128):
         yield "with swap_ab, gemm_amax needs tile N 64 (or 128 without pingpong) and tile K 128 or 256"
-    if v.gathers and g.operand_a.layout.swizzle_bytes < 128:
+    if v.gathers and g.tokens.layout.swizzle_bytes < 128:
         yield "gathering needs 128 bytes of tile K"
     for operand in (g.operand_a, g.operand_b):
         lines = operand.layout.outer // (len(operand.names) if operand.k_major else 1)

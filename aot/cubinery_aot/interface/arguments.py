@@ -13,6 +13,7 @@ from cutlass.cute import runtime
 from cubinery._spec import limits
 from cubinery._spec.formats import BITS, per_unit
 from cubinery._spec.operations import TERMS
+from cubinery._spec.packing import PACKED
 from cubinery._spec.variant import Variant
 from cubinery_aot.interface.base import KernelSource
 
@@ -23,7 +24,7 @@ STORED = {
     "fp16": cutlass.Float16,
     "e4m3": cutlass.Float8E4M3FN,
     "e5m2": cutlass.Float8E5M2,
-    "e2m1": cutlass.Uint8,
+    **dict.fromkeys(("e2m1", *PACKED), cutlass.Uint8),
 }
 
 
@@ -90,7 +91,12 @@ class GemmArguments:
         a_shape = ("a_rows" if by_m and v.gathers else "m", "a_cols" if by_k and v.gathers else "k")
         self._matrix("a", v.dtype, (1 if v.ragged_axis else "l", *a_shape), v.layout[0] == "k")
         for name in ("b", "b_up") if concat else ("b",):
-            self._matrix(name, v.b_dtype, (1 if by_k else "l", "out_cols" if concat else "n", "k"), v.layout[1] == "k")
+            b_shape = (1 if by_k else "l", "out_cols" if concat else "n", "row_bytes" if v.packed else "k")
+            self._matrix(name, v.b_dtype, b_shape, v.layout[1] == "k")
+            if v.packed:
+                self._matrix(f"{name}_scales", v.b_dtype, ("l", "panels", "panel_bytes"), True)
+        for name in ("b_group", "b_zeros", "b_fp16_scales", "b_up_row") if v.packed else ():
+            self._add(name, cutlass.Int32(0))
         batches = 1 if by_m else "l"
         halved = v.operation.merges * per_unit(v.out_dtype) == 2
         self._matrix("out", v.out_dtype, (batches, "m", "out_cols" if halved else "n"), v.layout[2] == "n")

@@ -27,6 +27,7 @@ from cubinery._launch.call import Call
 from cubinery._launch.kernel_call import KernelCall
 from cubinery._launch.launcher import Launcher
 from cubinery._spec.operations import Operation
+from cubinery._spec.packing import unpacked
 from cubinery._spec.signature import Signature
 from cubinery._spec.variant import Variant
 from cubinery._store import discovery, tuning
@@ -59,6 +60,8 @@ def entry_point(operation: Operation) -> Callable[..., Any]:
         for prepared in alike:
             if (results := prepared(arguments, keywords)) is not None:
                 return results
+        if plain := unpacked(arguments, keywords):
+            return call(self, *plain[0], **plain[1])
         return self._first_call(operation, arguments, keywords, key)
 
     return call

@@ -15,6 +15,7 @@ from cubinery._device import allocators, views
 from cubinery._device.arrays import Array, dtype_name, item_bytes, number
 from cubinery._device.views import View, expect_dtype, expect_shape
 from cubinery._gemm import shapes
+from cubinery._gemm.packed import PackedOperand
 from cubinery._launch.binding import WORKSPACE
 from cubinery._launch.call import Call
 from cubinery._spec import rules
@@ -50,6 +51,7 @@ class Problem:
         #: The variant's keys, and the terms of its epilogue.
         self._keys: dict[str, Any] = {"op": operation.name}
         self._terms: list[str] = []
+        packed = self._options["packing"] and PackedOperand(self._options["packing"], self.arrays)
         self._read_formats()
         for term in operation.terms:
             self._read_options(term)
@@ -62,6 +64,8 @@ class Problem:
         self._fold_leading_dimensions()
         # After the rules, which explain a wrong scale type better than the shape that follows from it.
         self._read_scales()
+        if packed:
+            packed.add_arguments(self.views, self.numbers)
 
     @property
     def empty(self) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "e4m3": 8, "e5m2": 8, "e2m1": 4}
+from cubinery._spec.packing import PACKED
+
+BITS = {"fp32": 32, "bf16": 16, "fp16": 16, "e4m3": 8, "e5m2": 8, "e2m1": 4, **dict.fromkeys(PACKED, 4)}
 HALF = ("bf16", "fp16")
 FP8 = ("e4m3", "e5m2")
 WIDE = (*HALF, "fp32")
@@ -57,5 +59,5 @@ def format_of(dtype: str, scale_dtype: str | None = None, block_k: int | None = 
 
 
 def per_unit(dtype: str) -> int:
-    """How many values one element of an array holds: those narrower than a byte are packed."""
-    return max(1, 8 // BITS[dtype])
+    """How many values one element of an array holds: two of e2m1. A packed weight's shape counts its values."""
+    return 1 if dtype in PACKED else max(1, 8 // BITS[dtype])

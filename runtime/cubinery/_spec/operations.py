@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cubinery._spec.formats import FP8, HALF, SCALE_LAYOUTS, WIDE
+from cubinery._spec.packing import unpacked
 from cubinery.errors import ArgumentError
 
 
@@ -168,6 +169,8 @@ class Operation:
             **({"sf_vec_size": None} if scale_layout else {"accumulate": "exact"}),
             **{term.switch.name: term.switch.default for term in self.terms if term.switch},
             **{key.name: key.default for key in self.keys},
+            # No caller writes this one: a `PackedWeight` becomes its bytes and this text.
+            "packing": None,
         }
         self.keywords = frozenset((*self.arrays, *(it.name for it in self.scalars), *self.options, "stream")) - {"b_up"}
 
@@ -181,6 +184,7 @@ class Operation:
 
     def name_arguments(self, arguments: tuple, keywords: dict[str, Any]) -> dict[str, Any]:
         """What a call passes, by name. Raises `TypeError` where its signature would."""
+        arguments, keywords = unpacked(arguments, keywords) or (arguments, keywords)
         named = dict(zip(self.positional, arguments, strict=False))
         if len(arguments) > len(named):
             raise TypeError(f"{self.name}() takes {', '.join(named)} by position, and all else by keyword")

@@ -4,27 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cubinery._spec.formats import BITS, FORMATS, FP8, WIDE
+from cubinery._spec.formats import BITS, FORMATS, FP8, HALF, WIDE
 from cubinery._spec.operations import having
 from cubinery._spec.variant import LISTED_TERMS, Variant
 
 
 def violation(variant: Variant) -> str | None:
     """The first rule that the variant breaks, or `None`. Tiling is for the provider to judge."""
-    return next((rule for rules in (_formats, _terms, _ragged) for rule in rules(variant)), None)
+    return next((rule for rules in (_packed, _formats, _terms, _ragged) for rule in rules(variant)), None)
+
+
+def _packed(v: Variant) -> Iterator[str]:
+    if not v.packed:
+        return
+    if v.block_scaled or v.dtype not in HALF:
+        yield f"a packed {v.b_dtype} weight takes bf16 or fp16 activations without scales, not {v.dtype} in {v.op}"
+    if v.layout[1] != "k" or v.ragged_axis == "k":
+        yield "a packed weight is contiguous in k (the layout's second letter), and has no ragged k"
+    if v.provider != "native":
+        yield f"packed weights are for our own Hopper kernels; the {v.provider} provider has none"
 
 
 def _formats(v: Variant) -> Iterator[str]:
     scaled = v.block_scaled
     if not scaled and "e2m1" in (v.dtype, v.b_dtype, v.out_dtype):
         yield f"e2m1 needs block scales, which {having('sfa')} takes and {v.op} does not"
-    for operand in (v.a_format, v.b_format):
+    for operand in (v.a_format, v.b_format)[: 2 - v.packed]:
         usable = [it for it in FORMATS if it.scale_layout == operand.scale_layout]
         alike = [it.scales for it in usable if it.dtype == operand.dtype]
         if not alike:
             *dtypes, last = dict.fromkeys(it.dtype for it in usable)
             yield f"{v.op} takes {', '.join(dtypes)} or {last} operands, not {v.dtype} and {v.b_dtype}"
-        if v.dtype != v.b_dtype and not (v.dtype in FP8 and v.b_dtype in FP8):
+        if v.dtype != v.b_dtype and not v.packed and not (v.dtype in FP8 and v.b_dtype in FP8):
             why = "e2m1 cannot be mixed with FP8" if scaled else "only e4m3 and e5m2 can be mixed"
             yield f"A is {v.dtype} and B is {v.b_dtype}, but {why}"
         if operand not in FORMATS and len(alike) > 1:

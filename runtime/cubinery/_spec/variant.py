@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import fields, replace
 from typing import Any
 
-from cubinery._spec import architectures
+from cubinery._spec import architectures, packing
 from cubinery._spec.architectures import ARCHITECTURES, Architecture
 from cubinery._spec.formats import FORMATS, FP8, WIDE, Format, format_of
 from cubinery._spec.operations import ACTIVATIONS, GATES, OPERATIONS, TERMS, Operation, Term
@@ -32,7 +32,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "arch": tuple(ARCHITECTURES),
     "provider": tuple(TAKES),
     "dtype": _DTYPES,
-    "b_dtype": _DTYPES,
+    "b_dtype": (*_DTYPES, *packing.PACKED),
+    "packing_version": (packing.VERSION,),
     "out_dtype": (*WIDE, *FP8, "e2m1"),
     "layout": tuple(a + b + out for a in "km" for b in "kn" for out in "nm"),
     **TERM_KEYS,
@@ -47,7 +48,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 
 #: The keys that change how fast a kernel is but not what it computes. `None` stands for `auto`.
 TILING = ("tile", "cluster", "pingpong", "swap_ab", "split_k", "stages", "scheduler")
-_CONDITIONAL = (*TERM_KEYS, "activation", "gate_layout", "sf_dtype", "sf_vec_size")
+_CONDITIONAL = (*TERM_KEYS, "activation", "gate_layout", "sf_dtype", "sf_vec_size", "packing_version")
 
 
 class Variant(Record):
@@ -74,6 +75,7 @@ class Variant(Record):
     ragged: str = "none"
     sf_dtype: str | None = None
     sf_vec_size: int | None = None
+    packing_version: int | None = None
     #: Rows and columns of `A · Bᵀ` for one block, then the depth of a stage, which a built variant always states.
     tile: tuple[int, ...] | None = None
     cluster: tuple[int, int] | None = None
@@ -96,6 +98,8 @@ class Variant(Record):
         if operation.scale_layout:
             scales = format_of(dtype, given.get("sf_dtype", CHOICES["sf_dtype"][0]))
             applying.update(sf_dtype=scales.scale_dtype, sf_vec_size=scales.scale_block and scales.scale_block[1])
+        if given.get("b_dtype") in packing.PACKED:
+            applying["packing_version"] = packing.VERSION
         providers = ARCHITECTURES[given.get("arch", cls.arch)].providers
         provider = next((it for it in providers if TAKES[it]["sf_dtype" in applying]), cls.provider)
         settled = {"b_dtype": dtype, "out_dtype": operation.out_dtype(dtype), "provider": provider, **given}
@@ -162,6 +166,11 @@ class Variant(Record):
     @property
     def block_scaled(self) -> bool:
         return self.sf_dtype is not None
+
+    @property
+    def packed(self) -> bool:
+        """Whether B is a `PackedWeight`."""
+        return self.b_dtype in packing.PACKED
 
     @property
     def ragged_axis(self) -> str | None:

@@ -19,6 +19,7 @@ from cubinery._gemm.api import Operations
 from cubinery._gemm.dispatcher import warn
 from cubinery._spec.formats import BITS
 from cubinery._spec.operations import OPERATIONS, Operation
+from cubinery._spec.packing import Packing
 from cubinery._traced.alignment import realigning
 from cubinery.config import Config
 from cubinery.errors import ArgumentError, gradient_refusal
@@ -89,6 +90,8 @@ def _results(operation: Operation, named: dict[str, Any]) -> Any:
 def _allocate(operation: Operation, named: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The results that are not given."""
     found = {key: tuple(named[key].shape) for key in operation.arrays if named.get(key) is not None}
+    if named.get("packing"):
+        found["b"] = (*found["b"][:-1], *Packing.parse(named["packing"])[1:3])
     dtype = arrays.TORCH_DTYPES.get(named["out_dtype"], named["out_dtype"])
     dtype = "e2m1" if dtype == "uint8" else dtype
     dtype = dtype if dtype in BITS else operation.out_dtype(_DTYPE_NAMES.get(named["a"].dtype, ""))
