@@ -51,6 +51,18 @@ kernels:
     configs:
       - {accumulate: [exact, fast], epilogue: rowvec_scale+colvec_scale}
       - {tile: [128x256, 128x128]}  # Unused scales cost time only in large products.
+  block_fp8:
+    op: gemm
+    dtype: e4m3
+    b_scale: 128x128
+    ragged: [none, m, masked]
+  block_fp8_swiglu:
+    op: gemm_gated
+    gate_layout: concat
+    dtype: e4m3
+    b_scale: 128x128
+    ragged: [none, m+gather]
+    epilogue: [none, out_scale]
   block_scaled:
     op: gemm_amax
     out_dtype: [fp32, bf16]

@@ -189,3 +189,17 @@ kernels:
     configs:
       - {dtype: bf16, b_dtype: [int4, mxfp4], tile: 16x64x256}
       - {dtype: fp16, b_dtype: nvfp4, tile: 128x128, ragged: m+gather}
+  fp8_blocks:
+    op: gemm
+    dtype: e4m3
+    b_scale: [128x128, 1x128]
+    configs:
+      - {tile: [128x128, 64x112x256, 16x64x256], epilogue: c+rowvec_bias}
+      - {tile: 64x64x256, split_k: 3, b_dtype: e5m2}
+      - {tile: 128x128, ragged: [masked, m+indices, m+gather]}
+      - {op: gemm_gated, tile: 64x256, gate_layout: [interleaved, concat], epilogue: out_scale}
+  masked:
+    op: [gemm_act, gemm_sq_reduce]
+    dtype: bf16
+    ragged: masked
+    tile: 128x128

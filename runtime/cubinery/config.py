@@ -27,12 +27,15 @@ class Config:
     stages: int | None = None
     #: How many clusters wide the bands are in which tiles are scheduled. A run-time value: it selects nothing.
     max_swizzle_size: int = 8
+    #: A persistent kernel takes at most so many multiprocessors, or one cluster. It selects nothing either.
+    max_sms: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("tile", "cluster"):
             if isinstance(getattr(self, name), list):
                 object.__setattr__(self, name, tuple(getattr(self, name)))
-        for name, value in {**self.tiling(), "max_swizzle_size": self.max_swizzle_size}.items():
+        limit = {} if self.max_sms is None else {"max_sms": self.max_sms}
+        for name, value in {**self.tiling(), "max_swizzle_size": self.max_swizzle_size, **limit}.items():
             if name in ("tile", "cluster"):
                 lengths, wanted = ((2, 3), "such as (128, 256)") if name == "tile" else ((2,), "such as (2, 1)")
                 valid = isinstance(value, tuple) and len(value) in lengths and all(map(_is_count, value))

@@ -335,3 +335,23 @@ packed ragged gated:
   - 16x128x256 c1x1 swap
   - 64x128x128 c1x1 swap
   - 128x256x64 c1x1 swap
+FP8 blocks:
+- 8x64x256 c1x1 swap
+- 32x64x256 c1x1 swap
+- 64x64x256 c1x1
+- 64x128x256 c1x1
+- 128x128x128 c1x1
+- 128x192x128 c2x1
+- 128x256x128 c2x1
+FP8 blocks gated:
+- 16x128x256 c1x1 swap
+- 64x128x256 c1x1
+- 64x256x128 c1x1
+- 128x256x128 c2x1
+FP8 blocks grouped:
+- 64x128x256 c1x1
+- 128x128x128 c1x1
+- 128x256x128 c1x1
+FP8 blocks grouped gated:
+- 64x256x128 c1x1
+- 128x256x128 c1x1

@@ -10,6 +10,7 @@ from cubinery_aot.hopper import loads, terms
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import when
 from cubinery_aot.hopper.epilogue_io import AddSources, Staging, Write, sync_warpgroup
+from cubinery_aot.hopper.out_scale import OutScale
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.split_k import step_origin
 from cubinery_aot.hopper.work_tile import WorkTile
@@ -23,6 +24,8 @@ def _formula(ctx: Context, pipeline: Pipeline, staging: Staging) -> Iterator[ter
             yield from [AddSources(ctx, pipeline)] if term is sources[0] else []
         elif term.role == "output":
             yield Write(ctx, staging, term.name)
+        elif term.role == "scales":
+            yield OutScale(ctx)
         else:
             yield terms.BY_NAME[term.name](ctx)
     yield Write(ctx, staging, "out")

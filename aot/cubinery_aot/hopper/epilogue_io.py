@@ -46,7 +46,7 @@ def _copy_edge(
     first_unit, first_line = _origin(ctx, subtile, step)
     begin, end = max_(first - first_unit, 0), min_(view.inner - first_unit, in_units(layout, layout.inner))
 
-    lines_end = rows_end(ctx, step.work, view.lines(step.work, ragged))
+    lines_end = rows_end(ctx, step.work, view.lines(step.work, ctx.g.variant.ragged_rows))
     if not subtile.cols_contiguous:
         lines_end = min_(lines_end, step.work.col + ctx.g.part_n)
 

@@ -8,6 +8,7 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, Uint32
 
 from cubinery_aot.hopper import loads, ptx
+from cubinery_aot.hopper.block_scales import ScaleCopies
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import clamp, either, fold, repeat, select
 from cubinery_aot.hopper.geometry import GATHER_WARPS
@@ -37,12 +38,16 @@ class Gatherer:
         reduction = ClusterReduction(ctx)
         ptx.griddepcontrol_wait()
         with queue.work_tiles() as (work, turn):
+            scales = g.scale_slot and ScaleCopies(ctx, work, self.first_line, self.lines, self.first_line == 0)
 
             def gather_stage(k_tile: Int32, held: list[Int32]) -> list[Int32]:
                 k = work.k_start + k_tile * g.tile_k
                 following = held if self.by_rows else self._indices(work, k + g.tile_k)
                 stage, full = pipeline.producer_acquire(turn.get())
-                self._copy(work, k, [clamp(index, 0, self.view.outer - 1) for index in held], stage)
+                rows = [clamp(index, 0, self.view.outer - 1) for index in held]
+                self._copy(work, k, rows, stage)
+                if scales:
+                    scales.copy(k, stage, rows)
                 ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
                 return following
 

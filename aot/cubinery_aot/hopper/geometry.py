@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import gcd
 
+from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery._spec.formats import BITS, FP8
 from cubinery._spec.packing import PACKED, PANEL_K, RECORD_ROWS
 from cubinery._spec.variant import VECTORS, Variant
@@ -89,6 +90,25 @@ class Subtile:
         return SmemLayout(inner, outer, BITS[self.dtype])
 
 
+@dataclass(frozen=True)
+class ScaleSlot:
+    """The fp32 scales of one stage: for each block of k, those of the tokens and then those of the weight."""
+
+    blocks: int
+    tokens: int
+    weights: int
+    #: So many rows of the weight's tile always share a scale.
+    weight_granule: int
+
+    @property
+    def block_bytes(self) -> int:
+        return 4 * (self.tokens + self.weights + self.weights % 2)
+
+    @property
+    def bytes(self) -> int:
+        return self.blocks * self.block_bytes
+
+
 def footprint(subtiles: list[Subtile]) -> int:
     return sum(subtile.layout.footprint for subtile in subtiles)
 
@@ -133,12 +153,14 @@ class Geometry:
         #: A packed weight is dequantised in registers.
         self.packed = PACKED.get(v.b_dtype)
         #: Which main loop.
-        self.multiplies = "packed" if self.packed else "plain"
+        self.multiplies = "packed" if self.packed else "scaled" if v.b_scale else "plain"
         self.reduces_rows = any(term.role == "result" for term in v.terms)
         #: The problem's A and B.
         self.tokens, self.weight = self._operands()
         self.operand_a, self.operand_b = (self.tokens, self.weight)[::order]
         self.scales = self._scales()
+        self.scale_slot = self._scale_slot()
+        self.scale_warps = int(bool(self.scale_slot) and not v.gathers)
         stage = SmemAllocator()
         stage.allocate(self.operand_a.layout.footprint)
         self.b_offset = stage.allocate(self.operand_b.layout.footprint)
@@ -184,6 +206,13 @@ class Geometry:
         self.scale_slot_bytes = records * self.packed.record_bytes(min(self.packed.groups), self.packed.zeros)
         return -(-self.scale_panels * copies * self.scale_slot_bytes // 1024) * 1024
 
+    def _scale_slot(self) -> ScaleSlot | None:
+        if not self.variant.b_scale:
+            return None
+        granule = 1 if self.variant.b_scale == "1x128" else gcd(self.weight.extent // self.parts, SCALE_BLOCK)
+        tokens = self.tile_n if self.swap else max(self.tile_m, 64)
+        return ScaleSlot(self.tile_k // SCALE_BLOCK, tokens, self.weight.extent // granule, granule)
+
     def part_names(self, name: str) -> tuple[str, ...]:
         return (name, f"{name}_up")[: self.parts]
 
@@ -227,6 +256,8 @@ class Geometry:
     def _subtile_widths(self) -> list[int]:
         """Those that the epilogue can use, the best first."""
         v = self.variant
+        if v.has("out_scale"):
+            return [SCALE_BLOCK * (1 + self.merges_cols)]
         narrowest = 32 if self.merges_cols or (v.out_dtype == "e2m1" and not self.swap) else 16
         # A step's C and vectors need registers beside the accumulators.
         widest = 32 if v.epilogue and len(self.mma_rows) * self.tile_n > 320 else 64
@@ -246,6 +277,8 @@ class Geometry:
         overrun = max(0, (64 - self.tile_m) * self.operand_a.layout.swizzle_bytes - self.operand_b.layout.footprint)
         room = self.variant.architecture.shared_bytes - CONTROL_BYTES - self.consumers * self.vector_bytes - overrun
 
+        slot = self.scale_slot.bytes if self.scale_slot else 0
+
         def buffer_bytes(width: int) -> int:
             return self.consumers * footprint(self._subtiles(width)[1])
 
@@ -263,7 +296,8 @@ class Geometry:
 
         def stages_beside(width: int, overlay: bool, buffers: int = 2) -> int:
             free, inbox = room - buffers * buffer_bytes(width), inbox_bytes(width)
-            return min(MAX_STAGES, (free - inbox * (not overlay)) // self.stage_bytes) if inbox <= free else 0
+            count = min(MAX_STAGES, (free - inbox * (not overlay)) // (self.stage_bytes + slot))
+            return count if inbox + count * slot <= free else 0
 
         widths = self._subtile_widths()
         widths = [width for width in widths if steps_per_stage(width)] or [min(widths)]
@@ -288,9 +322,11 @@ class Geometry:
         smem = SmemAllocator()
         smem.allocate(max(self.stages * self.stage_bytes, inbox * self.inbox_overlays) + overrun)
         self.inbox_offset = 0 if self.inbox_overlays else smem.allocate(inbox)
+        room -= self.stages * slot
         self.buffers = max(2, min((room + overrun - smem.used) // buffer_bytes(width), self.run_steps))
         self.staging_offset = smem.allocate(self.buffers * buffer_bytes(width), align=1024)
         self.vectors_offset = smem.allocate(self.consumers * self.vector_bytes)
+        self.scale_slots_offset = smem.allocate(self.stages * slot)
         self.control_offset = smem.allocate(CONTROL_BYTES)
         self.smem_bytes = smem.used
 
@@ -346,6 +382,8 @@ class Geometry:
     @property
     def promotion_n(self) -> int:
         """The width of the FP8 MMAs' own accumulator: half the tile where a whole one would not fit."""
+        if self.variant.b_scale == "1x128" and self.tile_n == 256:
+            return 64  # The columns' scales need the rest.
         return self.tile_n if (len(self.mma_rows) + 1) * self.tile_n // 2 <= 192 else self.tile_n // 2
 
     @property
@@ -353,6 +391,18 @@ class Geometry:
         """For two batches of a packed weight's values, and the codes and scales from which the next is made."""
         return len(self.mma_rows) * (16 + self.tile_k // 16) if self.packed else 0
 
+    def _accumulator_registers(self, short_sums: int) -> int:
+        """A scale for each column takes registers too."""
+        by_col = self.scale_slot is not None and (self.swap or self.scale_slot.weight_granule == 1)
+        return (len(self.mma_rows) * self.tile_n + short_sums * self.promotion_n) // 2 + by_col * self.promotion_n // 4
+
+    @property
+    def sums_in_flight(self) -> int:
+        """How many FP8 MMAs' own accumulators a warpgroup has."""
+        several = len(self.mma_rows) * self.tile_n * self.tile_k > self.promotion_n * PROMOTION_K
+        fits = self._accumulator_registers(2) <= (112 if self.consumers == 3 else 192)
+        return 2 if self.scale_slot and several and fits else int(self.promotes)
+
     @property
     def accumulator_registers(self) -> int:
-        return (len(self.mma_rows) * self.tile_n + (self.promotion_n if self.promotes else 0)) // 2
+        return self._accumulator_registers(self.sums_in_flight)

@@ -7,11 +7,12 @@ from typing import Any
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cubinery._spec.formats import BITS
+from cubinery._spec.operations import INDEXED_ROWS
 from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import kernel, packed_scales, partials, ptx, stream_k, widen
 from cubinery_aot.hopper.control import ceil_div, divide, max_, min_, select, when
 from cubinery_aot.hopper.geometry import Geometry, Subtile
-from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Tail, Vector, Waves
+from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Strided, Tail, Vector, Waves
 from cubinery_aot.hopper.raster import Bands, patch_bands
 from cubinery_aot.hopper.scheduler import cluster_tiles
 from cubinery_aot.hopper.symbols import named
@@ -95,12 +96,14 @@ class _Host:
         # With ragged m, each group can end in one more partly filled row of tiles.
         down, across = (tiles_n, tiles_m) if g.swap and v.ragged_axis else (tiles_m, tiles_n)
         tiles = (down + self.batches - 1 if v.ragged_axis == "m" else down * self.batches) * across
+        if v.indexed:
+            tiles = ceil_div(self.m, INDEXED_ROWS) * cluster_tiles(g, INDEXED_ROWS, INDEXED_ROWS)[g.swap] * across
         resident = self.arguments["resident_clusters"]
         if v.scheduler == "stream_k":
             self.tail = stream_k.tail(g, tiles, resident, self.k)
             tiles += self.tail.tiles * (self.tail.parts - 1)
         line = [(tiles if v.scheduler == "grid" else min_(tiles, resident)) * g.cluster_size, 1, 1]
-        if v.ragged_axis == "m":
+        if v.ragged_rows:
             return line, Int32(Waves.SEVERAL), Bands(limit, Int32(0), Int32(0))
 
         one_wave: Any = not v.ragged_axis and tiles <= resident
@@ -140,8 +143,22 @@ class _Host:
             size = tensor.element_type.width // 8
             return Vector(tensor.iterator.toint(), Int64(tensor.stride[1]) * size, Int64(tensor.stride[0]) * size)
 
+        def strided(tensor: cute.Tensor) -> Strided:
+            batch, row, block = (Int64(stride) * 4 for stride in tensor.stride)
+            return Strided(tensor.iterator.toint(), Int32(tensor.shape[1]), (batch, row, block))
+
+        scales = ("a_scale", "b_scale", "b_up_scale", "out_scale")
         reduced = (term.partials or term.name for term in v.terms if term.role == "result")
-        pointers = ("batch_idx_permute", "cu_seqlens", "a_idx", "tile_counter", "part_sums", *reduced)
+        pointers = (
+            "batch_idx_permute",
+            "cu_seqlens",
+            "masked_m",
+            "m_indices",
+            "a_idx",
+            "tile_counter",
+            "part_sums",
+            *reduced,
+        )
         return Parameters(
             m=self.n if g.swap else self.m,
             n=self.m if g.swap else self.n,
@@ -157,6 +174,7 @@ class _Host:
             pointers={name: self._address(name) for name in pointers if name in arguments},
             gathered=self.views["a"] if v.gathers else None,
             packed=packed_scales.describe(g, arguments) if g.packed else None,
+            scales={name: strided(arguments[name]) for name in scales if name in arguments},
             has_c=select(self.views["c"].address != 0, 1, 0) if "c" in arguments else None,
         )
 
@@ -175,7 +193,9 @@ class _Host:
             # A TMA store writes whole 16-byte chunks, even past the extent.
             covered &= -(16 // unit)
         mapped = view._replace(address=view.address + (offset & -16), inner=covered)
-        self.maps[subtile.name] = TensorMap.build(mapped, subtile.layout, subtile.box_lines, self.v.ragged_axis == "m")
+        # The rows beyond a mask can be read, as their results are not stored.
+        ragged, masked = self.v.ragged_axis == "m", self.v.masked and subtile in self.g.results
+        self.maps[subtile.name] = TensorMap.build(mapped, subtile.layout, subtile.box_lines, ragged or masked, masked)
         if subtile in self.g.results or (subtile.name == "c_up" and n_contiguous):
             whole = view._replace(address=view.address + offset, inner=select(given, view.inner, 0))
             self.edges[subtile.name] = Edge(whole, select((offset & 15 == 0) & given, covered, 0))

@@ -3,6 +3,7 @@
     warpgroup 0, warp 0     TMA producer: loads B and C into the pipeline (`loads`)
                  warp 1     tile scheduler, in the cluster's first CTA only (`scheduler`)
                  warp 2     TMA producer: loads A
+                 warp 3     loads the scales of block-scaled FP8 (`block_scales`)
                  warps 2-3  or gather producers: load A with cp.async, if the variant gathers (`gather`)
     warpgroups 1 and up     consumers: run the MMAs (`mainloop`), then finish and store the tile (`epilogue`)
 
@@ -10,7 +11,7 @@ Cooperative consumers share each tile by rows. Pingpong consumers take a tile ea
 that one's epilogue overlaps the other's main loop.
 
     mbarrier            arrivals                                                     waited on by
-    stage full          each TMA warp, with its bytes; each gather thread            consumers
+    stage full          each TMA warp, with its bytes; each gather or scale thread   consumers
     stage empty         each warp of the tile's consumers, in every multicast peer   producers
     queue slot full     the scheduler warp                                           producers and consumers
     queue slot empty    each producer and consumer warp of the cluster               the scheduler warp
@@ -19,8 +20,9 @@ that one's epilogue overlaps the other's main loop.
     inbox read          each consumer warp, in every multicast peer                  producers, if it overlays stages
 
 Named barriers 0 and 6 end the set-up (`prologue`). 1 to 3 each join one consumer warpgroup in its epilogue, 4 and 5
-pass the pingpong turn, and 7 joins all consumers after their last tile. A CTA does not exit until it has seen every
-arrival that other CTAs owe it: a relaxed cluster barrier would not guarantee that.
+pass the pingpong turn, 7 joins all consumers after their last tile, and 8 to 10 order the MMAs of block-scaled FP8. A
+CTA does not exit until it has seen every arrival that other CTAs owe it: a relaxed cluster barrier would not
+guarantee that.
 """
 
 from __future__ import annotations
@@ -31,6 +33,7 @@ from typing import Any
 from cutlass import cute
 
 from cubinery_aot.hopper import loads, prologue, ptx
+from cubinery_aot.hopper.block_scales import ScaledMainLoop, load_scales
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import either, select, when
 from cubinery_aot.hopper.epilogue import Epilogue
@@ -45,7 +48,7 @@ from cubinery_aot.hopper.split_k import ClusterReduction
 from cubinery_aot.hopper.stream_k import GlobalReduction
 
 _TURN_BARRIER = 4
-MAIN_LOOPS: dict[str, Any] = {"plain": MainLoop, "packed": PackedMainLoop}
+MAIN_LOOPS: dict[str, Any] = {"plain": MainLoop, "packed": PackedMainLoop, "scaled": ScaledMainLoop}
 
 
 def gemm(g: Geometry, parameters: Parameters) -> None:
@@ -68,16 +71,25 @@ def _produce(ctx: Context, first: list[Any] | None) -> None:
         loads.load_tiles(ctx, operand, WorkQueue(ctx, first), Pipeline(ctx))
         prologue.after_loads(ctx)
 
+    def prefetch(warp: int) -> None:
+        if first:
+            with when(ctx.warp == warp), when(prologue.previous_kernel_runs(ctx)):
+                loads.prefetch_weights(ctx, work_tile(ctx, first), first=False)
+
     def assist() -> None:
         prologue.wait(ctx)
+        if g.scale_warps:
+            prefetch(1)
         with when((ctx.warp == 1) & (ctx.rank == 0) & ~is_one_wave(ctx)):
             schedule(ctx, WorkQueue(ctx))
         if g.variant.gathers:
             with when(ctx.warp >= 2):
                 Gatherer(ctx, ctx.warp - 2).run(WorkQueue(ctx), Pipeline(ctx))
-        elif first:
-            with when(ctx.warp == 3), when(prologue.previous_kernel_runs(ctx)):
-                loads.prefetch_weights(ctx, work_tile(ctx, first), first=False)
+        elif g.scale_warps:
+            with when(ctx.warp == 3):
+                load_scales(ctx, WorkQueue(ctx, first), Pipeline(ctx))
+        else:
+            prefetch(3)
 
     others = assist if g.variant.gathers else partial(either, ctx.warp == 2, partial(load, g.tokens), assist)
     either(ctx.warp == 0, partial(load, g.weight), others)

@@ -43,6 +43,14 @@ class Vector(NamedTuple):
     batch_stride: Int64
 
 
+class Strided(NamedTuple):
+    """Batches of rows of scales, with any strides. Those are in bytes."""
+
+    address: Int64
+    rows: Int32
+    strides: tuple[Int64, Int64, Int64]
+
+
 class Edge(NamedTuple):
     """The part of each line that TMA cannot move, from unit `first` on: threads copy it one unit at a time."""
 
@@ -88,5 +96,6 @@ class Parameters(NamedTuple):
     edges: dict[str, Edge]
     vectors: dict[str, Vector]
     gathered: View | None
+    scales: dict[str, Strided]
     packed: PackedScales | None
     maps: dict[str, TensorMap]

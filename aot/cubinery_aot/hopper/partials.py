@@ -21,16 +21,17 @@ def add_up(variant: Variant, arguments: Mapping[str, Any], n: Int32, batches: In
     rows = Int64(out.shape[0]) * Int64(out.shape[1])
     if variant.ragged_axis:
         offsets = (arguments["cu_seqlens"].toint(), arguments["cu_seqlens"].toint() + Int64(batches) * 4)
+    mask = (arguments["masked_m"].toint(), Int64(out.shape[1])) if variant.masked else None
     with when(sums != 0):
         kernel = named(_sum_partials, variant, "sum_partials")
-        call = kernel(arguments["partials"].toint(), sums, rows, ceil_div(n, variant.block_tile[1]), offsets)
+        call = kernel(arguments["partials"].toint(), sums, rows, ceil_div(n, variant.block_tile[1]), offsets, mask)
         blocks = Int32((rows + _THREADS - 1) // _THREADS)
         call.launch(grid=[blocks, 1, 1], block=[_THREADS, 1, 1], stream=arguments["stream"], use_pdl=True)
 
 
 @cute.kernel(preprocess=False)
-def _sum_partials(partials: Int64, sums: Int64, rows: Int64, tiles: Int32, offsets: tuple | None) -> None:
-    """With ragged m, `offsets` are the addresses of the first and the last."""
+def _sum_partials(partials: Int64, sums: Int64, rows: Int64, tiles: Int32, offsets: Any, mask: Any) -> None:
+    """With ragged m, `offsets` are the addresses of the first and the last. `mask` is `masked_m`'s address, and m."""
     row = Int64(cute.arch.block_idx()[0]) * _THREADS + Int64(cute.arch.thread_idx()[0])
     ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()
@@ -38,6 +39,9 @@ def _sum_partials(partials: Int64, sums: Int64, rows: Int64, tiles: Int32, offse
     if offsets:
         start, end = (Int64(ptx.load_global(address, 32, True, 0)) for address in offsets)
         exists &= (row >= start) & (row < end)
+    if mask:
+        batch = row // mask[1]
+        exists &= row - batch * mask[1] < Int64(ptx.load_global(mask[0] + 4 * batch, 32, exists, 0))
 
     def add_eight(first: Int32, total: list[Float32]) -> list[Float32]:
         address = partials + 4 * (row * Int64(tiles) + Int64(first))

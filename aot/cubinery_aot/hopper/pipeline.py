@@ -39,7 +39,9 @@ class Pipeline:
         g = self.ctx.g
         for stage in range(g.stages):
             for turn in range(g.turns):
-                ptx.mbarrier_init(self._full(stage, turn), 1 + (32 * GATHER_WARPS if g.variant.gathers else 1))
+                ptx.mbarrier_init(
+                    self._full(stage, turn), 1 + (32 * GATHER_WARPS if g.variant.gathers else 1 + 32 * g.scale_warps)
+                )
 
     def _empty(self, stage: Any) -> Int32:
         return self._barriers + 8 * stage

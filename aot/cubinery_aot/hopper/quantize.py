@@ -10,7 +10,7 @@ from cutlass import Float32
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.control import select
 
-_LARGEST_E4M3, _SMALLEST_NORMAL = 448.0, 2.0**-126
+_LARGEST_E4M3, _SMALLEST_NORMAL, _BOOST = 448.0, 2.0**-126, 2.0**64
 
 
 def largest_magnitude(values: Iterable[Float32]) -> Float32:
@@ -32,13 +32,17 @@ class BlockScale:
     """A block of zeros has the scale 0. Any other scale is a normal number, so that it has a reciprocal."""
 
     def __init__(self, largest: Float32, power_of_two: Any = False) -> None:
-        scale = _quotient(largest, Float32(_LARGEST_E4M3), Float32(1 / _LARGEST_E4M3))
+        # A tiny block is enlarged first, or the remainders of its divisions would underflow.
+        self._boost, undo = (select(largest < 1 / _BOOST, Float32(it), Float32(1)) for it in (_BOOST, 1 / _BOOST))
+        scale = _quotient(ptx.multiply(largest, self._boost), Float32(_LARGEST_E4M3), Float32(1 / _LARGEST_E4M3))
+        scale = ptx.multiply(scale, undo)
         scale = ptx.compute("max.NaN.f32 $0, $1, $2;", Float32, scale, Float32(_SMALLEST_NORMAL))
         rounded = ptx.as_float(ptx.as_bits(scale) + 0x7FFFFF & 0x7F800000)
-        self._divisor = select(power_of_two is not False and power_of_two & (scale == scale), rounded, scale)
+        scale = select(power_of_two is not False and power_of_two & (scale == scale), rounded, scale)
+        self._divisor = ptx.multiply(scale, self._boost)
         estimate = ptx.compute("rcp.approx.ftz.f32 $0, $1;", Float32, self._divisor)
         self._reciprocal = ptx.fma(ptx.fma(-estimate, self._divisor, Float32(1)), estimate, estimate)
-        self.scale = select(largest == 0, Float32(0), self._divisor)
+        self.scale = select(largest == 0, Float32(0), scale)
 
     def divide(self, value: Float32) -> Float32:
-        return _quotient(value, self._divisor, self._reciprocal)
+        return _quotient(ptx.multiply(value, self._boost), self._divisor, self._reciprocal)

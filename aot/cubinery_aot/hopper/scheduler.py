@@ -8,6 +8,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
+from cubinery._spec.operations import INDEXED_ROWS
 from cubinery_aot.hopper import ptx, raster
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import Var, ceil_div, clamp, divide, divide_small, max_, min_, select, when, while_
@@ -18,11 +19,11 @@ from cubinery_aot.hopper.work_tile import WorkTile
 
 def row_count(ctx: Context, work: WorkTile) -> Int32:
     """Of the tile's batch or group."""
-    return work.end - work.start if ctx.g.variant.ragged_axis == "m" and not ctx.g.swap else ctx.p.m
+    return work.end - work.start if ctx.g.variant.ragged_rows and not ctx.g.swap else ctx.p.m
 
 
 def col_count(ctx: Context, work: WorkTile) -> Int32:
-    return work.end - work.start if ctx.g.variant.ragged_axis == "m" and ctx.g.swap else ctx.p.n
+    return work.end - work.start if ctx.g.variant.ragged_rows and ctx.g.swap else ctx.p.n
 
 
 def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
@@ -31,13 +32,13 @@ def cluster_tiles(g: Geometry, rows: Any, cols: Any) -> tuple[Int32, Int32]:
 
 def is_one_wave(ctx: Context) -> Boolean:
     """Then the queue is not used."""
-    return Boolean(False) if ctx.g.variant.ragged_axis else ctx.p.waves != Waves.SEVERAL
+    return Boolean(False) if ctx.g.variant.grouped else ctx.p.waves != Waves.SEVERAL
 
 
 def _first_index(ctx: Context) -> Int32:
     g = ctx.g
     index = divide(cute.arch.block_idx()[0], g.cluster_size)[0]
-    if g.cluster_size == 1 or g.variant.scheduler == "grid" or g.variant.ragged_axis:
+    if g.cluster_size == 1 or g.variant.scheduler == "grid" or g.variant.grouped:
         return index
     return raster.by_gpc(g, index, divide(cute.arch.grid_dim()[0], g.cluster_size)[0])
 
@@ -45,7 +46,7 @@ def _first_index(ctx: Context) -> Int32:
 def first_item(ctx: Context) -> list[Any] | None:
     """Every warp finds the cluster's first tile itself, which is sooner. Ragged tiles all come from the scheduler."""
     g = ctx.g
-    if g.variant.ragged_axis:
+    if g.variant.grouped:
         return None
     x, y, z = cute.arch.block_idx()
     x, by_cols = divide(x, g.cluster_size)[0], ctx.p.waves == Waves.ONE_BY_COLS
@@ -86,7 +87,7 @@ class WorkQueue:
         g = ctx.g
         # A CTA that took several tiles ahead would leave nothing to steal.
         self._depth = 1 if g.variant.scheduler == "dynamic" else QUEUE_DEPTH
-        self._vectors = 2 if g.variant.ragged_axis or ctx.p.tail else 1
+        self._vectors = 2 if g.variant.grouped or ctx.p.tail else 1
         self._full = ctx.smem + g.control_offset + QUEUE_OFFSET
         self._empty = self._full + 8 * QUEUE_DEPTH
         self._items = self._empty + 8 * QUEUE_DEPTH
@@ -94,7 +95,7 @@ class WorkQueue:
 
     def initialise(self) -> None:
         g = self.ctx.g
-        readers = 4 * g.consumers + 1 + (GATHER_WARPS if g.variant.gathers else 1)
+        readers = 4 * g.consumers + 1 + (GATHER_WARPS if g.variant.gathers else 1 + g.scale_warps)
         for slot in range(self._depth):
             ptx.mbarrier_init(self._full + 8 * slot, 1)
             ptx.mbarrier_init(self._empty + 8 * slot, readers * g.cluster_size)
@@ -169,10 +170,10 @@ class WorkQueue:
 def schedule(ctx: Context, queue: WorkQueue) -> None:
     """The scheduler warp."""
     g, p = ctx.g, ctx.p
-    reads_memory = bool(g.variant.ragged_axis or g.variant.scheduler == "dynamic")
+    reads_memory = g.variant.grouped or g.variant.scheduler == "dynamic"
     with when(reads_memory or p.pointers["batch_idx_permute"] != 0):
         ptx.griddepcontrol_wait()
-    order = _RaggedOrder(ctx) if g.variant.ragged_axis == "m" else _EvenOrder(ctx)
+    order = _RaggedOrder(ctx) if g.variant.ragged_rows else _EvenOrder(ctx)
     clusters = divide(cute.arch.grid_dim()[0], g.cluster_size)[0]
     index = Var(_first_index(ctx))
     slot = Var(queue.reserve())
@@ -186,7 +187,7 @@ def schedule(ctx: Context, queue: WorkQueue) -> None:
             # The grid scheduler launches a cluster for every tile, so this steps past the end.
             index.set(index.get() + clusters)
 
-    if not g.variant.ragged_axis:
+    if not g.variant.grouped:
         advance()
     with while_(lambda: order.seek(index.get())):
         queue.put(slot.get(), order.item(index.get()))
@@ -202,13 +203,27 @@ def _group(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]
     batch = clamp(
         ptx.load_global(permute + Int64(position) * 4, 32, (permute != 0) & exists, position), 0, p.batches - 1
     )
-    if axis is None:
+    if not ctx.g.variant.grouped:
         return batch, 0, 0
     total = p.k if axis == "k" else p.n if ctx.g.swap else p.m
+    if ctx.g.variant.masked:
+        return (
+            batch,
+            Int32(0),
+            clamp(ptx.load_global(p.pointers["masked_m"] + Int64(batch) * 4, 32, exists, 0), 0, total),
+        )
     offsets = p.pointers["cu_seqlens"] + Int64(batch) * 4
     start, end = (ptx.load_global(offsets + 4 * i, 32, exists, 0) for i in range(2))
     start = clamp(start, 0, total)
     return batch, start, clamp(end, start, total)
+
+
+def _indexed_run(ctx: Context, position: Int32, exists: Any) -> tuple[Int32, Any, Any]:
+    """With `m_indices`, each run of rows is scheduled as a group. One whose first index is negative is empty."""
+    p, start = ctx.p, position * INDEXED_ROWS
+    batch = ptx.load_global(p.pointers["m_indices"] + Int64(start) * 4, 32, exists, -1)
+    end = select(batch < 0, start, min_(start + INDEXED_ROWS, p.n if ctx.g.swap else p.m))
+    return clamp(batch, 0, p.batches - 1), start, end
 
 
 class _EvenOrder:
@@ -254,10 +269,11 @@ class _RaggedOrder:
         return cluster_tiles(self.ctx.g, end - start, end - start)[self.ctx.g.swap]
 
     def seek(self, index: Int32) -> Any:
-        lane, groups = self.ctx.lane, self.ctx.p.batches
+        lane, p, indexed = self.ctx.lane, self.ctx.p, self.ctx.g.variant.indexed
+        groups = ceil_div(p.n if self.ctx.g.swap else p.m, INDEXED_ROWS) if indexed else p.batches
         with while_(lambda: (index >= self.window_end.get()) & (self.next_group.get() < groups)):
             position = self.next_group.get() + lane
-            group = _group(self.ctx, position, position < groups)
+            group = (_indexed_run if indexed else _group)(self.ctx, position, position < groups)
             tiles = self._tiles_m(*group[1:]) * self.tiles_n
             for distance in (1, 2, 4, 8, 16):
                 tiles += select(lane >= distance, ptx.shuffle(tiles, distance, "up"), 0)

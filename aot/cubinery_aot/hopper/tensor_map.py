@@ -61,9 +61,13 @@ class TensorMap(NamedTuple):
 
     atom: cute.CopyAtom
     window: Int32 | None
+    #: With masked rows, each batch has a window of its own, and a fifth coordinate picks it.
+    first_batch: Int32 | None
 
     @classmethod
-    def build(cls, view: View, layout: SmemLayout, box_lines: int, ragged: bool = False) -> TensorMap:
+    def build(
+        cls, view: View, layout: SmemLayout, box_lines: int, ragged: bool = False, batched: bool = False
+    ) -> TensorMap:
         """On the host. One copy moves `box_lines` lines of one panel."""
         unit = unit_bytes(layout)
         # An extent cannot be 0. Whoever uses such a map stays outside its one element.
@@ -75,6 +79,8 @@ class TensorMap(NamedTuple):
             # wraps, so on a GPU or driver that disagrees, every ragged artifact fails `cubinery verify`.
             shape = (shape[0], Int32(WINDOW), view.outer + 1, Int32(WINDOW + 1))
             strides = (view.line_stride, view.line_stride, backward_stride(view.line_stride))
+        if batched:
+            shape, strides = (*shape, view.batches), (*strides, view.batch_stride)
         pointer = cute.make_ptr(_UNITS[8 * unit], view.address, cutlass.AddressSpace.gmem, assumed_align=16)
         steps = (cute.assume(stride >> unit.bit_length() - 1, divby=16 // unit) for stride in strides)
         tensor = cute.make_tensor(pointer, cute.make_layout(shape, stride=(1, *steps)))
@@ -83,7 +89,7 @@ class TensorMap(NamedTuple):
         layout = cute.make_composed_layout(swizzle, 0, cute.make_layout(box))
         # Loads, multicast loads and stores all take the same descriptor.
         atom, _ = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, layout, box)
-        return cls(atom, Int32(WINDOW) if ragged else None)
+        return cls(atom, Int32(WINDOW) if ragged else None, Int32(0) if batched else None)
 
     @property
     def descriptor(self) -> Int64:
@@ -92,4 +98,5 @@ class TensorMap(NamedTuple):
     def coords(self, work: WorkTile, inner: Any, line: Any) -> tuple:
         if self.window is None:
             return inner, line, work.batch
-        return inner, self.window - (work.end - work.start) + line, work.end, self.window
+        batch = () if self.first_batch is None else (work.batch,)
+        return inner, self.window - (work.end - work.start) + line, work.end, self.window, *batch

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery._spec.formats import FP8
 from cubinery._spec.variant import CHOICES, Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
@@ -29,7 +30,9 @@ def family(v: Variant) -> str:
         return "block-scaled"
     if v.packed:
         return "packed" + " ragged" * bool(v.ragged_axis) + " gated" * v.has("gate")
-    if v.ragged_axis:
+    if v.b_scale:
+        return "FP8 blocks" + " grouped" * v.grouped + " gated" * v.has("gate")
+    if v.grouped:
         return "ragged k" if v.ragged_axis == "k" else "gathered m" if v.gathers else "ragged m"
     if v.dtype in FP8:
         return "FP8"
@@ -60,7 +63,7 @@ def resolve(variant: Variant) -> list[Variant | str]:
     if variant.tile:
         return [_settle(variant)]
     auto = [*map(tiling_of, auto_sets()[family(variant)])]
-    if variant.ragged_axis and variant.dtype in FP8:
+    if variant.grouped and variant.dtype in FP8 and not variant.b_scale:
         # The ragged sets were chosen for 16 bits. Twice the depth keeps the bytes of a stage.
         auto = [it._replace(tile=(*it.tile[:2], min(256, 2 * it.tile[2]))) for it in auto]
     results = settle_auto(variant, auto, _settle)
@@ -74,7 +77,7 @@ def has_room(v: Variant) -> bool:
 
 
 def _swaps_plainly(v: Variant) -> bool:
-    return not v.ragged_axis and v.gate_layout != "interleaved" and not v.has("sum_sq")
+    return not v.grouped and v.gate_layout != "interleaved" and not v.has("sum_sq") and not v.has("out_scale")
 
 
 def _swaps_few_rows(v: Variant) -> bool:
@@ -87,7 +90,7 @@ def _settle(v: Variant) -> Variant | str:
     m, n = v.tile[:2]
     swap_ab = v.packed or (m < 64 and _swaps_few_rows(v)) if v.swap_ab is None else v.swap_ab
     depth = 256 if v.block_scaled and swap_ab else 128 if v.dtype in FP8 and not v.block_scaled else 64
-    large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.ragged_axis and (v.split_k or 1) == 1
+    large = m >= 128 and n >= 128 and m * n > 128 * 128 and not v.grouped and (v.split_k or 1) == 1
     v = replace(
         v,
         tile=(*v.tile, depth)[:3],
@@ -119,7 +122,7 @@ def _faults(v: Variant) -> Iterator[str]:
     assert v.split_k
     if v.split_k > 1 and v.pingpong:
         yield "split_k does not combine with pingpong"
-    if v.scheduler == "stream_k" and (v.pingpong or v.ragged_axis):
+    if v.scheduler == "stream_k" and (v.pingpong or v.grouped):
         yield "the stream_k scheduler is for dense calls, without pingpong"
     if v.packed and not (v.swap_ab and depth >= 64):
         yield "a packed weight needs swap_ab, and a tile K of at least 64"
@@ -139,6 +142,10 @@ def _faults(v: Variant) -> Iterator[str]:
         yield f"tile {cols_name} must be a multiple of {multiple}, up to 256"
     if depth not in (32, 64, 128, 256):
         yield "tile K must be 32, 64, 128 or 256"
+    if v.b_scale and depth < SCALE_BLOCK:
+        yield "with b_scale, tile K must be 128 or 256"
+    if v.has("out_scale") and (v.swap_ab or cols % (SCALE_BLOCK * v.operation.merges)):
+        yield "out_scale needs whole blocks in a tile: no swap_ab, and tile N 256, or 128 without a gate"
     if min(v.cluster) < 1 or v.cluster[0] * v.cluster[1] > 8:
         yield f"a cluster has 1 to 8 blocks, not {spell('cluster', v.cluster)}"
     if v.cluster[0] * v.cluster[1] * v.split_k > 16:

@@ -41,22 +41,29 @@ class SmemDescriptor:
         return self._base + slot * self._stage + (_offset(self.operand, first, k) >> 4)
 
 
-def mma(acc: list | None, n: int, a_desc: SmemDescriptor | None, a: Any, b_desc: SmemDescriptor, b: Int32) -> list:
-    """`acc + A · Bᵀ` for 64 rows, or `A · Bᵀ` if `acc` is None. Without `a_desc`, `a` is four registers of bf16."""
+def mma(
+    acc: list | None, n: int, a_desc: SmemDescriptor | None, a: Any, b_desc: SmemDescriptor, b: Int32, adds: Any = None
+) -> list:
+    """`acc + A · Bᵀ` for 64 rows, or `A · Bᵀ` if `acc` is None. Without `a_desc`, `a` is four registers of bf16.
+
+    If `adds` is given, it decides at run time whether `acc` is added or only overwritten.
+    """
     count = n // 2
     kinds = [(desc or b_desc).operand.dtype.replace("fp", "f") for desc in (a_desc, b_desc)]
     first = count + len(acc or ())
     setup = f".reg .b64 b; mov.b64 b, {{${first}, {b_desc.upper:#x}}};"
     if a_desc:
         setup += f" .reg .b64 a; mov.b64 a, {{${first + 1}, {a_desc.upper:#x}}};"
-    options = [int(acc is not None), 1, 1]
+    operands = [*(acc or ()), b, *([a] if a_desc else a), *[adds] * (adds is not None)]
+    options = [int(acc is not None) if adds is None else f"${count + len(operands) - 1}", 1, 1]
     if b_desc.operand.dtype in HALF:
         options += [int(not desc.operand.k_major) for desc in (a_desc, b_desc) if desc]
+    flags = ", ".join(map(str, options))
     text = (
         f"{{ {setup} wgmma.mma_async.sync.aligned.m64n{n}k{mma_k(b_desc.operand)}.f32.{kinds[0]}.{kinds[1]} "
-        f"{ptx.registers(0, count)}, {'a' if a_desc else ptx.registers(first + 1, 4)}, b, {str(options)[1:-1]}; }}"
+        f"{ptx.registers(0, count)}, {'a' if a_desc else ptx.registers(first + 1, 4)}, b, {flags}; }}"
     )
-    return ptx.asm(text, [Float32] * count, [*(acc or ()), b, *([a] if a_desc else a)], tied=len(acc or ()))
+    return ptx.asm(text, [Float32] * count, operands, tied=len(acc or ()))
 
 
 def fence() -> None:

@@ -79,6 +79,10 @@ class GemmArguments:
         stride = (batch, line, 1) if last_contiguous else (batch, 1, line)
         self._add(name, runtime.make_fake_tensor(STORED[dtype], self._shape(shape), stride, assumed_align=16), **notes)
 
+    def _scales(self, name: str, shape: tuple[str | int, ...]) -> None:
+        strides = tuple(cute.sym_int64() for _ in shape)
+        self._add(name, runtime.make_fake_tensor(cutlass.Float32, self._shape(shape), strides, assumed_align=4))
+
     def _pointer(self, name: str, element: Any, align: int = 4, **notes: Any) -> None:
         self._add(name, runtime.nullptr(element, cutlass.AddressSpace.gmem, align), **notes)
 
@@ -100,6 +104,12 @@ class GemmArguments:
         batches = 1 if by_m else "l"
         halved = v.operation.merges * per_unit(v.out_dtype) == 2
         self._matrix("out", v.out_dtype, (batches, "m", "out_cols" if halved else "n"), v.layout[2] == "n")
+        if v.b_scale:
+            self._scales("a_scale", (batches, a_shape[0], "k_blocks"))
+            for name in ("b_scale", "b_up_scale") if concat else ("b_scale",):
+                self._scales(name, ("l", "b_scale_rows", "k_blocks"))
+        if v.has("out_scale"):
+            self._scales("out_scale", (batches, "m", "out_blocks"))
         for term in sorted((term for term in self._terms if term.nullable), key=lambda term: -len(term.axes)):
             name, dtype, shape = term.name, v.dtype_of(term.name), (batches if "m" in term.axes else "l", *term.axes)
             if term.axes == "mn":
@@ -114,7 +124,9 @@ class GemmArguments:
         for scalar in (term.scalar for term in self._terms if term.scalar):
             self._scalar(scalar.name, cutlass.Float32 if scalar.dtype == "fp32" else cutlass.Uint32)
         if v.ragged_axis:
-            self._pointer("cu_seqlens", cutlass.Int32)
+            self._pointer("m_indices" if v.indexed else "cu_seqlens", cutlass.Int32)
+        if v.masked:
+            self._pointer("masked_m", cutlass.Int32)
         if v.gathers:
             self._pointer("a_idx", cutlass.Int32)
         self._pointer("batch_idx_permute", cutlass.Int32, nullable=True)

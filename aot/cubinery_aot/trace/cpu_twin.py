@@ -12,11 +12,14 @@ import torch
 from cubinery import tracing
 from cubinery._device.allocators import torch_dtype
 from cubinery._gemm.problem import Problem
-from cubinery._spec.operations import OPERATIONS, Operation
+from cubinery._spec.block_scales import SCALE_BLOCK
+from cubinery._spec.operations import INDEXED_ROWS, OPERATIONS, Operation
 from cubinery._traced import operators
 from cubinery.errors import ArgumentError, gradient_refusal
 from cubinery_aot.verify import reference
+from cubinery_aot.verify.block_scales import expanded
 from cubinery_aot.verify.formats import decode, encode
+from cubinery_aot.verify.small.quantize_fp8 import quantize
 
 
 def call(operation: Operation, named: dict[str, Any]) -> Any:
@@ -46,40 +49,64 @@ def _compute(problem: Problem, views: dict[str, torch.Tensor]) -> None:
     variant, out = problem.requests[0], views["out"]
     a = _numbers(problem, views["a"], variant.dtype, views.get("sfa"))
     halves = [_numbers(problem, views[it], variant.b_dtype, views.get("sfb")) for it in ("b", "b_up") if it in views]
+    if variant.b_scale:
+        a, halves = _block_scaled(problem, views, a, halves)
     b = torch.cat(halves, 1) if len(halves) > 1 else halves[0]
     if "a_idx" in views:
         axis = 1 if variant.ragged_axis == "m" else 2
         a = a.index_select(axis, views["a_idx"].clamp(0, a.shape[axis] - 1))
-    groups = [slice(*it) for it in pairwise(views["cu_seqlens"].clamp(min=0).tolist())] if variant.ragged_axis else []
-    if variant.ragged_axis == "m":
+    groups = [slice(*it) for it in pairwise(views["cu_seqlens"].clamp(min=0).tolist())] if "cu_seqlens" in views else []
+    if variant.indexed:
+        firsts = views["m_indices"][::INDEXED_ROWS].clamp(max=len(b) - 1).tolist()
+        runs = [(i, slice(at * INDEXED_ROWS, (at + 1) * INDEXED_ROWS)) for at, i in enumerate(firsts) if i >= 0]
+        pieces = [(slice(i, i + 1), rows, a[:, rows] @ b[i].T) for i, rows in runs]
+    elif variant.ragged_axis == "m":
         pieces = [(slice(i, i + 1), rows, a[:, rows] @ b[i].T) for i, rows in enumerate(groups)]
     elif variant.ragged_axis == "k":
         pieces = (
             [(slice(None), slice(None), torch.cat([a[..., it] @ b[..., it].mT for it in groups]))] if groups else []
         )
+    elif variant.masked:
+        counts = enumerate(map(slice, views["masked_m"].clamp(min=0).tolist()))
+        pieces = [(slice(i, i + 1), rows, a[i : i + 1, rows] @ b[i].T) for i, rows in counts]
     else:
         pieces = [(slice(None), slice(None), a @ b.mT)]
 
     scalars = {name: float(views.get(f"{name}_ptr", value)) for name, value in problem.numbers.items()}
     gate = reference.GATES.get(str(variant.activation))
     for batch, rows, acc in pieces:
-        terms = {"add_to_output": out[:, rows]} if variant.has("add_to_output") else {}
+        at = batch if variant.masked else slice(None), rows
+        terms = {"add_to_output": out[at]} if variant.has("add_to_output") else {}
         for term in (it for it in variant.terms if it.role == "input" and it.name in views):
             view = views[term.name]
             terms[term.name] = (
-                view[batch, None] if term.axes == "n" else view[:, rows, None] if term.axes == "m" else view[:, rows]
+                view[batch, None] if term.axes == "n" else view[at][..., None] if term.axes == "m" else view[at]
             )
         data: Any = SimpleNamespace(terms=terms, scalars=scalars)
         x, result = reference.epilogue(replace(variant, activation=None) if gate else variant, data, acc)
         if gate:
             result = gate(*x.chunk(2, -1)) if len(halves) > 1 else gate(x[..., ::2], x[..., 1::2])
-        out[:, rows] = encode(result, variant.out_dtype).view(out.dtype)
+        if "out_scale" in views:
+            quantized, views["out_scale"][at] = quantize(result, SCALE_BLOCK)
+            result = quantized.float()
+        out[at] = encode(result, variant.out_dtype).view(out.dtype)
         if "preact" in views:
-            views["preact"][:, rows] = x
+            views["preact"][at] = x
         if "sum_sq" in views:
-            views["sum_sq"].view(out.shape[:2])[:, rows] = x.square().sum(-1)
+            views["sum_sq"].view(out.shape[:2])[at] = x.square().sum(-1)
         if "amax" in views:
             views["amax"].fill_(x.abs().amax() if x.numel() else 0)
+
+
+def _block_scaled(
+    problem: Problem, views: dict[str, torch.Tensor], a: torch.Tensor, halves: list[torch.Tensor]
+) -> tuple:
+    def scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return values * expanded(expanded(scales, values.shape[2]), values.shape[1], 1)
+
+    if "b_up" in problem.arrays:
+        return scaled(a, views["a_scale"]), [*map(scaled, halves, (views["b_scale"], views["b_up_scale"]))]
+    return scaled(a, views["a_scale"]), [*scaled(torch.cat(halves, 1), views["b_scale"]).chunk(len(halves), 1)]
 
 
 def _numbers(problem: Problem, values: torch.Tensor, dtype: str, scales: torch.Tensor | None) -> torch.Tensor:

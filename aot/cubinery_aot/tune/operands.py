@@ -8,6 +8,7 @@ import torch
 
 from cubinery._device.allocators import torch_dtype
 from cubinery._gemm import shapes
+from cubinery._spec.block_scales import SCALE_BLOCK, blocks
 from cubinery._spec.formats import per_unit
 from cubinery._store.tuning import Shape
 from cubinery_aot.verify.formats import FORMATS
@@ -26,11 +27,13 @@ def make(shape: Shape, device: torch.device) -> tuple[tuple, dict[str, Any]]:
             made = torch.randn(padded, dtype=torch.bfloat16, device=device).to(FORMATS[dtype].storage)
         return made[..., :width].mT if transposed else made[..., :width]
 
-    batch, depth = (l,) if l > 1 and not axis else (), k // per_unit(v.dtype)
+    batch, depth = (l,) if v.masked or (l > 1 and not axis) else (), k // per_unit(v.dtype)
     a = matrix(v.dtype, *batch, m, depth, transposed=v.layout[0] == "m")
     b = matrix(v.b_dtype, *((l,) if axis == "m" else batch), n, depth, transposed=v.layout[1] == "n")
     options: dict[str, Any] = {}
-    if axis:
+    if v.indexed:
+        options["m_indices"] = (torch.arange(m, device=device) * l // m).int()
+    elif axis:
         total = m if axis == "m" else k
         options[f"cu_seqlens_{axis}"] = (torch.arange(l + 1, device=device) * total // l).int()
         if v.gathers:
@@ -42,6 +45,16 @@ def make(shape: Shape, device: torch.device) -> tuple[tuple, dict[str, Any]]:
         if term.array and term.nullable:
             sizes = {"mn": (*out[:-1], n), "m": (m,), "n": (n,)}[term.axes]
             options[term.array] = matrix(v.dtype_of(term.name), *sizes, transposed=v.major_of(term.name) == "m")
+    if v.b_scale:
+        options["a_scale"] = torch.rand(blocks(k), *a.shape[:-1], device=device).movedim(0, -1)
+        rows = blocks(n) if v.b_scale == "128x128" else n
+        options["b_scale"] = torch.rand(*b.shape[:-2], rows, blocks(k), device=device)
+    if v.has("out_scale"):
+        options["out_scale"] = torch.empty(blocks(out[-1]), *out[:-1], device=device).movedim(0, -1)
+    if v.masked:
+        options["masked_m"] = torch.full((l,), m, dtype=torch.int32, device=device)
+    if v.b_scale == "128x128" and v.gate_layout == "concat" and n % (2 * SCALE_BLOCK):
+        b, options["b_scale"] = b.chunk(2, -2), (options["b_scale"][..., : blocks(n // 2), :],) * 2
     scales = (
         torch.ones(it.scale_shape(l, rows, k), device=device).to(torch_dtype(it.scale_dtype))
         for it, rows in ((v.a_format, m), (v.b_format, n))

@@ -10,10 +10,11 @@ import torch
 
 import cubinery
 from cubinery._spec import limits
+from cubinery._spec.block_scales import blocks
 from cubinery._spec.operations import TERMS
 from cubinery._spec.variant import Variant
 from cubinery.torch import pack_scales
-from cubinery_aot.verify import formats
+from cubinery_aot.verify import block_scales, formats
 from cubinery_aot.verify.buffers import GUARD, POISON, Buffer
 from cubinery_aot.verify.cases import Case
 from cubinery_aot.verify.data import Data
@@ -28,7 +29,12 @@ class Call:
         self.outputs: dict[str, Buffer] = {}
         self.batched = bool(case.groups or case.l)
         self.l = len(data.a)
+        if variant.masked:
+            # Values outside 0..m are clamped.
+            self.options["masked_m"] = self._integers([case.m + 1000, case.m // 2, -3, case.m - 1][: self.l])
         self.args = [self._a(), self._b()]
+        if variant.b_scale:
+            self._block_scales()
         if variant.block_scaled:
             self.args += [self._scales(data.sfa, case.m), self._scales(data.sfb, case.n)]
         self._terms()
@@ -39,7 +45,15 @@ class Call:
         """Cut `(l, M, ...)` down to the rows that the call has. Rows past the last group hold `fill`."""
         if self.variant.ragged_axis == "m":
             return self._joined(dense, fill)
+        if self.variant.masked:
+            hidden = self.hidden_rows.view(self.l, self.case.m, *[1] * (dense.dim() - 2))
+            return dense[:, : self.case.m].masked_fill(hidden, fill)
         return dense[:, : self.case.m] if self.batched else dense[0, : self.case.m]
+
+    @property
+    def hidden_rows(self) -> torch.Tensor:
+        """`(l, m)`: those beyond `masked_m`."""
+        return torch.arange(self.case.m, device=self.device) >= self.options["masked_m"][:, None]
 
     def columns(self, dense: torch.Tensor) -> torch.Tensor:
         """Cut the last dimension from N down to the call's n, in the weight's order."""
@@ -81,9 +95,20 @@ class Call:
         # In one n-major tensor, the up half may start at an address that is not aligned.
         unaligned = transposed and self.case.n % 16
         pairs = variant.gate_layout == "concat" and limits.takes_weight_pair(variant)
-        if pairs and (unaligned or self.case.scalars == "tensors"):
+        if pairs and (unaligned or block_scales.is_pair(variant, self.case)):
             return tuple(self._input(half.mT, variant.b_dtype, transposed) for half in values.chunk(2, -1))
         return self._input(values.mT, variant.b_dtype, transposed)
+
+    def _block_scales(self) -> None:
+        """Cases with tight strides have them contiguous in k."""
+        case, data, step = self.case, self.data, block_scales.weight_rows(self.variant, self.case)
+        assert data.sfa is not None and data.sfb is not None
+        of_a = self.rows(data.sfa) if data.source_scales is None else data.source_scales
+        of_b = self.columns(data.sfb.mT).mT[slice(None) if self.batched and not case.broadcast else 0]
+        halves = of_b.chunk(2 if isinstance(self.args[1], tuple) else 1, -2)
+        stored = tuple(self._input(half[..., ::step, :], "fp32", case.permute) for half in halves)
+        self.options["a_scale"] = self._input(of_a, "fp32", not case.tight)
+        self.options["b_scale"] = stored if len(stored) == 2 else stored[0]
 
     def _scales(self, dense: torch.Tensor, rows: int) -> torch.Tensor:
         if self.variant.sf_dtype == "e8m0":
@@ -128,6 +153,8 @@ class Call:
                 out.write(self.rows(self.columns(self.data.terms[term.name])))
             elif term.role == "output" and term.name in case.present(variant):
                 add(name, (*rows, case.n), variant.dtype_of(term.name), variant.major_of(term.name))
+            elif term.role == "scales":
+                add(name, (*rows, blocks(out.tensor.shape[-1])), "fp32", "n" if case.tight else "m")
             elif term.role == "result" and term.axes:
                 self.options[name] = add(name, (math.prod(rows),), "fp32", None).tensor.view(rows)
             elif term.role == "result":
@@ -143,7 +170,10 @@ class Call:
                     integral = isinstance(value, int)
                     value = self._integers([value - 2**32]) if integral else torch.full((1,), value, device=self.device)
                 options[term.scalar.name] = value
-        if variant.ragged_axis:
+        if variant.indexed:
+            indices = [group for group, size in enumerate(case.groups) for _ in range(size)]
+            options["m_indices"] = self._integers([*indices, *[-1] * case.tail])
+        elif variant.ragged_axis:
             options[f"cu_seqlens_{variant.ragged_axis}"] = self._integers([0, *itertools.accumulate(case.groups)])
         if case.permute:
             options["batch_idx_permute"] = self._integers([*range(1, self.l, 2), *range(0, self.l, 2)])

@@ -8,6 +8,7 @@ from typing import Literal
 
 from cubinery._spec import limits
 from cubinery._spec.formats import BITS, per_unit
+from cubinery._spec.operations import INDEXED_ROWS
 from cubinery._spec.variant import NULLABLE_TERMS, Variant
 
 
@@ -156,6 +157,18 @@ def _fit(case: Case, variant: Variant) -> Case:
         case = replace(case, k=case.k + case.k % 2)
     if variant.block_scaled:
         case = replace(case, broadcast=False, permute=False, scalars="absent")
+    if variant.indexed:
+        # Only the last rows can be fewer than a run.
+        runs = [-(-size // INDEXED_ROWS) * INDEXED_ROWS for size in case.groups]
+        case = replace(case, groups=tuple(runs if case.tail else (*runs[:-1], case.groups[-1])), permute=False)
+    if variant.masked:
+        case = replace(case, l=max(case.l or 0, 4 if case.m < 1000 else 2))
+    if variant.b_scale == "1x128":
+        # A single row would count as a block.
+        case = replace(case, n=max(case.n, 2 * variant.operation.merges))
+    if variant.b_scale == "128x128" and variant.gate_layout == "concat" and case.tight:
+        # Only then can the gate and the up be one tensor.
+        case = replace(case, n=-(-case.n // 256) * 256)
     # An upstream kernel refuses other sizes.
     case = replace(case, k=max(case.k, limits.least_depth(variant)))
     for axis, multiple in limits.multiples(variant).items():

@@ -23,7 +23,7 @@ import torch
 
 from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
-from cubinery_aot.verify import formats, reference
+from cubinery_aot.verify import block_scales, formats, reference
 from cubinery_aot.verify.buffers import box
 from cubinery_aot.verify.call import Call
 from cubinery_aot.verify.cases import Case
@@ -40,7 +40,8 @@ def check(library: Any, variant: Variant, case: Case, device: torch.device, **op
 
     exact_x, exact_out = reference.epilogue(variant, data, reference.exact_product(variant, data))
     baseline_x, baseline_out = reference.epilogue(variant, data, reference.baseline_product(variant, data))
-    problems = list(_matrix(call, "out", exact_out, baseline_out, lambda x: call.rows(call.output_columns(x))))
+    judge = _quantized if "out_scale" in call.outputs else _matrix
+    problems = list(judge(call, "out", exact_out, baseline_out, lambda x: call.rows(call.output_columns(x))))
     if "preact_out" in call.outputs:
         problems += _matrix(call, "preact_out", exact_x, baseline_x, lambda x: call.rows(call.columns(x)))
     if "sum_sq_out" in call.outputs:
@@ -52,6 +53,8 @@ def check(library: Any, variant: Variant, case: Case, device: torch.device, **op
             problems.append(f"{name}: {damage}")
         if variant.ragged_axis == "m" and case.tail and not buffer.unwritten()[-case.tail :].all():
             problems.append(f"{name}: written at or past row {sum(case.groups)}, where the last group ends")
+        if variant.masked and not buffer.unwritten().reshape(call.l, case.m, -1)[call.hidden_rows].all():
+            problems.append(f"{name}: written in rows beyond masked_m")
     return [*problems, f"the call: {_arguments(call)}"] if problems else []
 
 
@@ -95,6 +98,18 @@ def _matrix(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor, 
                 yield f"{name}: not stochastic: {far} elements went to the far neighbour, where {expected:.0f} should"
         elif far > want.numel() / 10:
             yield f"{name}: not rounded to nearest: {far} of {want.numel()} elements are off by over half a step"
+
+
+def _quantized(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor, cut: Cut) -> Iterator[str]:
+    """A scale is held to its block's largest magnitude, and a value to half a step of e4m3 at the scale it has."""
+    want, slack, scales = cut(exact), cut(_slack(exact, baseline)), call.outputs["out_scale"].read().double()
+    largest = block_scales.largest(want) / 448
+    if wrong := _compare(call, "out_scale", scales, largest, block_scales.largest(slack) / 448 + largest * 2.0**-23):
+        yield wrong
+    factors = block_scales.expanded(scales, want.shape[-1])
+    step = formats.step((want.abs() + slack) / factors.clamp(min=2.0**-126), "e4m3") * factors
+    if wrong := _compare(call, name, call.outputs[name].read() * factors, want, slack + step * (0.5 + 2.0**-16)):
+        yield wrong
 
 
 def _sum_sq(call: Call, exact: torch.Tensor, baseline: torch.Tensor) -> Iterator[str]:

@@ -18,7 +18,7 @@ import torch
 from cubinery._spec.formats import FP8
 from cubinery._spec.operations import TERMS
 from cubinery._spec.variant import Variant
-from cubinery_aot.verify import formats
+from cubinery_aot.verify import block_scales, formats
 from cubinery_aot.verify.cases import Case
 
 BLOCK = 64
@@ -43,6 +43,7 @@ class Data:
     sfb: torch.Tensor | None = None
     #: With gather, `a` is made of the lines of `source` that `picks` names. Line 0 is NaN.
     source: torch.Tensor | None = None
+    source_scales: torch.Tensor | None = None
     picks: torch.Tensor | None = None
 
 
@@ -94,6 +95,12 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
         a, b = torch.where(inside, a, 0.0), torch.where(inside, b, 0.0)
 
     data = Data(a, b, source=source, picks=picks)
+    if variant.b_scale:
+        data.sfa, data.sfb = block_scales.draw(
+            variant, case, a if source is None else source, b, random.options["generator"]
+        )
+        if source is not None:
+            data.source_scales, data.sfa = data.sfa, data.sfa[picks]
     factors = itertools.cycle(_FACTORS)
     for term in variant.terms:
         if scalar := term.scalar:

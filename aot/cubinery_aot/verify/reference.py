@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
+from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery._spec.formats import FP8
 from cubinery._spec.variant import Variant
 from cubinery_aot.verify.data import Data
@@ -37,16 +38,17 @@ GATES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 
 def exact_product(variant: Variant, data: Data) -> torch.Tensor:
-    a, b = _dequantized(variant, data)
-    return a.double() @ b.double().mT
+    a, b = _dequantized(variant, data, torch.float64)
+    return a @ b.mT
 
 
 def baseline_product(variant: Variant, data: Data) -> torch.Tensor:
-    if variant.dtype in FP8 and variant.sf_vec_size:
-        assert data.sfa is not None and data.sfb is not None
+    if variant.dtype in FP8 and data.sfa is not None:
+        assert data.sfb is not None
+        size = variant.sf_vec_size or SCALE_BLOCK
         total = data.a.new_zeros(*data.a.shape[:2], data.b.shape[1])
         for block in range(data.sfa.shape[2]):
-            columns = slice(block * variant.sf_vec_size, (block + 1) * variant.sf_vec_size)
+            columns = slice(block * size, (block + 1) * size)
             product = _tensor_core(data.a[..., columns], data.b[..., columns], variant)
             total.addcmul_(product, data.sfa[:, :, block, None] * data.sfb[:, None, :, block])
         return total
@@ -71,11 +73,12 @@ def epilogue(variant: Variant, data: Data, acc: torch.Tensor) -> tuple[torch.Ten
     return x, ACTIVATIONS[variant.activation or "none"](x)
 
 
-def _dequantized(variant: Variant, data: Data) -> tuple[torch.Tensor, torch.Tensor]:
+def _dequantized(variant: Variant, data: Data, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b = data.a.to(dtype), data.b.to(dtype)
     if data.sfa is None or data.sfb is None:
-        return data.a, data.b
-    k, v = data.a.shape[2], variant.sf_vec_size
-    return data.a * data.sfa.repeat_interleave(v, 2)[..., :k], data.b * data.sfb.repeat_interleave(v, 2)[..., :k]
+        return a, b
+    k, v = data.a.shape[2], variant.sf_vec_size or SCALE_BLOCK
+    return a * data.sfa.repeat_interleave(v, 2)[..., :k], b * data.sfb.repeat_interleave(v, 2)[..., :k]
 
 
 def _tensor_core(a: torch.Tensor, b: torch.Tensor, variant: Variant) -> torch.Tensor:

@@ -33,6 +33,8 @@ class Operations(Dispatcher):
         add_to_output: bool = False, rounding: str = "nearest", sr_seed: int | Tensor = 0,
         cu_seqlens_m: Tensor = None, cu_seqlens_k: Tensor = None,
         a_idx: Tensor = None, batch_idx_permute: Tensor = None,
+        a_scale: Tensor = None, b_scale: Tensor = None,
+        masked_m: Tensor = None, expected_m: int | None = None, m_indices: Tensor = None,
         accumulate: str = "exact", batch_invariant: bool = False,
         config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
@@ -46,6 +48,8 @@ class Operations(Dispatcher):
         rowvec_bias: Tensor = None, colvec_bias: Tensor = None,
         rowvec_scale: Tensor = None, colvec_scale: Tensor = None,
         cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
+        a_scale: Tensor = None, b_scale: Tensor = None, out_scale: Tensor = None,
+        masked_m: Tensor = None, expected_m: int | None = None,
         accumulate: str = "exact", batch_invariant: bool = False,
         config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
@@ -59,6 +63,8 @@ class Operations(Dispatcher):
         rowvec_bias: Tensor = None, colvec_bias: Tensor = None,
         rowvec_scale: Tensor = None, colvec_scale: Tensor = None,
         cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
+        a_scale: Tensor = None, b_scale: Tensor | tuple[Tensor, Tensor] = None, out_scale: Tensor = None,
+        masked_m: Tensor = None, expected_m: int | None = None,
         accumulate: str = "exact", batch_invariant: bool = False,
         config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
@@ -72,6 +78,8 @@ class Operations(Dispatcher):
         self, a: Tensor, b: Tensor, *, out: Tensor = None, out_dtype: Any = None, sum_sq_out: Tensor = None,
         alpha: float | Tensor = 1.0, beta: float | Tensor = 1.0, c: Tensor = None, rowvec_scale: Tensor = None,
         cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
+        a_scale: Tensor = None, b_scale: Tensor = None,
+        masked_m: Tensor = None, expected_m: int | None = None,
         accumulate: str = "exact", batch_invariant: bool = False,
         config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> tuple[Tensor, Tensor]:

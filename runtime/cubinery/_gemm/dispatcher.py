@@ -151,7 +151,7 @@ class Dispatcher:
             self._launcher(problem, call),
             operation.positional[: len(arguments)],
             list(keywords),
-            pairs={"b": (type(b), "b_up")} if "b_up" in named else None,
+            pairs={it: (type(keywords.get(it, b)), up) for it, up in operation.pairs.items() if up in named},
             watched={it.scalar.name: (0, it.scalar.default) for it in operation.terms if it.scalar and it.array},
             results=operation.results,
             hooks=[partial(warn, message) for message in problem.warnings],
@@ -191,7 +191,7 @@ class Dispatcher:
         used = {view.source for view in problem.views.values()}
         if problem.operation.scales or any(term.partials for term in problem.operation.terms):
             used.add(WORKSPACE)
-        launcher = Launcher(call, problem.allocations, (problem.l, problem.m, problem.k), used)
+        launcher = Launcher(call, problem.allocations, (problem.l, problem.selected_m, problem.k), used)
         connected, numbers = dict[Any, KernelCall](), list(call.numbers)
 
         @lru_cache(maxsize=1024)
@@ -248,7 +248,16 @@ def _generalise(operation: Operation, call: Call) -> bool:
     a = call.arrays["a"]
     along_k = len(a.shape) > 1 and a.strides[-2] == 1 and a.strides[-1] != 1
     # Each array's last axes. Those before an m count as m too.
-    axes = {"a": "mk", "b": "nk", "b_up": "nk", "out": "mn", "a_idx": "m", WORKSPACE: "m"}
+    axes = {
+        "a": "mk",
+        "b": "nk",
+        "b_up": "nk",
+        "out": "mn",
+        "a_scale": "m.",
+        "a_idx": "m",
+        "m_indices": "m",
+        WORKSPACE: "m",
+    }
     axes.update({term.array: term.axes for term in operation.terms if term.array})
     axes.update(dict.fromkeys(operation.scales[:1], "m...."))
     for name, array in list(call.arrays.items()):
@@ -264,6 +273,10 @@ def _binding(problem: Problem, loaded: kernel.Kernel | None, varying: Sequence[s
     signature = loaded.artifact.signature if loaded else Signature(arguments=(), symbols=())
     scalars = {**problem.numbers, "max_swizzle_size": problem.config.max_swizzle_size}
     binding = Binding(loaded.name if loaded else "", signature, problem.views, scalars, varying)
+    if loaded and problem.config.max_sms and isinstance(v := loaded.artifact.variant, Variant):
+        clusters = max(1, problem.config.max_sms // math.prod((*(v.cluster or ()), v.split_k or 1)))
+        binding.fixed.update(dict.fromkeys(binding.cluster_counts, min(clusters, loaded.resident_clusters)))
+        binding.cluster_counts = []
     for term in problem.operation.terms:
         if term.role == "running":
             binding.zeroed = [it for it in binding.zeroed if it[0] != term.name]

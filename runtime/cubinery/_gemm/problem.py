@@ -14,7 +14,7 @@ from typing import Any
 from cubinery._device import allocators, views
 from cubinery._device.arrays import Array, dtype_name, item_bytes, number
 from cubinery._device.views import View, expect_dtype, expect_shape
-from cubinery._gemm import shapes
+from cubinery._gemm import block_scales, shapes
 from cubinery._gemm.packed import PackedOperand
 from cubinery._launch.binding import WORKSPACE
 from cubinery._launch.call import Call
@@ -59,6 +59,7 @@ class Problem:
         self._read_operands()
         self._read_invariance()
         self._read_groups()
+        self._read_mask(call)
         self._read_weights()
         self._read_results()
         self._fold_leading_dimensions()
@@ -66,6 +67,11 @@ class Problem:
         self._read_scales()
         if packed:
             packed.add_arguments(self.views, self.numbers)
+
+    @property
+    def selected_m(self) -> Any:
+        """The rows for which a kernel is chosen."""
+        return self.m if self._expected_m is None else min(self.m, self._expected_m)
 
     @property
     def empty(self) -> bool:
@@ -133,6 +139,10 @@ class Problem:
     def _read_operands(self) -> None:
         a, b, by_m, by_k, indices = map(self.arrays.get, ("a", "b", "cu_seqlens_m", "cu_seqlens_k", "a_idx"))
         assert a and b
+        if row_groups := self.arrays.get("m_indices"):
+            if by_m or by_k or indices or "batch_idx_permute" in self.arrays:
+                raise ArgumentError("m_indices does not combine with cu_seqlens, a_idx or batch_idx_permute")
+            by_m = row_groups
         if by_m and by_k:
             raise ArgumentError("cu_seqlens_m and cu_seqlens_k cannot be given together")
         if indices and not (by_m or by_k):
@@ -142,7 +152,10 @@ class Problem:
         ranks = (len(a.shape), len(b.shape))
         alike = ranks in ((2, 2), (3, 3)) and a.shape[:-2] == b.shape[:-2]
         if by_m:
-            valid, wanted = ranks == (2, 3), "with cu_seqlens_m they must be (total_m, k) and (l, n, k)"
+            valid, wanted = (
+                ranks == (2, 3),
+                f"with {'m_indices' if row_groups else 'cu_seqlens_m'} they must be (total_m, k) and (l, n, k)",
+            )
         elif by_k:
             valid, wanted = ranks == (2, 2), "with cu_seqlens_k they must be (m, total_k) and (n, total_k)"
         elif self.operation.scales:
@@ -156,7 +169,7 @@ class Problem:
             raise ArgumentError(f"a has the shape {a.shape} and b {b.shape}; {wanted}")
         self.k = b.shape[-1] * per_unit(self._keys["b_dtype"])
         self._axis = "m" if by_m else "k" if by_k else None
-        self._keys["ragged"] = f"{self._axis or 'none'}{'+gather' * bool(indices)}"
+        self._keys["ragged"] = f"{self._axis or 'none'}{'+gather' * bool(indices)}{'+indices' * bool(row_groups)}"
 
     def _read_invariance(self) -> None:
         self.batch_invariant = self._options["batch_invariant"]
@@ -180,6 +193,9 @@ class Problem:
         if offsets := self.arrays.get(name):
             expect_shape(name, offsets, (b.shape[0] + 1 if by_m else max(math.prod(offsets.shape), 1),))
             self.views["cu_seqlens"] = views.packed(name, offsets, "int32")
+        if row_groups := self.arrays.get("m_indices"):
+            expect_shape("m_indices", row_groups, a.shape[:1])
+            self.views["m_indices"] = views.packed("m_indices", row_groups, "int32")
         if indices := self.arrays.get("a_idx"):
             expect_shape("a_idx", indices, (math.prod(indices.shape) if by_m else self.k,))
             self.views["a_idx"] = views.packed("a_idx", indices, "int32")
@@ -187,7 +203,7 @@ class Problem:
                 raise ArgumentError(f"a has the shape {a.shape}, so there is nothing for a_idx to pick")
         self._shapes = {name: array.shape for name, array in self.arrays.items()}
         self.lead, self.n = shapes.leading(self._shapes), shapes.columns(self._shapes)
-        if offsets and (total := self.lead[0] if by_m else self.k) > views.MAX_RAGGED_EXTENT:
+        if self._axis and (total := self.lead[0] if by_m else self.k) > views.MAX_RAGGED_EXTENT:
             raise ArgumentError(f"total_{self._axis} is {total}; it goes up to {views.MAX_RAGGED_EXTENT}")
         #: The number of batches or groups that an argument can tell apart. More leading dimensions count as rows.
         self._batches = b.shape[0] if by_m else self.lead[0] if len(self.lead) == 2 else 1
@@ -197,6 +213,22 @@ class Problem:
             # One batch has one order, and folding may yet cut it into several.
             if self._batches > 1:
                 self.views["batch_idx_permute"] = order
+
+    def _read_mask(self, call: Call) -> None:
+        self._expected_m, counts = None, self.arrays.get("masked_m")
+        if (hint := call.values.get("expected_m")) is not None:
+            if type(call.numbers.get("expected_m")) is not int or not counts:
+                raise ArgumentError(f"expected_m is {hint!r}; it must be an int, and goes with masked_m")
+            self._expected_m = max(call.symbol("expected_m"), 1)
+        if not counts:
+            return
+        if self._axis or len(self.lead) != 2:
+            shape = self.arrays["a"].shape
+            raise ArgumentError(f"masked_m is for an a of shape (l, m, k), without cu_seqlens; a has the shape {shape}")
+        if self.lead[1] > views.MAX_RAGGED_EXTENT:
+            raise ArgumentError(f"m is {self.lead[1]}; with masked_m it goes up to {views.MAX_RAGGED_EXTENT}")
+        expect_shape("masked_m", counts, (self._batches,))
+        self.views["masked_m"], self._keys["ragged"] = views.packed("masked_m", counts, "int32"), "masked"
 
     def _read_weights(self) -> None:
         b, concat = self.arrays["b"], self._keys.get("gate_layout") == "concat"
@@ -212,13 +244,16 @@ class Problem:
         elif concat:
             half = self._weights["b"]._replace(shape=(*b.shape[:-2], self.n // 2, b.shape[-1]))
             self._weights = {"b": half, "b_up": half._replace(offset=self.n // 2 * b.strides[-2] * item_bytes(b.dtype))}
+        if "a_scale" in self.arrays or "b_scale" in self.arrays:
+            self._keys["b_scale"], scales = block_scales.of_weight(self.arrays, concat)
+            self._weights.update(scales)
 
     def _read_results(self) -> None:
         asked = None if self._options["out_dtype"] is None else self._unpacked(dtype_name(self._options["out_dtype"]))
         given = "out" in self.arrays and self._unpacked(self.arrays["out"].dtype)
         if given and asked and given != asked:
             raise ArgumentError(f"out is {given}, but out_dtype is {asked}; leave out_dtype out")
-        default = self.operation.out_dtype(self._keys["dtype"])
+        default = self.operation.out_dtype(self._keys["dtype"], self.arrays)
         dtype = self._choose("out_dtype", given or asked or default, "the output's dtype")
         if self.n % per_unit(dtype):
             raise ArgumentError(f"b has {self.n} rows, but an {dtype} output holds columns in pairs")
@@ -232,7 +267,8 @@ class Problem:
                 assert term.array and term.partials and self.config.tile
                 expect_shape(term.array, self.arrays[term.array], (*self.lead, -(-self.n // self.config.tile[1])))
                 self.views[term.partials] = views.packed(term.array, self.arrays[term.array], "fp32")
-            elif term.array and not term.nullable:
+            elif term.role in ("result", "running"):
+                assert term.array
                 self.views[term.name] = views.packed(term.array, self.arrays[term.array], "fp32")
 
     def _along_lead(self) -> dict[str, View]:
@@ -241,6 +277,14 @@ class Problem:
         found = {"out": views.broadcast("out", out, out.shape)}
         if not self._axis:
             found["a"] = views.broadcast("a", a, (*lead, a.shape[-1]))
+        if "b_scale" in self._keys:
+            rows = (1, a.shape[0]) if self._axis else lead
+            (self.views if self._axis else found)["a_scale"] = block_scales.of_rows(
+                "a_scale", self.arrays, a.shape, rows
+            )
+        if "out_scale" in self.arrays:
+            found["out_scale"] = block_scales.of_rows("out_scale", self.arrays, out.shape, lead)
+            self._terms.append("out_scale")
         unbatched = lead[1:] if len(lead) == 2 else lead
         for term in self.operation.terms:
             if not (term.nullable and (array := self.arrays.get(name := str(term.array)))):
@@ -269,7 +313,7 @@ class Problem:
             it.name: self.views[it.name] for it in self.operation.terms if it.axes == "n" and it.name in self._terms
         }
         per_batch = len(self.arrays["b"].shape) == 3 or self._axis == "k" or "batch_idx_permute" in self.views
-        per_batch = per_batch or any(view.strides[0] for view in rowvecs.values())
+        per_batch = per_batch or "masked_m" in self.views or any(view.strides[0] for view in rowvecs.values())
         unmerged, refusals = [], []
         # Many rows are never made batches of one row, which would be tens of times slower than a copy.
         splits = range(len(self.lead) + (not self.lead or self.lead[-1] == 1))
@@ -342,6 +386,6 @@ def _valid_requests(keys: tuple, choices: tuple) -> tuple[Variant, ...]:
 def describe(operation: Operation, named: dict[str, Any], **how: Any) -> Call:
     """A call with these values, which `Operation.name_arguments` gives."""
     scalars = [it.name for it in operation.scalars if it.name in named]
-    numbers = [name for name in scalars if number(named[name]) is not None]
+    numbers = [name for name in (*scalars, *operation.hints) if number(named.get(name)) is not None]
     given = [name for name in operation.arrays if named.get(name) is not None or name in operation.positional]
     return Call(named, [*given, *(name for name in scalars if name not in numbers)], numbers, operation.written, **how)

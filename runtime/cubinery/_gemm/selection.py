@@ -54,7 +54,7 @@ def candidates_of(indexes: Sequence[Index]) -> list[Candidate]:
 
 
 def shape_of(problem: Problem) -> Shape:
-    return Shape(problem.requests[0], *map(value_of, (problem.l, problem.m, problem.n, problem.k)))
+    return Shape(problem.requests[0], *map(value_of, (problem.l, problem.selected_m, problem.n, problem.k)))
 
 
 def misfits(variant: Variant, requests: Sequence[Variant], config: Config, capability: tuple[int, int]) -> list[str]:
@@ -74,8 +74,9 @@ def differences(variant: Variant, request: Variant) -> list[str]:
     found += [f"it always has {term}" for term in variant.epilogue if term not in (*request.epilogue, *NULLABLE_TERMS)]
     for key in _COMPARED:
         value, wanted = getattr(variant, key), getattr(request, key)
-        if value != wanted and None not in (value, wanted):
-            found.append(f"{key} is {value}, and the call needs {wanted}")
+        # Any other key that is not set follows from a term or an operation that differs.
+        if value != wanted and (key == "b_scale" or None not in (value, wanted)):
+            found.append(f"{key} is {value or 'none'}, and the call needs {wanted or 'none'}")
     return found
 
 

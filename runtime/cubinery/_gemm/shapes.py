@@ -17,7 +17,7 @@ def leading(shapes: Shapes) -> tuple:
     a, b = shapes["a"], shapes["b"]
     if "cu_seqlens_k" in shapes:
         return shapes["cu_seqlens_k"][0] - 1, a[0]
-    if "cu_seqlens_m" in shapes:
+    if "cu_seqlens_m" in shapes or "m_indices" in shapes:
         return (shapes.get("a_idx", a)[0],)
     return (b[0], a[0]) if len(a) == 2 and len(b) == 3 else a[:-1]
 

@@ -4,7 +4,7 @@ The manifest, the rules, the calls' checks, the fake tensors, the torch operator
 from these records. What a term computes is in the kernels, and a second time in `verify`'s reference.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from cubinery._spec.formats import FP8, HALF, SCALE_LAYOUTS, WIDE
@@ -47,7 +47,8 @@ class Term(NamedTuple):
     axes: str = ""
     #: An "input" or an "output" may be left out, also where the kernel has the term. A "result" is contiguous fp32,
     #: allocated unless it is given, and returned after `out`. Other libraries' signatures have two more: a "running"
-    #: result is not zeroed first, and "parts" takes the place of the `partials`.
+    #: result is not zeroed first, and "parts" takes the place of the `partials`. "scales" are those of `out`, which a
+    #: kernel with the term always writes.
     role: str = "input"
     #: From A's type, the default of the variant's key `NAME_dtype`.
     default_dtype: Callable[[str], str] = _half
@@ -72,6 +73,8 @@ class Term(NamedTuple):
         return self.array is not None and self.role in ("input", "output")
 
 
+#: With `m_indices`, each run of so many rows is of one group.
+INDEXED_ROWS = 128
 ACTIVATIONS = ("none", "relu", "relu_sq", "silu", "gelu_tanh_approx", "gelu_erf", "quick_gelu", "tanh")
 GATES = ("swiglu", "swiglu_oai", "reglu", "geglu", "glu")
 
@@ -88,7 +91,7 @@ _TERMS = (
         reads_out=True,
         rules=(
             Rule(lambda v: v.out_dtype in WIDE, "add_to_output needs an fp32, fp16 or bf16 output, not {v.out_dtype}"),
-            Rule(lambda v: v.ragged_axis != "m", "add_to_output does not combine with ragged m"),
+            Rule(lambda v: not v.ragged_rows, "add_to_output does not combine with ragged m or masked_m"),
         ),
     ),
     Term(
@@ -116,11 +119,24 @@ _TERMS = (
         merges=2,
         rules=(
             Rule(lambda v: v.activation in GATES, "{v.activation} is not a gate; {v.op} takes " + ", ".join(GATES)),
-            Rule(lambda v: v.out_dtype in HALF, "the gated output is bf16 or fp16, not {v.out_dtype}"),
+            Rule(
+                lambda v: v.out_dtype in HALF or v.has("out_scale"),
+                "the gated output is bf16 or fp16, or e4m3 with out_scale, not {v.out_dtype}",
+            ),
             Rule(
                 lambda v: "m" not in (v.layout[2], v.major_of("preact")),
                 "the gated output and its pre-activation must be contiguous in n",
             ),
+        ),
+    ),
+    Term(
+        "out_scale",
+        "out_scale",
+        "m.",
+        role="scales",
+        rules=(
+            Rule(lambda v: v.out_dtype == "e4m3", "with out_scale the output is e4m3, not {v.out_dtype}"),
+            Rule(lambda v: v.layout[2] == "n", "with out_scale the output must be contiguous in n"),
         ),
     ),
     Term("sum_sq", "sum_sq_out", "m", role="result", implied=True, partials="partials"),
@@ -153,12 +169,19 @@ class Operation:
         self.results = ("out", *(str(term.array) for term in with_arrays if term.role in ("result", "running")))
         self.written = ("out", "workspace", *(str(term.array) for term in with_arrays if term.role != "input"))
         groups = (*(f"cu_seqlens_{axis}" for axis in ragged), "a_idx", "batch_idx_permute") if ragged else ()
-        #: `b_up` is the second of a pair that is passed as `b`.
+        #: Numbers that only guide selection.
+        self.hints = ("expected_m",) if "m" in ragged else ()
+        block_scales = () if scale_layout else ("a_scale", "b_scale")
+        #: The arguments that can be a pair of the gate's and the up's, each with the name of the second.
+        self.pairs = {"b": "b_up", "b_scale": "b_up_scale"} if self.merges == 2 else {}
         self.arrays = (
             *self.positional,
-            *["b_up"] * (self.merges == 2),
+            *block_scales,
+            *self.pairs.values(),
             *(str(term.array) for term in with_arrays if term.role == "input"),
             *groups,
+            *["masked_m"] * ("m" in ragged),
+            *["m_indices"] * (ragged == "mk"),
             *self.written,
         )
         #: The keywords that are neither arrays nor scalars, with their defaults.
@@ -172,15 +195,16 @@ class Operation:
             # No caller writes this one: a `PackedWeight` becomes its bytes and this text.
             "packing": None,
         }
-        self.keywords = frozenset((*self.arrays, *(it.name for it in self.scalars), *self.options, "stream")) - {"b_up"}
+        numbers = (*(it.name for it in self.scalars), *self.hints)
+        self.keywords = frozenset((*self.arrays, *numbers, *self.options, "stream")).difference(self.pairs.values())
 
     def __reduce__(self) -> tuple:
         """Its terms hold lambdas."""
         return _named, (self.name,)
 
-    def out_dtype(self, dtype: str) -> str:
-        """The default, from A's type."""
-        return self._out_dtype or _half(dtype)
+    def out_dtype(self, dtype: str, given: Collection[str] = ()) -> str:
+        """The default, from A's type and the names of the terms or arrays that are given."""
+        return "e4m3" if "out_scale" in given else self._out_dtype or _half(dtype)
 
     def name_arguments(self, arguments: tuple, keywords: dict[str, Any]) -> dict[str, Any]:
         """What a call passes, by name. Raises `TypeError` where its signature would."""
@@ -196,10 +220,13 @@ class Operation:
         for name in self.positional:
             if name not in named:
                 raise TypeError(f"{self.name}() is missing the argument {name!r}")
-        if "b_up" in self.arrays and isinstance(named["b"], (tuple, list)):
-            if len(named["b"]) != 2 or named["b"][1] is None:
-                raise ArgumentError("b must be one tensor or the pair (w_gate, w_up)")
-            named["b"], named["b_up"] = named["b"]
+        for name, second in self.pairs.items():
+            if isinstance(pair := named.get(name), (tuple, list)):
+                if len(pair) != 2 or pair[0] is None or pair[1] is None:
+                    raise ArgumentError(
+                        f"{name} must be one tensor or the pair (w_gate, w_up){' of scales' * (name != 'b')}"
+                    )
+                named[name], named[second] = pair
         return named
 
 
@@ -207,8 +234,8 @@ _AFFINE = ("alpha", "colvec_scale", "rowvec_scale", "c")
 _BIASES = ("rowvec_bias", "colvec_bias")
 _OPERATIONS = (
     Operation("gemm", *_AFFINE, "add_to_output", *_BIASES, "stochastic", ragged="mk"),
-    Operation("gemm_act", *_AFFINE, *_BIASES, "preact", "activation"),
-    Operation("gemm_gated", *_AFFINE, *_BIASES, "preact", "gate"),
+    Operation("gemm_act", *_AFFINE, *_BIASES, "preact", "activation", "out_scale"),
+    Operation("gemm_gated", *_AFFINE, *_BIASES, "preact", "gate", "out_scale"),
     Operation("gemm_sq_reduce", "alpha", "c", "sum_sq", "rowvec_scale"),
     Operation("gemm_amax", "amax", ragged="", scale_layout="swizzled", out_dtype="fp32"),
 )

@@ -11,7 +11,9 @@ from cubinery._spec.variant import LISTED_TERMS, Variant
 
 def violation(variant: Variant) -> str | None:
     """The first rule that the variant breaks, or `None`. Tiling is for the provider to judge."""
-    return next((rule for rules in (_packed, _formats, _terms, _ragged) for rule in rules(variant)), None)
+    return next(
+        (rule for rules in (_packed, _formats, _block_scales, _terms, _ragged) for rule in rules(variant)), None
+    )
 
 
 def _packed(v: Variant) -> Iterator[str]:
@@ -57,6 +59,17 @@ def _formats(v: Variant) -> Iterator[str]:
         yield f"fast accumulation is for FP8 operands, not {v.dtype}"
 
 
+def _block_scales(v: Variant) -> Iterator[str]:
+    if v.b_scale and "b_scale" not in v.operation.keywords:
+        yield f"b_scale is for {having('b_scale')}, not {v.op}"
+    if v.b_scale and not (v.dtype in FP8 and v.b_dtype in FP8):
+        yield f"a_scale and b_scale are for FP8 operands, not {v.dtype} and {v.b_dtype}"
+    if v.b_scale and v.accumulate == "fast":
+        yield "block-scaled operands have no fast accumulation"
+    if (v.b_scale or v.masked or v.indexed or v.has("out_scale")) and v.provider != "native":
+        yield f"the {v.provider} provider has no b_scale, out_scale, masked_m or m_indices"
+
+
 def _terms(v: Variant) -> Iterator[str]:
     own = {term.name for term in v.operation.terms}
     allowed = [name for name in LISTED_TERMS if name in own]
@@ -67,13 +80,15 @@ def _terms(v: Variant) -> Iterator[str]:
 
 
 def _ragged(v: Variant) -> Iterator[str]:
-    if v.ragged_axis and not v.operation.ragged:
+    if v.grouped and not v.operation.ragged:
         yield f"{v.op} has no ragged form"
     if v.ragged_axis and v.ragged_axis not in v.operation.ragged:
         yield f"ragged {v.ragged_axis} is for {having(f'cu_seqlens_{v.ragged_axis}')}, not {v.op}"
-    if v.ragged_axis == "m" and v.layout[0] != "k":
-        yield "with ragged m, A must be contiguous in k"
-    if v.ragged_axis == "m" and "m" in (v.layout[2], *map(v.major_of, v.epilogue)):
-        yield "with ragged m, the output, C and the pre-activation must be contiguous in n"
+    if v.indexed and "m_indices" not in v.operation.keywords:
+        yield f"m_indices is for {having('m_indices')}, not {v.op}"
+    if v.ragged_rows and v.layout[0] != "k":
+        yield f"with ragged {v.ragged_axis or 'masked'}, A must be contiguous in k"
+    if v.ragged_rows and "m" in (v.layout[2], *map(v.major_of, v.epilogue)):
+        yield f"with ragged {v.ragged_axis or 'masked'}, the output, C and the pre-activation must be contiguous in n"
     if v.ragged_axis == "k" and v.layout[:2] != "mn":
         yield f"with ragged k, A must be contiguous in m and B in n (layout mnn or mnm), not {v.layout}"

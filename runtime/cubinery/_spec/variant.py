@@ -7,6 +7,7 @@ from typing import Any
 
 from cubinery._spec import architectures, packing
 from cubinery._spec.architectures import ARCHITECTURES, Architecture
+from cubinery._spec.block_scales import B_SCALES
 from cubinery._spec.formats import FORMATS, FP8, WIDE, Format, format_of
 from cubinery._spec.operations import ACTIVATIONS, GATES, OPERATIONS, TERMS, Operation, Term
 from cubinery._spec.record import Record
@@ -40,7 +41,8 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "accumulate": ("exact", "fast"),
     "activation": (*ACTIVATIONS, *GATES),
     "gate_layout": ("interleaved", "concat"),
-    "ragged": ("none", "m", "k", "m+gather", "k+gather"),
+    "ragged": ("none", "m", "k", "m+gather", "k+gather", "m+indices", "masked"),
+    "b_scale": B_SCALES,
     "sf_dtype": tuple(dict.fromkeys(it.scale_dtype for it in FORMATS if it.scale_dtype)),
     "sf_vec_size": tuple(dict.fromkeys(it.scale_block[1] for it in FORMATS if it.scale_block)),
     "scheduler": ("static", "dynamic", "grid", "stream_k"),
@@ -73,6 +75,7 @@ class Variant(Record):
     activation: str | None = None
     gate_layout: str | None = None
     ragged: str = "none"
+    b_scale: str | None = None
     sf_dtype: str | None = None
     sf_vec_size: int | None = None
     packing_version: int | None = None
@@ -102,7 +105,7 @@ class Variant(Record):
             applying["packing_version"] = packing.VERSION
         providers = ARCHITECTURES[given.get("arch", cls.arch)].providers
         provider = next((it for it in providers if TAKES[it]["sf_dtype" in applying]), cls.provider)
-        settled = {"b_dtype": dtype, "out_dtype": operation.out_dtype(dtype), "provider": provider, **given}
+        settled = {"b_dtype": dtype, "out_dtype": operation.out_dtype(dtype, terms), "provider": provider, **given}
         settled.update({key: given.get(key, applying[key]) if key in applying else None for key in _CONDITIONAL})
         settled.update({key: tuple(given[key]) for key in ("tile", "cluster") if key in given}, epilogue=terms)
         return cls(op=op, dtype=dtype, **settled)
@@ -174,8 +177,27 @@ class Variant(Record):
 
     @property
     def ragged_axis(self) -> str | None:
-        """`"m"`, `"k"`, or `None` for a dense variant."""
-        return None if self.ragged == "none" else self.ragged[0]
+        """`"m"` or `"k"`, along which the groups follow each other. `None` for a dense or a masked variant."""
+        return None if self.ragged in ("none", "masked") else self.ragged[0]
+
+    @property
+    def masked(self) -> bool:
+        return self.ragged == "masked"
+
+    @property
+    def indexed(self) -> bool:
+        """Whether `m_indices` gives the groups."""
+        return self.ragged == "m+indices"
+
+    @property
+    def grouped(self) -> bool:
+        """Whether only the device knows the batches' sizes."""
+        return self.ragged != "none"
+
+    @property
+    def ragged_rows(self) -> bool:
+        """Whether they differ in m."""
+        return self.masked or self.ragged_axis == "m"
 
     @property
     def gathers(self) -> bool:
@@ -200,10 +222,11 @@ class Variant(Record):
             self.gate_layout,
             inputs if self.out_dtype == inputs else f"{inputs}_to_{self.out_dtype}",
             self.sf_dtype and f"{self.sf_dtype}v{self.sf_vec_size}",
+            self.b_scale and f"scale{self.b_scale}",
             self.accumulate == "fast" and "fast",
             self.layout,
             *self.epilogue,
-            self.ragged_axis and "ragged_" + self.ragged.replace("+", "_"),
+            self.grouped and "ragged_" + self.ragged.replace("+", "_"),
             self.tile and spell("tile", self.tile[:2]),
             self.cluster and self.cluster != (1, 1) and "c" + spell("cluster", self.cluster),
             self.pingpong and "pingpong",

@@ -22,11 +22,14 @@ _MAX_THREADS = 1024
 def _gemm_arguments() -> dict[str, tuple[str, int | str | None]]:
     """What the GEMM calls pass under each name: the kind, and a tensor's rank or a scalar's type."""
     scales = (name for layout in SCALE_LAYOUTS.values() for name in layout.arguments)
-    found: dict[str, tuple[str, int | str | None]] = dict.fromkeys(("a", "b", "b_up", "out"), ("tensor", 3))
-    found.update(dict.fromkeys((*scales, "cu_seqlens", "a_idx", "batch_idx_permute"), ("pointer", None)))
+    matrices = ("a", "b", "b_up", "out", "a_scale", "b_scale", "b_up_scale")
+    found: dict[str, tuple[str, int | str | None]] = dict.fromkeys(matrices, ("tensor", 3))
+    found.update(
+        dict.fromkeys((*scales, "cu_seqlens", "masked_m", "m_indices", "a_idx", "batch_idx_permute"), ("pointer", None))
+    )
     for term in TERMS.values():
         if term.array:
-            found[term.name] = ("tensor", 1 + len(term.axes)) if term.nullable else ("pointer", None)
+            found[term.name] = ("tensor", 1 + len(term.axes)) if term.role != "result" else ("pointer", None)
         if term.scalar:
             found.update(
                 {term.scalar.name: ("scalar", term.scalar.dtype), f"{term.scalar.name}_ptr": ("pointer", None)}

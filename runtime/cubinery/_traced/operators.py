@@ -37,7 +37,7 @@ _RELEASED = (
 _TYPES = {
     **dict.fromkeys(("tile", "cluster"), "int[]"),
     **dict.fromkeys(("pingpong", "swap_ab"), "bool"),
-    **dict.fromkeys(("split_k", "stages", "max_swizzle_size", "sf_vec_size"), "int"),
+    **dict.fromkeys(("split_k", "stages", "max_swizzle_size", "max_sms", "sf_vec_size"), "int"),
 }
 _DTYPE_NAMES = {getattr(torch, theirs): ours for theirs, ours in arrays.TORCH_DTYPES.items()} | {torch.uint8: "uint8"}
 _DTYPES = {ours: theirs for theirs, ours in _DTYPE_NAMES.items()}
@@ -94,7 +94,7 @@ def _allocate(operation: Operation, named: dict[str, Any]) -> dict[str, torch.Te
         found["b"] = (*found["b"][:-1], *Packing.parse(named["packing"])[1:3])
     dtype = arrays.TORCH_DTYPES.get(named["out_dtype"], named["out_dtype"])
     dtype = "e2m1" if dtype == "uint8" else dtype
-    dtype = dtype if dtype in BITS else operation.out_dtype(_DTYPE_NAMES.get(named["a"].dtype, ""))
+    dtype = dtype if dtype in BITS else operation.out_dtype(_DTYPE_NAMES.get(named["a"].dtype, ""), found)
     return {
         key: named["a"].new_empty_strided(shape, strides, dtype=_DTYPES[name])
         for key, (shape, strides, name) in shapes.results(operation, found, dtype).items()
@@ -118,6 +118,7 @@ def _parameters(operation: Operation, writes: bool) -> dict[str, tuple[str, Any]
         found.update({f"{name}_tensor": ("Tensor?", None), name: ("float" if dtype == "fp32" else "SymInt", default)})
     for key, default in {**dict.fromkeys(_CONFIG), **operation.options}.items():
         found[key] = f"{_TYPES.get(key, 'str' if default is None else type(default).__name__)}?", default
+    found.update(dict.fromkeys(operation.hints, ("SymInt?", None)))
     del found["config"]
     return {key: found[key] for key in sorted(found, key=[*_RELEASED, *found].index)}
 
@@ -165,7 +166,10 @@ def _define(operation: Operation, writes: bool) -> None:
                 given[scalar.name] = given.pop(f"{scalar.name}_tensor")
         if not given.keys().isdisjoint(_CONFIG):
             given["config"] = Config(**{key: given.pop(key) for key in _CONFIG if key in given})
-        a, b = given.pop("a"), (given.pop("b"), given.pop("b_up")) if "b_up" in given else given.pop("b")
+        for key, up in operation.pairs.items():
+            if up in given:
+                given[key] = given[key], given.pop(up)
+        a, b = given.pop("a"), given.pop("b")
         return realigning(method, a, b, **given) if given.pop("realign", False) else method(a, b, **given)
 
     library = list(parameters).index("library")

@@ -52,5 +52,7 @@ def check(kernel: Any, dtype: str, block: int | None, device: str = "cuda") -> N
             kernel(x, out.tensor, scale.tensor, int(power_of_two))
             for name, got, wanted in zip(("out", "scale"), (out, scale), want, strict=True):
                 case = f"{name} of {tuple(x.shape)}, power_of_two={power_of_two}"
-                torch.testing.assert_close(got.read(), wanted.float(), rtol=0, atol=0, equal_nan=True, msg=case.__add__)
+                found, wanted = got.read(), wanted.float()
+                wrong = ((found != wanted) & ~(found.isnan() & wanted.isnan())).nonzero()
+                assert not len(wrong), f"{case}: {len(wrong)} values differ, the first at {wrong[0].tolist()}"
                 assert not got.damage(), f"{case}: {got.damage()}"
