@@ -51,18 +51,6 @@ kernels:
     configs:
       - {accumulate: [exact, fast], epilogue: rowvec_scale+colvec_scale}
       - {tile: [128x256, 128x128]}  # Unused scales cost time only in large products.
-  block_fp8:
-    op: gemm
-    dtype: e4m3
-    b_scale: 128x128
-    ragged: [none, m, masked]
-  block_fp8_swiglu:
-    op: gemm_gated
-    gate_layout: concat
-    dtype: e4m3
-    b_scale: 128x128
-    ragged: [none, m+gather]
-    epilogue: [none, out_scale]
   block_scaled:
     op: gemm_amax
     out_dtype: [fp32, bf16]
@@ -71,4 +59,35 @@ kernels:
       - {dtype: e2m1}                  # MXFP4
       - {dtype: e2m1, sf_dtype: e4m3}  # NVFP4
 
+  # FP8 with fp32 scales for blocks of 128, and what else DeepGEMM's calls need.
+  block_fp8:
+    op: gemm
+    dtype: e4m3
+    b_scale: 128x128
+    configs:
+      - {ragged: [none, m, masked]}
+      - {ragged: [m+gather, m+indices], tile: [128x128, 128x256]}
+      - {epilogue: c+rowvec_bias+rowvec_scale+colvec_scale, tile: [16x64x256, 64x64x256, 128x192]}
+      - {out_dtype: [fp16, fp32], epilogue: rowvec_bias, tile: 128x128}
+      - {op: gemm_sq_reduce, epilogue: c+rowvec_scale, tile: 128x128}
+      - {op: gemm_act, activation: [gelu_tanh_approx, silu], epilogue: [rowvec_bias, rowvec_bias+out_scale], tile: 128x128}
+  block_fp8_weight_grad:
+    op: gemm
+    dtype: e4m3
+    b_scale: 1x128
+    tile: 128x128
+    configs: [{out_dtype: [bf16, fp32]}, {out_dtype: fp32, epilogue: add_to_output}]
+  block_fp8_swiglu:
+    op: gemm_gated
+    gate_layout: concat
+    dtype: e4m3
+    b_scale: 128x128
+    configs:
+      - {ragged: [none, m+gather], epilogue: [none, out_scale]}
+      - {ragged: [m, masked], epilogue: [none, out_scale], tile: 128x256}
+      - {gate_layout: interleaved, epilogue: [none, out_scale], tile: 128x256}
+      - {b_scale: 1x128, tile: 128x128}
+  masked: {op: gemm, ragged: masked, tile: [16x64x256, 64x128x128, 128x256]}
+  padded_groups: {op: gemm, ragged: m+indices, layout: [kkn, knn], tile: 128x256}
+  logits: {op: gemm, out_dtype: fp32, tile: [16x64x128, 128x128]}
   quantize_fp8: {entry: "cubinery:quantize_fp8", params: {dtype: [bf16, fp16, fp32], block: [128, null]}}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -13,8 +14,10 @@ pytest.importorskip("torch")
 
 import torch
 
+import cubinery
 from cubinery._spec.variant import Variant
-from cubinery_aot.bench import chart, contests, host, peers, race, report
+from cubinery_aot.bench import block_fp8, chart, contests, host, peers, race, report, tilings
+from cubinery_aot.bench.contests import mismatch
 from cubinery_aot.bench.session import Session
 from cubinery_aot.bench.suites import SUITES, Problem
 from cubinery_aot.verify import pool
@@ -135,7 +138,10 @@ def test_input_sets_outgrow_l2():
 
 
 KINDS = {
-    (problem.kind, problem.form): problem for problems in SUITES.values() for problem in problems if problem.l == 1
+    (problem.kind, problem.form): problem
+    for suite, problems in SUITES.items()
+    for problem in problems
+    if problem.l == 1 and suite != "block_fp8"
 }
 #: These reach into the real runtime, so only a GPU runs them.
 del KINDS["host", "bound"], KINDS["host", "first result"]
@@ -170,6 +176,21 @@ def test_every_contender_computes_the_same(clock, traced, kind):
     result = row(small(KINDS[kind]), Twin())
     assert result["errors"] == {}
     assert result["ratio"] > 0 and result["artifact"] == (None if kind[0] == "host" else "twin")
+
+
+@pytest.mark.parametrize("kind", ["block_fp8", "fp8_contiguous", "fp8_masked", "fp8_experts", "quantize_fp8"])
+def test_block_fp8_contenders_compute_the_same(traced_calls, monkeypatch, kind):
+    """Our own module of DeepGEMM's signatures stands in for it. The expert layer's Triton kernel needs a GPU."""
+    from cubinery.compat import deep_gemm
+
+    monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
+    problem = Problem(kind, 20, 384, 256, l=3 if kind.startswith("fp8") else 1)
+    contest = getattr(block_fp8.BlockFp8Contests(cubinery, CPU), kind)(problem)
+    ours, inputs = contest.ours or tilings.caller(cubinery, contest.op, contest.arguments), contest.make()
+    contenders = {"cubinery": ours, **(contest.peers if contest.op else {})}
+    assert len(contenders) == 1 + bool(contest.op)
+    for name, call in contenders.items():
+        assert not mismatch(contest.compared(name, call(*inputs)), contest.expected(*inputs), contest.tolerance), name
 
 
 def test_a_contest_takes_the_form_that_was_built(clock):

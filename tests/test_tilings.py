@@ -85,7 +85,7 @@ def test_the_wide_manifest_has_every_value_of_every_axis(wide):
 
 def test_the_default_manifest_stays_small():
     default = manifest.read(TESTS.parent / "kernels.yaml")
-    assert default.package == "cubinery-kernels" and len(default.variants) <= 600
+    assert default.package == "cubinery-kernels" and len(default.variants) <= 750
     assert not any(default.dropped.values())
 
 

@@ -42,6 +42,17 @@ kernels:
   mxfp8: {op: gemm_amax, dtype: e4m3}
   nvfp4: {op: gemm_amax, dtype: e2m1, sf_dtype: e4m3, out_dtype: [fp32, e2m1]}
 
+  block_fp8: {op: gemm, dtype: e4m3, b_scale: 128x128, ragged: [none, m, masked, m+indices]}
+  block_fp8_rows: {op: gemm, dtype: e4m3, b_scale: 1x128, configs: [{}, {out_dtype: fp32, epilogue: add_to_output}]}
+  block_fp8_up: {extends: block_fp8, op: gemm_gated, gate_layout: concat, ragged: m+gather, epilogue: out_scale, tile: 128x256}
+  deep_gemm_bf16:
+    op: gemm
+    configs:
+      - {ragged: masked}
+      - {ragged: m+indices, layout: [kkn, knn]}
+      - {layout: mnn, out_dtype: fp32, epilogue: add_to_output}
+  quantize_fp8: {entry: "cubinery:quantize_fp8", params: {dtype: bf16, block: [128, null]}}
+
   # Forms in tilings as unlike as can be. An fp32 result shows the last bit.
   unlike_tilings:
     op: gemm_act
@@ -61,3 +72,8 @@ kernels:
     epilogue: rowvec_bias+rowvec_scale
     out_dtype: fp32
     configs: [{tile: 128x256}, {tile: 64x64, pingpong: true}, {tile: 24x64x256, swap_ab: true}]
+  unlike_block_fp8_tilings:
+    extends: block_fp8
+    ragged: none
+    out_dtype: fp32
+    configs: [{tile: 128x256, cluster: 2x1}, {tile: 64x112x256}, {tile: 24x64x256, swap_ab: true}]

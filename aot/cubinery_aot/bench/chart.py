@@ -19,6 +19,7 @@ _WORK = {
     "moe": "Mixture of experts",
     "fused": "Fused activation or norm",
     "fp8": "FP8",
+    "block_fp8": "Block-scaled FP8",
     "large": "Large products",
     "medium": "Llama-3-8B, short prompts",
     "decode": "Llama-3-8B, decode",

@@ -20,14 +20,18 @@ class Contest:
     """Each callable but `make` takes one input set, as positional arguments."""
 
     make: Callable[[], tuple[Any, ...]]
-    op: str
+    op: str = ""
     #: The positional and keyword arguments of our call.
-    arguments: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]
+    arguments: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]] = lambda *inputs: (inputs, {})
+    #: In place of those two, where we make other calls than one GEMM.
+    ours: Callable[..., Any] | None = None
     peers: dict[str, Callable[..., Any]]
     #: Timed for comparison, but they compute something else.
     bounds: dict[str, Callable[..., Any]] = field(default_factory=dict)
     #: In fp32.
     expected: Callable[..., Any]
+    #: From a contender's name and result, the part that is checked.
+    compared: Callable[[str, Any], Any] = lambda name, result: result
     #: The least that must move to or from memory.
     bytes: float
     #: Of a block's error, as a fraction of its norm: a few bf16 roundings.

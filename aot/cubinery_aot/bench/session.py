@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import cubinery
-from cubinery_aot.bench import host, tilings
+from cubinery_aot.bench import cold_start, host, tilings
+from cubinery_aot.bench.block_fp8 import BlockFp8Contests
 from cubinery_aot.bench.contests import Contest, Contests, mismatch
 from cubinery_aot.bench.host import OURS
 from cubinery_aot.bench.race import Timing, input_sets, race
@@ -24,6 +25,10 @@ QUACK = "quack"
 _SHORT_ROUNDS, _SHORT_SECONDS = 4, 0.012
 #: A call with this many products takes so long that a graph needs only a few.
 _LONG_CALL, _FEW_CALLS = 5e10, 3
+
+
+class _AllContests(BlockFp8Contests):
+    """A method for each kind of problem."""
 
 
 @dataclass
@@ -39,7 +44,7 @@ class Session:
     def run(self, task: tuple[str, Problem]) -> Iterator[dict[str, Any]]:
         problem = task[1]
         try:
-            row = self._host(problem) if problem.kind == "host" else self._kernel(problem)
+            row = {"host": self._host, "cold_start": self._cold_start}.get(problem.kind, self._kernel)(problem)
         except Exception as error:
             row = {"errors": {OURS: describe(error)}}
         yield row
@@ -47,19 +52,21 @@ class Session:
         torch.cuda.empty_cache()  # The graphs' memory is not reused otherwise.
 
     def _kernel(self, problem: Problem) -> dict[str, Any]:
-        contest: Contest = getattr(Contests(self.library, self.device), problem.kind)(problem)
+        contest: Contest = getattr(_AllContests(self.library, self.device), problem.kind)(problem)
         if self.batch_invariant:
             contest.arguments = partial(_batch_invariant, contest.arguments)
         sets = input_sets(contest.make)
-        ours = tilings.caller(self.library, contest.op, contest.arguments)
+        ours = contest.ours or tilings.caller(self.library, contest.op, contest.arguments)
         args, options = contest.arguments(*sets[0])
-        artifact = self.library.explain(contest.op, *args, **options).chosen
+        artifact = self.library.explain(contest.op, *args, **options).chosen if contest.op else None
         if artifact is None:
             ours(*sets[0])  # Raises the miss, with the entry to add, before any peer is compiled.
         expected = contest.expected(*sets[0])
 
         def check(name: str, result: Any) -> str | None:
-            return None if name in contest.bounds else mismatch(result, expected, contest.tolerance)
+            if name in contest.bounds:
+                return None
+            return mismatch(contest.compared(name, result), expected, contest.tolerance)
 
         best = None
         if self.quack and problem.races_quack and self.quack.explain(contest.op, *args, **options).chosen:
@@ -81,6 +88,10 @@ class Session:
     def _host(self, problem: Problem) -> dict[str, Any]:
         results = host.measure(Contests(self.library, self.device), problem)
         return _row(results, list(results)[1:], None)
+
+    def _cold_start(self, problem: Problem) -> dict[str, Any]:
+        seconds = cold_start.seconds([str(index.folder) for index in self.library.indexes])
+        return _row({name: Timing.of([1e6 * it]) for name, it in seconds.items()}, list(seconds)[1:], None)
 
 
 def start(folder: Path | None, quack: Path | None, back_to_back: bool, batch_invariant: bool) -> Session:

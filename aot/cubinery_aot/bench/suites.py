@@ -13,6 +13,13 @@ from cubinery_aot.bench.models import FITTED, HELD_OUT, Model
 LLAMA = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 EXPERTS = 128
 EXPERT_LAYERS = ((1536, 2048), (2048, 768))
+#: DeepSeek-V3's attention and shared expert; then Qwen3-32B's QKV and Qwen3-8B's down projection.
+FP8_LAYERS = (
+    *((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)),
+    *((10240, 5120), (4096, 12288)),
+)
+#: The hidden size and an expert's width: DeepSeek-V3's, Qwen3-235B's and Qwen3-30B's.
+_FP8_EXPERTS = {"DeepSeek-V3": (7168, 2048), "Qwen3-235B": (4096, 1536), "Qwen3-30B": (2048, 768)}
 MOST_TOKENS = 16384
 #: The forward rows are also reported in bands of tokens, which end at these.
 BANDS = (64, 300, 1200, MOST_TOKENS)
@@ -121,6 +128,35 @@ def _model_like(count: int) -> list[tuple[int, int, int]]:
     return sorted(shapes)
 
 
+def _block_fp8() -> list[Problem]:
+    """With groups, `l` counts the experts on one GPU and `m` is their mean number of rows."""
+
+    def problem(kind: str, part: str, m: int, n: int, k: int, l: int = 1, model: str = "") -> Problem:
+        return Problem(kind, m, n, k, part=part, races_quack=False, l=l, model=model)
+
+    dense = [
+        problem("block_fp8", "up to 128 tokens" if m <= 128 else "more tokens", m, n, k, model=model)
+        for m in (1, 32, 128, 384, 1024, 4096)
+        for model, (n, k) in zip(["DeepSeek-V3"] * 6 + ["Qwen3"] * 2, FP8_LAYERS, strict=True)
+    ]
+    grouped = [
+        problem(f"fp8_{part}", part, m, n, k, l, model)
+        for part, sizes in (("contiguous", ((4, 4096), (32, 256))), ("masked", ((16, 20), (8, 192))))
+        for l, m in sizes
+        for model, (hidden, inner) in list(_FP8_EXPERTS.items())[:2]
+        for n, k in ((2 * inner, hidden), (hidden, inner))
+    ]
+    layers = [
+        problem("fp8_experts", "expert layer", m, 3 * inner, hidden, l, model)
+        for l, (model, (hidden, inner)) in zip((16, 32, 128), _FP8_EXPERTS.items(), strict=True)
+        for m in (8, 128, 1024)
+    ]
+    passes = [
+        problem("quantize_fp8", "quantize", m, 1, k, model="DeepSeek-V3") for m, k in ((16384, 7168), (65536, 2048))
+    ]
+    return [*dense, *grouped, *layers, *passes, problem("cold_start", "first results", 128, 1, 1)]
+
+
 _LARGE = list(dict.fromkeys([*((size,) * 3 for size in (2048, 4096, 8192)), *_llama(4096), (8192, 10240, 8192)]))
 _DECODE = _llama(1, 16, 64, 128)
 
@@ -154,6 +190,7 @@ SUITES: dict[str, list[Problem]] = {
         *(Problem("fp8", *shape, "fast", "large, fast") for shape in _LARGE),
         *(Problem("fp8", *shape, "exact", "decode") for shape in _DECODE),
     ],
+    "block_fp8": _block_fp8(),
     "amax": [
         Problem("amax", m, n, k, form, f"{form}, M = {m}")
         for form in ("mxfp8", "nvfp4")
