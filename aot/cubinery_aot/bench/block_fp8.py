@@ -137,8 +137,8 @@ class BlockFp8Contests(Contests):
             return out
 
         def expected(x: Tensor, *weights: Tensor) -> Tensor:
-            h = peers.gate(_grouped(_numbers(*library.quantize_fp8(x))[picks], *weights[:2], sizes), "concat")
-            return _grouped(h, *weights[2:], sizes)
+            h = peers.gate(_grouped(_numbers(*library.quantize_fp8(x))[picks], weights[0], weights[1], sizes), "concat")
+            return _grouped(h, weights[2], weights[3], sizes)
 
         return Contest(
             make=lambda: (self.random(tokens, p.k), *self._weight(p.l, 2 * inner, p.k), *self._weight(p.l, p.k, inner)),

@@ -15,7 +15,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 from cubinery_aot.hopper import fragments, loads, ptx, wgmma
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, divide, fold, max_, min_, repeat, select
-from cubinery_aot.hopper.geometry import PROMOTION_K
+from cubinery_aot.hopper.geometry import PROMOTION_K, ScaleSlot
 from cubinery_aot.hopper.parameters import Strided
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue, col_count, row_count, work_tile
@@ -23,6 +23,11 @@ from cubinery_aot.hopper.work_tile import WorkTile
 
 #: The first of three named barriers, on which each warpgroup waits for its turn.
 _TURN_BARRIER = 8
+
+
+def _slot(ctx: Context) -> ScaleSlot:
+    assert ctx.g.scale_slot
+    return ctx.g.scale_slot
 
 
 def _extents(ctx: Context, work: WorkTile) -> tuple[tuple[Int32, Int32], tuple[Int32, Int32]]:
@@ -38,7 +43,7 @@ def _row_address(scales: Strided, batch: Any, row: Int32) -> Int64:
 def _weight_scales(ctx: Context, work: WorkTile) -> list[tuple[Int64, Int64, Boolean]]:
     """For each of this lane's granules of the weight: its first scale, the stride along k, and whether it exists."""
     g, (first, count) = ctx.g, _extents(ctx, work)[1]
-    granule, part_rows = g.scale_slot.weight_granule, g.weight.extent // g.parts
+    granule, part_rows = _slot(ctx).weight_granule, g.weight.extent // g.parts
     gate, up = (ctx.p.scales[name] for name in ("b_scale", "b_up_scale" if g.parts == 2 else "b_scale"))
     rows = gate.rows
     # The kernel for a scale in each row also takes blocks of rows, which need not then line up with its tiles.
@@ -46,7 +51,7 @@ def _weight_scales(ctx: Context, work: WorkTile) -> list[tuple[Int64, Int64, Boo
     # One array can have the scales of both the gate and the up.
     up_start = select(rows > (count - 1 >> shift) + 1, count, 0)
     found = []
-    for at in ((ctx.lane + i) * granule for i in range(0, g.scale_slot.weights, 32)):
+    for at in ((ctx.lane + i) * granule for i in range(0, _slot(ctx).weights, 32)):
         is_up = g.parts == 2 and at >= part_rows
         row = first + at - select(is_up, part_rows, 0)
         own = (_row_address(it, work.batch, row + start >> shift) for it, start in ((up, up_start), (gate, 0)))
@@ -74,8 +79,8 @@ class ScaleCopies:
 
     def copy(self, k: Int32, stage: Int32, gathered: Sequence[Int32] | None = None) -> None:
         """For the stage at this address. `gathered` has A's row for each of the lane's lines."""
-        ctx, slot = self.ctx, self.ctx.g.scale_slot
-        target = ctx.smem + ctx.g.scale_slots_offset + divide(stage - ctx.smem, ctx.g.stage_bytes)[0] * slot.bytes
+        ctx, slot = self.ctx, _slot(self.ctx)
+        target = ctx.smem + ctx._slot(ctx)s_offset + divide(stage - ctx.smem, ctx.g.stage_bytes)[0] * slot.bytes
         blocks = ceil_div(ctx.p.k, PROMOTION_K)
         for index in range(slot.blocks):
             block, at = (k >> 7) + index, target + index * slot.block_bytes
@@ -120,8 +125,8 @@ class _SlotReader:
     """A consumer's scales of one stage, by its values' rows and columns in the MMA's frame. Each is read once."""
 
     def __init__(self, ctx: Context, stage: Int32) -> None:
-        g, self._slot = ctx.g, ctx.g.scale_slot
-        start = ctx.smem + g.scale_slots_offset + stage * self._slot.bytes
+        g, self._slot = ctx.g, _slot(ctx)
+        start = ctx.smem + _slot(ctx)s_offset + stage * self._slot.bytes
         sides = [(start, 1), (start + 4 * self._slot.tokens, self._slot.weight_granule)]
         (rows, self._row_granule), (cols, self._col_granule) = sides[::-1] if g.swap else sides
         self._rows = rows + 4 * divide(ctx.first_row + fragments.own_row(ctx), self._row_granule)[0]
@@ -157,7 +162,7 @@ class ScaledMainLoop:
         #: Each is a block of k, a 64-row block, and a first column.
         self.sums = [
             (depth, block, col)
-            for depth in range(g.scale_slot.blocks)
+            for depth in range(_slot(ctx).blocks)
             for block in range(len(g.mma_rows))
             for col in range(0, g.tile_n, g.promotion_n)
         ]

@@ -74,7 +74,7 @@ class _Chunks:
         pairs = [formats.pack("e4m3", *map(scale.divide, values[i : i + 2])) for i in range(0, _CHUNK, 2)]
         if self.whole:
             with when(self._exists(col)):
-                ptx.store("global", address, *(ptx.permute_bytes(*pairs[i : i + 2], 0x5410) for i in (0, 2)))
+                ptx.store("global", address, *(ptx.permute_bytes(pairs[i], pairs[i + 1], 0x5410) for i in (0, 2)))
             return
         for i in range(_CHUNK):
             with when(self._exists(col + i)):

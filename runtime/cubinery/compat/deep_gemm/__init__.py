@@ -23,7 +23,7 @@ from cubinery.library import DEFAULT
 Operand = Any
 _RECIPES = (None, (1, 128, 128), (1, 1, 128), (1, 128), (128, 128))
 #: What every call gets while `set_num_sms` limits it.
-_limit: dict[str, Config] = {}
+_limit: dict[str, Any] = {}
 _settings = {"tc_util": 100, "pdl": True}
 
 
@@ -32,7 +32,7 @@ def _all_sms() -> int:
 
 
 def get_num_sms() -> int:
-    return _limit["config"].max_sms or 0 if _limit else _all_sms()
+    return _limit["config"].max_sms if _limit else _all_sms()
 
 
 def set_num_sms(num_sms: int) -> None:
