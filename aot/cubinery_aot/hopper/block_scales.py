@@ -80,7 +80,7 @@ class ScaleCopies:
     def copy(self, k: Int32, stage: Int32, gathered: Sequence[Int32] | None = None) -> None:
         """For the stage at this address. `gathered` has A's row for each of the lane's lines."""
         ctx, slot = self.ctx, _slot(self.ctx)
-        target = ctx.smem + ctx._slot(ctx)s_offset + divide(stage - ctx.smem, ctx.g.stage_bytes)[0] * slot.bytes
+        target = ctx.smem + ctx.g.scale_slots_offset + divide(stage - ctx.smem, ctx.g.stage_bytes)[0] * slot.bytes
         blocks = ceil_div(ctx.p.k, PROMOTION_K)
         for index in range(slot.blocks):
             block, at = (k >> 7) + index, target + index * slot.block_bytes
@@ -126,7 +126,7 @@ class _SlotReader:
 
     def __init__(self, ctx: Context, stage: Int32) -> None:
         g, self._slot = ctx.g, _slot(ctx)
-        start = ctx.smem + _slot(ctx)s_offset + stage * self._slot.bytes
+        start = ctx.smem + g.scale_slots_offset + stage * self._slot.bytes
         sides = [(start, 1), (start + 4 * self._slot.tokens, self._slot.weight_granule)]
         (rows, self._row_granule), (cols, self._col_granule) = sides[::-1] if g.swap else sides
         self._rows = rows + 4 * divide(ctx.first_row + fragments.own_row(ctx), self._row_granule)[0]
