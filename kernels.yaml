@@ -44,6 +44,50 @@ kernels:
   moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
   moe_biased: {extends: moe_input_grad, epilogue: rowvec_bias, tile: [16x64x256, 64x128x128, 128x256]}
   moe_weight_grad: {op: gemm, layout: mnn, ragged: [k, k+gather]}
+  moe_clamped_up:
+    extends: moe_up
+    activation: swiglu_oai
+    gate_layout: interleaved
+    layout: knn
+    epilogue: rowvec_bias+preact+limit
+    tile: [16x64x256, 64x128x128, 128x256]
+
+  # The gradient of a down projection's input, with the derivative of the activation before it.
+  gelu_grad:
+    op: gemm_dact
+    activation: [gelu_tanh_approx, gelu_erf]
+    layout: knn
+    configs: &backward [{tile: 128x128, pingpong: true}, {tile: 64x64x128}]
+  swiglu_grad: {op: gemm_dgated, gate_layout: concat, layout: knn, configs: *backward}
+  geglu_grad: {extends: swiglu_grad, activation: geglu, configs: [{tile: 128x128, pingpong: true}]}
+  moe_swiglu_grad:
+    op: gemm_dgated
+    ragged: m
+    tile: 128x128
+    pingpong: true
+    configs:
+      - {gate_layout: concat, layout: knn, epilogue: colvec_scale+postact+colvec_reduce}
+      - {activation: swiglu_oai, epilogue: colvec_scale+postact+colvec_reduce+limit}
+
+  # Epilogues written as a user writes them: a QKV projection with the rotary embedding, and `linear_cross_entropy`.
+  rotary:
+    op: gemm
+    function: cubinery_aot.epilogue.rotary:rotary
+    configs:
+      - {tile: [16x64x128, 64x64x128], swap_ab: true}
+      - {tile: [64x128, 128x128, 128x192], pingpong: true}
+  loss_statistics:
+    op: gemm
+    function: [cubinery_aot.epilogue.loss:statistics, cubinery_aot.epilogue.loss:capped_statistics]
+    tile: 128x160
+    pingpong: true
+  loss_exponentials:
+    extends: loss_statistics
+    function: [cubinery_aot.epilogue.loss:exponentials, cubinery_aot.epilogue.loss:capped_exponentials]
+    ragged: [none, m]
+    tile: 128x192
+  loss_input_grad: {op: gemm, function: cubinery_aot.epilogue.loss:input_gradient, layout: knn, tile: [64x128, 128x256]}
+  loss_weight_grad: {op: gemm, layout: mnn, epilogue: c, tile: 128x256}
 
   fp8:
     op: gemm

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ import cubinery
 from cubinery import tracing
 from cubinery._device import driver
 from cubinery._launch import kernel
+from cubinery_aot.epilogue import loading
 from stand_in import Driver
 
 MANIFEST = """
@@ -55,6 +58,7 @@ def traced_calls(monkeypatch):
 
     monkeypatch.setattr(tracing, "cpu_twin", cpu_twin.call)
     monkeypatch.setattr(tracing, "small_twin", small.run_twin)
+    monkeypatch.setattr(tracing, "function_named", partial(loading.load, folder=Path(__file__).parent / "gpu"))
     torch.manual_seed(0)
     with cubinery.compile_only() as calls:
         yield calls

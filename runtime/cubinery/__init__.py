@@ -9,6 +9,8 @@ from cubinery.tracing import compile_only
 gemm = _DEFAULT.gemm
 gemm_act = _DEFAULT.gemm_act
 gemm_gated = _DEFAULT.gemm_gated
+gemm_dact = _DEFAULT.gemm_dact
+gemm_dgated = _DEFAULT.gemm_dgated
 gemm_sq_reduce = _DEFAULT.gemm_sq_reduce
 gemm_amax = _DEFAULT.gemm_amax
 quantize_fp8 = _DEFAULT.quantize_fp8
@@ -31,6 +33,8 @@ __all__ = [
     "gemm",
     "gemm_act",
     "gemm_amax",
+    "gemm_dact",
+    "gemm_dgated",
     "gemm_gated",
     "gemm_sq_reduce",
     "load",

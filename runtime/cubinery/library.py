@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +18,10 @@ from cubinery._launch import kernel
 from cubinery._spec import architectures
 from cubinery._spec.operations import OPERATIONS, Operation
 from cubinery._store import discovery
-from cubinery.errors import ArgumentError, NoKernelError
+from cubinery.errors import ArgumentError, ArtifactError, NoKernelError
 
 if TYPE_CHECKING:
+    from cubinery._gemm.functions import FunctionCall
     from cubinery._replay.lookup import Replay
     from cubinery._user.kernels import UserKernel
 
@@ -34,17 +36,18 @@ class Library(Operations):
         return named, (self._name,)
 
     @cached_property
-    def _user_kernels(self) -> dict[str, UserKernel]:
+    def _user_kernels(self) -> dict[str, UserKernel | FunctionCall]:
         return {}
 
-    def __getitem__(self, name: str) -> UserKernel:
-        """A user's kernel, by its entry's name, or by `package:name` where packages share that."""
+    def __getitem__(self, name: str) -> Any:
+        """The call of an entry with an `entry:` or a `function:`, by its name or, where packages share that, by
+        `package:name`. An epilogue function is also found by its `module:function`."""
         if is_dynamo_tracing():
             return _traced_kernel(self._name, name)
         if name not in self._user_kernels:
             from cubinery._user import kernels
 
-            self._user_kernels[name] = kernels.find(self.indexes, name, partial(_traced_kernel, self._name, name))
+            self._user_kernels[name] = kernels.find_any(self, name, partial(_traced_kernel, self._name, name))
         return self._user_kernels[name]
 
     def quantize_fp8(
@@ -103,17 +106,25 @@ class Library(Operations):
 
     def bind(self, op: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
         """Check a call once. The function returned launches it on the same tensors, and returns its results."""
-        values = _operation(op).name_arguments(arguments, options)
-        if tracing.diverts(values["a"]):
-            results = self._trace(OPERATIONS[op], arguments, options)
-            return lambda: results
-        if tracing.runs_on_cpu(values["a"]):
-            return partial(getattr(self, op), *arguments, **options)
-        return self._bind(OPERATIONS[op], values)
+        if function := self._function(op):
+            return function.bind(*arguments, **options)
+        return self._bound(OPERATIONS[op], arguments, options)
 
     def explain(self, op: str, *arguments: Any, **options: Any) -> Explanation:
         """Which artifact a call would use, and why each other one would not. Launches nothing."""
-        return self._explain(_operation(op), _operation(op).name_arguments(arguments, options))
+        if function := self._function(op):
+            return function.explain(*arguments, **options)
+        return self._explain(OPERATIONS[op], OPERATIONS[op].name_arguments(arguments, options))
+
+    def _function(self, op: str) -> FunctionCall | None:
+        """`bind` and `explain` take an operation's name, or what `library[name]` takes for an epilogue function."""
+        if isinstance(op, str) and op in OPERATIONS:
+            return None
+        with suppress(NoKernelError, ArtifactError):
+            if isinstance(op, str) and hasattr(found := self[op], "explain"):
+                return found
+        listed = ", ".join(OPERATIONS)
+        raise ArgumentError(f"the operation is {op!r}; it must be one of {listed}, or an entry that has a function")
 
     def _trace(self, operation: Operation, arguments: tuple, keywords: dict[str, Any]) -> Any:
         from cubinery._traced import operators
@@ -125,12 +136,6 @@ def _traced_kernel(library: str, name: str, selected: tuple = ()) -> Any:
     from cubinery._traced import user_operator
 
     return user_operator.TracedKernel(library, name, selected)
-
-
-def _operation(op: str) -> Operation:
-    if not isinstance(op, str) or op not in OPERATIONS:
-        raise ArgumentError(f"the operation is {op!r}; it must be one of {', '.join(OPERATIONS)}")
-    return OPERATIONS[op]
 
 
 def load(*folders: str | os.PathLike | None) -> Library:

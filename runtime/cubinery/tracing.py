@@ -37,6 +37,8 @@ recordings: dict[int, list[RecordedCall]] = {}
 cpu_twin: Callable[[Any, dict[str, Any]], Any] | None = None
 #: Likewise for a kernel that is no GEMM, from its name, its params and its arguments. The caller lists it.
 small_twin: Callable[[str, Mapping[str, Any], tuple], None] | None = None
+#: And the record of an epilogue function that no artifact has yet, from its `module:name`.
+function_named: Callable[[str], Any] | None = None
 
 
 @contextmanager

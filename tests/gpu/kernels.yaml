@@ -77,3 +77,48 @@ kernels:
     ragged: none
     out_dtype: fp32
     configs: [{tile: 128x256, cluster: 2x1}, {tile: 64x112x256}, {tile: 24x64x256, swap_ab: true}]
+
+  clamped: {op: gemm_gated, activation: swiglu_oai, layout: knn, ragged: m+gather, epilogue: rowvec_bias+preact+limit}
+  dact: {op: gemm_dact, activation: gelu_erf, layout: knn, epilogue: colvec_scale+postact+colvec_reduce}
+  dgated:
+    op: gemm_dgated
+    layout: knn
+    gate_layout: [interleaved, concat]
+    configs:
+      - {ragged: m+gather, epilogue: colvec_scale+postact+colvec_reduce+limit}
+      - {activation: geglu, tile: 40x64, swap_ab: true, epilogue: postact}
+
+  # The functions of fusions.py.
+  soft_cap:
+    op: gemm
+    function: fusions:soft_cap
+    configs: [{epilogue: [none, c+stochastic]}, {tile: 24x64, swap_ab: true}, {tile: 64x96, pingpong: true}]
+  indexed:
+    op: gemm
+    function: fusions:indexed
+    out_dtype: fp32
+    configs: [{ragged: m+gather}, {tile: 40x128, swap_ab: true, epilogue: c}, {layout: mnn, ragged: k}]
+  curves: {op: gemm, function: fusions:curves, out_dtype: fp32, tile: 64x32}
+  reductions: {op: gemm, function: fusions:reductions, configs: [{ragged: none}, {ragged: m, tile: 32x64, split_k: 2}]}
+  only_reductions: {op: gemm, function: fusions:only_reductions, tile: 128x208}
+  twisted_gate:
+    op: gemm
+    function: fusions:twisted_gate
+    gate_layout: [interleaved, concat]
+    configs: [{swap_ab: false}, {tile: 16x128, swap_ab: true}]
+  tables: {op: gemm, function: fusions:tables}
+  gate_with_sums: {op: gemm, function: fusions:gate_with_sums, gate_layout: [interleaved, concat]}
+  rotary: {op: gemm, function: cubinery_aot.epilogue.rotary:rotary, configs: [{swap_ab: false}, {tile: 16x64, swap_ab: true}]}
+
+  loss:
+    op: gemm
+    dtype: [bf16, fp16]
+    configs:
+      - {function: [cubinery_aot.epilogue.loss:statistics, cubinery_aot.epilogue.loss:exponentials]}
+      - {function: cubinery_aot.epilogue.loss:input_gradient, layout: knn}
+      - {layout: mnn, epilogue: c}
+  loss_in_bf16:
+    op: gemm
+    configs:
+      - {function: [cubinery_aot.epilogue.loss:capped_statistics, cubinery_aot.epilogue.loss:capped_exponentials]}
+      - {function: [cubinery_aot.epilogue.loss:exponentials, cubinery_aot.epilogue.loss:capped_exponentials], ragged: m}

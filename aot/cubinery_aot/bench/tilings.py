@@ -26,9 +26,11 @@ class Heat(NamedTuple):
 
 
 def caller(library: Any, op: str, arguments: Arguments) -> Callable[..., Any]:
+    method = library[op] if ":" in op else getattr(library, op)
+
     def call(*inputs: Any) -> Any:
         positional, options = arguments(*inputs)
-        return getattr(library, op)(*positional, **options)
+        return method(*positional, **options)
 
     return call
 

@@ -118,16 +118,22 @@ class Arguments:
         names = set(self._fields.values())
         if "max_swizzle_size" in names:
             checks.append(_refuse("x->max_swizzle_size < 1", "max_swizzle_size must be at least 1"))
-        if "out_cols" in self._symbols and "n" in self._symbols:
-            n, half = self._symbol("n"), self._symbol("out_cols")
-            checks.append(_refuse(f"{n} >= 0 && {n} != 2 * {half}", "n must be twice out_cols"))
+        for name, columns in (("out_cols", v.operation.columns / per_unit(v.out_dtype)), ("pairs", 0.5)):
+            if name in self._symbols and "n" in self._symbols:
+                n, own = self._symbol("n"), self._symbol(name)
+                rule = {0: f"{name} must be 0", 2: f"{name} must be twice n"}.get(int(columns), "")
+                rule = f"n must be {'twice' if columns == 0.5 else 'four times'} {name}" if 0 < columns < 1 else rule
+                checks.append(_refuse(f"{n} >= 0 && {int(4 * columns)} * {n} != 4 * {own}", rule))
+        if v.operation.paired and "n" in self._symbols:
+            checks.append(_refuse(f"{self._symbol('n')} > 0 && {self._symbol('n')} % 2", "n must be even"))
         if v.ragged_axis:
             total = self._symbol(v.ragged_axis)
             checks.append(_refuse(f"{total} > {views.MAX_RAGGED_EXTENT}", f"{v.ragged_axis} goes up to 2**30"))
         if v.gathers:
             picked = self._symbol("a_rows" if v.ragged_axis == "m" else "a_cols")
             checks.append(_refuse(f"!{picked} && {self._symbol(v.ragged[0])}", "a has nothing for a_idx to pick"))
-        for name in ("out", *(term.name for term in v.terms if term.role == "output")):
+        written = ("out", *(term.name for term in v.terms if term.array and not term.reduced and term.role != "input"))
+        for name in (name for argument, name in self._fields.items() if argument.name in written):
             checks.append(_refuse(f"x->{name}.data && overlaps(&x->{name})", f"the strides of {name} overlap"))
         if "b_up" in names and not limits.takes_weight_pair(v):
             follows = f"(const char *)x->b.data + x->b.shape[1] * x->b.stride[1] * {item_bytes(v.b_dtype)}"
@@ -137,8 +143,9 @@ class Arguments:
         if least := -(-limits.least_depth(v) // per_unit(v.dtype)):
             checks.append(_refuse(f"{self._symbol('k')} < {least}", f"k must be at least {least}"))
         # An empty operand is never read, but a descriptor needs a real address.
+        real = "x->out.data" if v.operation.columns else "x->workspace"
         operands = sorted(names.intersection(("a", "b", "b_up")))
-        return [*sorted(checks), *(f"if (is_empty(&x->{it}, 3)) x->{it}.data = x->out.data;" for it in operands)]
+        return [*sorted(checks), *(f"if (is_empty(&x->{it}, 3)) x->{it}.data = {real};" for it in operands)]
 
     def _absent(self, argument: Argument) -> Iterator[str]:
         name = self._fields[argument]
@@ -175,8 +182,10 @@ class Arguments:
         if not self._gemm:
             return None, {}
         rows = "4 * (size_t)(x->out.shape[0] * x->out.shape[1])"
-        results = {term.name: rows if term.axes else "4" for term in self._gemm.terms if term.role == "result"}
-        return f"is_empty(&x->out, 3) || !{self._symbol('l')}", results
+        sizes = {it.name: rows if it.axes else "4" for it in self._gemm.terms if it.reduced}
+        results = {name: sizes[argument.name] for argument, name in self._fields.items() if argument.name in sizes}
+        empty = "is_empty(&x->out, 3)" if self._gemm.operation.columns else "is_empty(&x->out, 2) || !x->b.shape[1]"
+        return f"{empty} || !{self._symbol('l')}", results
 
 
 def _refuse(condition: str, message: str) -> str:

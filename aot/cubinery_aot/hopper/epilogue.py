@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from cutlass import Float32
 
+from cubinery_aot.epilogue.builtin import FUNCTIONS
 from cubinery_aot.hopper import loads, terms
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import when
-from cubinery_aot.hopper.epilogue_io import AddSources, Staging, Write, sync_warpgroup
+from cubinery_aot.hopper.epilogue_io import AddSources, Sources, Staging, Write, sync_warpgroup
+from cubinery_aot.hopper.function import Function
 from cubinery_aot.hopper.out_scale import OutScale
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.split_k import step_origin
@@ -17,15 +19,22 @@ from cubinery_aot.hopper.work_tile import WorkTile
 
 
 def _formula(ctx: Context, pipeline: Pipeline, staging: Staging) -> Iterator[terms.Term]:
-    """The operation's terms, in its order. Those that read whole matrices are added in one step."""
-    sources = [term for term in ctx.g.variant.terms if term.reads_out or (term.axes, term.role) == ("mn", "input")]
-    for term in ctx.g.variant.terms:
-        if term in sources:
-            yield from [AddSources(ctx, pipeline)] if term is sources[0] else []
-        elif term.role == "output":
+    """The operation's terms, in its order. C and the old output are added in one step."""
+    v, sources = ctx.g.variant, Sources(ctx, pipeline)
+    own = [term for term in v.terms if not term.of_function]
+    added = [term for term in own if term.reads_out or (term.axes, term.role) == ("mn", "input")]
+    for term in own:
+        if term in added:
+            yield from [sources, AddSources(ctx, sources)] if term is added[0] else []
+        elif term.name in ("function", *FUNCTIONS):
+            yield from [sources] * bool(ctx.g.sources and not added)
+            yield Function(ctx, sources, staging)
+        elif (term.axes, term.role) == ("mn", "output"):
             yield Write(ctx, staging, term.name)
         elif term.role == "scales":
             yield OutScale(ctx)
+        elif term.name in ctx.g.vectors:
+            yield terms.VectorTerm(ctx, term)
         else:
             yield terms.BY_NAME[term.name](ctx)
     yield Write(ctx, staging, "out")
@@ -56,6 +65,9 @@ class Epilogue:
         """`steps` are those that this CTA owns."""
         ctx, g = self.ctx, self.ctx.g
         self.staging.begin()
+        if g.vectors and not g.results:
+            # No store's barrier has shown that the last tile's vectors are read.
+            sync_warpgroup(ctx)
         for term in self.terms:
             term.after_mainloop()
         if g.vectors or g.stores_at_once:

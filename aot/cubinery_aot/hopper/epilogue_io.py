@@ -28,7 +28,7 @@ def sync_warpgroup(ctx: Context) -> None:
 
 def _origin(ctx: Context, subtile: Subtile, step: Step) -> tuple[Int32, Int32]:
     col = step.work.col + step.col
-    return loads.subtile_origin(subtile, first_row(ctx, step), col if subtile.width == ctx.g.subtile_n else col >> 1)
+    return loads.subtile_origin(ctx.g, subtile, first_row(ctx, step), col)
 
 
 def _is_inside(ctx: Context, step: Step, col: int = 0) -> Any:
@@ -61,31 +61,28 @@ def _copy_edge(
         repeat(begin * layout.outer, end * layout.outer, copy, step=128)
 
 
-class AddSources(Term):
-    """`x + beta · C + old output`."""
+class Sources(Term):
+    """Waits for the stage that holds a step's share of the input matrices, and releases it after the step."""
 
     def __init__(self, ctx: Context, pipeline: Pipeline) -> None:
         super().__init__(ctx)
         self.pipeline, self.stage = pipeline, Var(0)
-        if "beta" in ctx.p.scalars:
-            self.beta = select(ctx.p.has_c != 0, ptx.as_float(scalar_bits(ctx, "beta")), Float32(0))
 
     def apply(self, step: Step) -> None:
-        ctx, g = self.ctx, self.ctx.g
-        place = step.index % g.steps_per_stage
-        if place == 0:
-            with when(loads.takes_sources(ctx)):
+        if step.index % self.ctx.g.steps_per_stage == 0:
+            with when(loads.takes_sources(self.ctx)):
                 self.stage.set(self.pipeline.consumer_wait())
-        for subtile in g.sources:
-            tile = self.pipeline.address(self.stage.get()) + loads.source_offset(ctx, place, ctx.warpgroup_m, subtile)
-            if subtile.name in ctx.p.edges:
-                self._refill(subtile, step, tile)
-            part = int(subtile.name == "c_up")
-            pairs = zip(step.parts[part], fragments.read(ctx, subtile, tile, loads.is_given(ctx, subtile)), strict=True)
-            step.parts[part] = [x + y if subtile.name == "old_out" else ptx.fma(self.beta, y, x) for x, y in pairs]
+
+    def tile(self, step: Step, subtile: Subtile) -> Int32:
+        """Where it is in shared memory."""
+        ctx, place = self.ctx, step.index % self.ctx.g.steps_per_stage
+        tile = self.pipeline.address(self.stage.get()) + loads.source_offset(ctx, place, ctx.warpgroup_m, subtile)
+        if subtile.name in ctx.p.edges:
+            self._refill(subtile, step, tile)
+        return tile
 
     def _refill(self, subtile: Subtile, step: Step, tile: Int32) -> None:
-        """The up half of a concatenated C may not be aligned to 16 bytes, as TMA needs. Then threads load it."""
+        """The up half of a concatenated input may not be aligned to 16 bytes, as TMA needs. Then threads load it."""
 
         def move(source: Int64, target: Int32, bits: int) -> None:
             ptx.store("shared", target, ptx.load_global(source, bits, True, 0), bits=bits)
@@ -103,6 +100,23 @@ class AddSources(Term):
                 # A deferred step has no fence of its own, and the arrival could overtake its loads.
                 ptx.fence_proxy_async()
                 self.pipeline.consumer_release(self.stage.get())
+
+
+class AddSources(Term):
+    """`x + beta · C + old output`."""
+
+    def __init__(self, ctx: Context, sources: Sources) -> None:
+        super().__init__(ctx)
+        self.sources = sources
+        if ctx.g.variant.has("c"):
+            self.beta = select(ctx.p.has_c != 0, ptx.as_float(scalar_bits(ctx, "beta")), Float32(0))
+
+    def apply(self, step: Step) -> None:
+        ctx = self.ctx
+        for subtile in (it for it in ctx.g.sources if it.tensor in ("c", "old_out")):
+            part, tile = subtile.half or 0, self.sources.tile(step, subtile)
+            pairs = zip(step.parts[part], fragments.read(ctx, subtile, tile, loads.is_given(ctx, subtile)), strict=True)
+            step.parts[part] = [x + y if subtile.name == "old_out" else ptx.fma(self.beta, y, x) for x, y in pairs]
 
 
 def _assign(cells: list[Var], values: Sequence[Any]) -> None:
@@ -126,7 +140,7 @@ class Staging:
         self._base = ctx.smem + ctx.g.staging_offset + ctx.consumer * (ctx.g.buffers * self._bytes)
         self._current = Var(0)
         edges = [ctx.p.edges[subtile.name] for subtile in ctx.g.results]
-        paths = [reduce(or_, (it.first < it.view.inner for it in edges)), *(it.first > 0 for it in edges)]
+        paths = [reduce(or_, [it.first < it.view.inner for it in edges] or [False]), *(it.first > 0 for it in edges)]
         #: Bit 0: threads store an edge. Then for each result: TMA stores some of it. Read now, while the first loads
         #: are in flight, as these parameters would miss the constant cache in the epilogue.
         self._paths = Int32(cute.arch.make_warp_uniform(sum(select(it, 1 << i, 0) for i, it in enumerate(paths))))
@@ -158,6 +172,8 @@ class Staging:
             _assign(self._deferred[step.index - self._first_deferred][subtile], words)
 
     def store(self, step: Step) -> None:
+        if not self.ctx.g.results:
+            return
         if self.ctx.g.stores_at_once:
             if step.index == self.ctx.g.run_steps - 1:
                 self._store_many(step.work, 0, self._base)
@@ -272,7 +288,7 @@ class Write(Term):
     def __init__(self, ctx: Context, staging: Staging, name: str) -> None:
         super().__init__(ctx)
         self.staging = staging
-        self.subtiles = [subtile for subtile in ctx.g.results if subtile.name.startswith(name)]
+        self.subtiles = ctx.g.stored(name)
 
     def apply(self, step: Step) -> None:
         for subtile, values in zip(self.subtiles, step.parts, strict=True):

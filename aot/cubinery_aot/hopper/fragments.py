@@ -70,6 +70,15 @@ def read(ctx: Context, subtile: Subtile, tile: Int32, present: Any) -> list[Floa
     ]
 
 
+def read_for_pairs(ctx: Context, subtile: Subtile, tile: Int32) -> list[Float32]:
+    """From a subtile of half the width: a value for each pair of the thread's own."""
+    layout = subtile.layout
+    own = layout.offset(*_place(subtile, own_row(ctx), ctx.lane & 3))
+    places = ((down, col) for col in range(0, subtile.width, 4) for down in (0, 8))
+    found = (ptx.load_shared(tile + layout.moved(own, *_place(subtile, *it)), layout.bits) for it in places)
+    return [formats.to_float(subtile.dtype, bits) for bits in found]
+
+
 def encode(subtile: Subtile, values: list[Float32]) -> list[Int32]:
     """A word for each fp32 value, or for each pair of narrower ones."""
     if subtile.dtype == "fp32":

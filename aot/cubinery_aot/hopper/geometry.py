@@ -7,7 +7,7 @@ other rows, which are discarded, from whatever follows in the stage.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from cubinery._spec.block_scales import SCALE_BLOCK
@@ -72,12 +72,20 @@ class Operand:
 class Subtile:
     """An epilogue subtile: the 64 rows by `width` of C or of a result that a warpgroup handles in one step."""
 
-    name: str
+    tensor: str
     dtype: str
     width: int
     cols_contiguous: bool
     #: Of one TMA box. A tile that ends inside its last subtile stores only the boxes before its end.
     box_lines: int
+    #: Of a matrix with the gate's columns and then the up's: 0 or 1.
+    half: int | None = None
+    #: The type of which each of its fp32 words holds a pair.
+    packs: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.tensor + ".up" * bool(self.half)
 
     @property
     def registers(self) -> int:
@@ -130,10 +138,13 @@ class Geometry:
         self.multicast_size, self.splits = self.cluster_m * self.cluster_n, v.split_k or 1
         self.cluster_size = self.multicast_size * self.splits
 
+        merges = v.operation.merges == 2
         #: An interleaved gate merges neighbouring columns or, with `swap_ab`, deals the weight's rows out to two parts.
-        self.merges_cols, self.deals_rows = (v.gate_layout == "interleaved" and self.swap == it for it in (False, True))
+        self.merges_cols, self.deals_rows = (
+            v.gate_layout == "interleaved" and merges and self.swap == it for it in (False, True)
+        )
         #: A concatenated gate halves the tile across the weight: one part is the gate's, and the other the up's.
-        self.parts = 2 if v.gate_layout == "concat" or self.deals_rows else 1
+        self.parts = 2 if v.halves_b or self.deals_rows else 1
         self.part_m = self.tile_m // (self.parts if self.swap else 1)
         self.part_n = self.tile_n // (1 if self.swap else self.parts)
 
@@ -154,7 +165,7 @@ class Geometry:
         self.packed = PACKED.get(v.b_dtype)
         #: Which main loop.
         self.multiplies = "packed" if self.packed else "scaled" if v.b_scale else "plain"
-        self.reduces_rows = any(term.role == "result" for term in v.terms)
+        self.reduces_rows = any(term.reduced for term in v.terms)
         #: The problem's A and B.
         self.tokens, self.weight = self._operands()
         self.operand_a, self.operand_b = (self.tokens, self.weight)[::order]
@@ -167,7 +178,9 @@ class Geometry:
         self.scales_offset = stage.allocate(self.scales.footprint if self.scales else self._packed_scale_bytes())
         self.stage_bytes = stage.used
 
-        self.vectors = [name for name in VECTORS if name in v.epilogue]
+        vectors = {term.name: term.axes for term in v.terms if term.role == "input" and len(term.axes) == 1}
+        #: Each one's axis.
+        self.vectors = {name: vectors[name] for name in (*VECTORS, *vectors) if name in vectors}
         self.vector_bytes = 4 * sum(map(self.vector_length, self.vectors))
         self._divide_shared_memory()
 
@@ -217,7 +230,7 @@ class Geometry:
         return (name, f"{name}_up")[: self.parts]
 
     def along_cols(self, vector: str) -> bool:
-        return vector.startswith("rowvec") != self.swap
+        return (self.vectors[vector] == "n") != self.swap
 
     def vector_length(self, vector: str) -> int:
         return self.tile_n if self.along_cols(vector) else 64 * len(self.mma_rows)
@@ -226,25 +239,31 @@ class Geometry:
         """What an epilogue step of `cols` columns reads, and what it writes."""
         v, stored = self.variant, gcd(cols, self.part_n)
 
-        def subtile(name: str, dtype: str, width: int, major: str, box_cols: int) -> Subtile:
+        def subtiles(name: str, dtype: str, major: str, columns: float, box_cols: int) -> list[Subtile]:
             cols_contiguous = (major == "n") != self.swap
-            return Subtile(name, dtype, width, cols_contiguous, min(self.tile_m, 64) if cols_contiguous else box_cols)
+            whole = Subtile(name, dtype, cols, cols_contiguous, min(self.tile_m, 64) if cols_contiguous else box_cols)
+            if columns < 1:
+                return [replace(whole, width=cols // (3 - self.parts))] if columns else []
+            if columns == 2 and v.gate_layout == "interleaved":
+                return [replace(whole, dtype="fp32", packs=dtype)]
+            return [replace(whole, half=half) for half in (0, 1)] if columns * self.parts == 2 else [whole]
 
-        def subtiles(term: str) -> list[Subtile]:
-            dtype, major = getattr(v, f"{term}_dtype"), getattr(v, f"{term}_major")
-            names = self.part_names(term) if dtype else ()
-            return [subtile(name, dtype, cols, major, cols if term == "c" else stored) for name in names]
+        sources, results = list[Subtile](), list[Subtile]()
+        for term in v.terms:
+            if term.reads_out:
+                sources += subtiles("old_out", v.out_dtype, v.layout[2], 1, cols)
+            elif term.axes == "mn" and term.strided:
+                described, reads = (term.name, v.dtype_of(term.name), v.major_of(term.name)), term.role == "input"
+                (sources if reads else results).extend(subtiles(*described, term.columns, cols if reads else stored))
+        return sources, results + subtiles("out", v.out_dtype, v.layout[2], v.operation.columns, stored)
 
-        out_cols = cols // 2 if self.merges_cols else cols
-        out = subtile("out", v.out_dtype, out_cols, v.layout[2], stored)
-        old = [subtile("old_out", v.out_dtype, cols, v.layout[2], cols)] if "add_to_output" in v.epilogue else []
-        return subtiles("c") + old, [*subtiles("preact"), out]
+    def stored(self, tensor: str) -> list[Subtile]:
+        return [subtile for subtile in self.results if subtile.tensor == tensor]
 
     @property
     def stores_columns(self) -> bool:
         """Whether each column of every result is a line of its own, so that a store can end at any of them."""
-        v = self.variant
-        return all((major == "n") == self.swap for major in (v.layout[2], v.major_of("preact")) if major)
+        return not any(subtile.cols_contiguous for subtile in self._subtiles(64)[1])
 
     def _steps(self, width: int) -> list[tuple[int, int]]:
         return [(block, col) for block in range(self.m_blocks) for col in range(0, self.part_n, width)]
@@ -258,9 +277,10 @@ class Geometry:
         v = self.variant
         if v.has("out_scale"):
             return [SCALE_BLOCK * (1 + self.merges_cols)]
-        narrowest = 32 if self.merges_cols or (v.out_dtype == "e2m1" and not self.swap) else 16
+        halved = any(subtile.width < 64 for subtiles in self._subtiles(64) for subtile in subtiles)
+        narrowest = 32 if halved or (v.out_dtype == "e2m1" and not self.swap) else 16
         # A step's C and vectors need registers beside the accumulators.
-        widest = 32 if v.epilogue and len(self.mma_rows) * self.tile_n > 320 else 64
+        widest = 32 if (v.epilogue or self.function_registers) and len(self.mma_rows) * self.tile_n > 320 else 64
         widths = [it for it in (64, 48, 32, 16) if narrowest <= it <= widest]
         if not self.stores_columns:
             widths = [it for it in widths if it != 48 and self.part_n % it == 0] or [16]
@@ -323,7 +343,7 @@ class Geometry:
         smem.allocate(max(self.stages * self.stage_bytes, inbox * self.inbox_overlays) + overrun)
         self.inbox_offset = 0 if self.inbox_overlays else smem.allocate(inbox)
         room -= self.stages * slot
-        self.buffers = max(2, min((room + overrun - smem.used) // buffer_bytes(width), self.run_steps))
+        self.buffers = max(2, min((room + overrun - smem.used) // max(1, buffer_bytes(width)), self.run_steps))
         self.staging_offset = smem.allocate(self.buffers * buffer_bytes(width), align=1024)
         self.vectors_offset = smem.allocate(self.consumers * self.vector_bytes)
         self.scale_slots_offset = smem.allocate(self.stages * slot)
@@ -345,7 +365,7 @@ class Geometry:
     @property
     def _defers(self) -> bool:
         """Whether results can wait in registers for the next tile's main loop. Pingpong hides its stores anyway."""
-        busy = self.splits > 1 or self.promotes or self.widens
+        busy = self.splits > 1 or self.promotes or self.widens or not self.variant.operation.columns
         return self.tile_warpgroups > 1 and not busy and self.variant.scheduler in ("static", "dynamic")
 
     @property
@@ -353,7 +373,7 @@ class Geometry:
         if not self._defers:
             return 0
         spare = self.consumer_registers - self.accumulator_registers - _AMPLE_REGISTERS - 4 * len(self.vectors)
-        spare -= _HASH_REGISTERS * self.variant.has("stochastic") + self.operand_registers
+        spare -= _HASH_REGISTERS * self.variant.has("stochastic") + self.operand_registers + self.function_registers
         fitting = spare // sum(subtile.registers for subtile in self.results)
         # The last tile's leave through the stages.
         room = self.stages * self.stage_bytes // (self.consumers * footprint(self.results))
@@ -385,6 +405,11 @@ class Geometry:
         if self.variant.b_scale == "1x128" and self.tile_n == 256:
             return 64  # The columns' scales need the rest.
         return self.tile_n if (len(self.mma_rows) + 1) * self.tile_n // 2 <= 192 else self.tile_n // 2
+
+    @property
+    def function_registers(self) -> int:
+        """For the arrays that a function reads and writes beside `out`."""
+        return 4 * sum(term.of_function for term in self.variant.terms if term.array)
 
     @property
     def operand_registers(self) -> int:

@@ -53,9 +53,8 @@ class _Host:
         self.m, self.n = Int32(out.shape[1]), Int32(b.shape[1])
         self.k = Int32((arguments["a"] if g.packed else b).shape[2]) * (2 if self.v.dtype == "e2m1" else 1)
         self.batches = Int32((out if self.v.ragged_axis == "k" else b).shape[0])
-        self.views: dict[str, View] = {
-            name: _view(arguments[name]) for name in ("a", "b", "b_up", "out", "c", "preact") if name in arguments
-        }
+        matrices = ("a", "b", "b_up", *(it.tensor for it in (*g.sources, *g.results)))
+        self.views: dict[str, View] = {name: _view(arguments[name]) for name in matrices if name in arguments}
         if g.deals_rows:
             self.n, rows = self.n >> 1, self.views["b"]
             self.views["b"] = even = rows._replace(outer=self.n, line_stride=2 * rows.line_stride)
@@ -86,8 +85,7 @@ class _Host:
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
         options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": 1}
         self._launch(named(gemm, v)(parameters), grid, g.threads, **options)
-        if v.has("sum_sq"):
-            partials.add_up(v, self.arguments, self.n, self.batches)
+        partials.add_up(v, self.arguments, ceil_div(self.n, g.part_n), self.batches)
 
     def _schedule(self) -> tuple[list[Any], Int32, Bands]:
         """The grid, and how its clusters find their tiles."""
@@ -148,7 +146,7 @@ class _Host:
             return Strided(tensor.iterator.toint(), Int32(tensor.shape[1]), (batch, row, block))
 
         scales = ("a_scale", "b_scale", "b_up_scale", "out_scale")
-        reduced = (term.partials or term.name for term in v.terms if term.role == "result")
+        reduced = (term.partials or term.name for term in v.terms if term.reduced)
         pointers = (
             "batch_idx_permute",
             "cu_seqlens",
@@ -175,18 +173,18 @@ class _Host:
             gathered=self.views["a"] if v.gathers else None,
             packed=packed_scales.describe(g, arguments) if g.packed else None,
             scales={name: strided(arguments[name]) for name in scales if name in arguments},
-            has_c=select(self.views["c"].address != 0, 1, 0) if "c" in arguments else None,
+            has_c=select(self.views["c"].address != 0, 1, 0) if v.has("c") else None,
         )
 
     def _describe(self, subtile: Subtile) -> None:
         """The descriptor of C or a result, and the edge that it leaves to the threads."""
-        tensor = subtile.name.removeprefix("old_").removesuffix("_up")
+        tensor = "out" if subtile.tensor == "old_out" else subtile.tensor
         view, unit = self.views[tensor], unit_bytes(subtile.layout)
         given: Any = True if tensor == "out" else view.address != 0
         offset, n_contiguous = Int64(0), subtile.cols_contiguous != self.g.swap
-        if self.g.parts == 2 and tensor != "out":
+        if subtile.packs or subtile.half is not None:
             view = view._replace(inner=self.n) if n_contiguous else view._replace(outer=self.n)
-            if subtile.name.endswith("_up"):
+            if subtile.half:
                 offset = Int64(self.n) * (unit if n_contiguous else view.line_stride)
         covered = view.inner
         if subtile in self.g.results:
@@ -196,7 +194,7 @@ class _Host:
         # The rows beyond a mask can be read, as their results are not stored.
         ragged, masked = self.v.ragged_axis == "m", self.v.masked and subtile in self.g.results
         self.maps[subtile.name] = TensorMap.build(mapped, subtile.layout, subtile.box_lines, ragged or masked, masked)
-        if subtile in self.g.results or (subtile.name == "c_up" and n_contiguous):
+        if subtile in self.g.results or (subtile.half and n_contiguous):
             whole = view._replace(address=view.address + offset, inner=select(given, view.inner, 0))
             self.edges[subtile.name] = Edge(whole, select((offset & 15 == 0) & given, covered, 0))
 

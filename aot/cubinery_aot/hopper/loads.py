@@ -13,7 +13,7 @@ from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.boxes import Boxes, EachBox
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, divide, min_, repeat, select, when
-from cubinery_aot.hopper.geometry import Operand, Subtile, footprint, subtile_offset
+from cubinery_aot.hopper.geometry import Geometry, Operand, Subtile, footprint, subtile_offset
 from cubinery_aot.hopper.packed_scales import ScaleLoads
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue
@@ -26,7 +26,7 @@ _PREFETCH_STAGES, _PREFETCH_BYTES = 4, 64 * 1024
 
 
 def is_given(ctx: Context, subtile: Subtile) -> Any:
-    return True if subtile.name == "old_out" else ctx.p.has_c != 0
+    return ctx.p.has_c != 0 if subtile.tensor == "c" else True
 
 
 def takes_sources(ctx: Context) -> Any:
@@ -40,8 +40,9 @@ def source_offset(ctx: Context, place: Any, warpgroup_m: Any, subtile: Subtile) 
     return (place * g.tile_warpgroups + warpgroup_m) * footprint(g.sources) + subtile_offset(g.sources, subtile)
 
 
-def subtile_origin(subtile: Subtile, row: Any, col: Any) -> tuple[Any, Any]:
-    """The unit and the line of the element at (row, col)."""
+def subtile_origin(g: Geometry, subtile: Subtile, row: Any, col: Any) -> tuple[Any, Any]:
+    """The unit and the line of the element that belongs to the product's (row, col)."""
+    col = col if subtile.width == g.subtile_n else col >> 1
     inner, line = (col, row) if subtile.cols_contiguous else (row, col)
     return in_units(subtile.layout, inner), line
 
@@ -150,7 +151,9 @@ def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32)
             for subtile in g.sources:
                 tensor_map, tile = ctx.p.maps[subtile.name], stage + source_offset(ctx, place, warpgroup_m, subtile)
                 with when(is_given(ctx, subtile)), cute.arch.elect_one():
-                    for coords, offset in subtile_boxes(tensor_map, subtile, work, *subtile_origin(subtile, row, col)):
+                    for coords, offset in subtile_boxes(
+                        tensor_map, subtile, work, *subtile_origin(g, subtile, row, col)
+                    ):
                         ptx.tma_load(tensor_map.descriptor, coords, tile + offset, full)
 
         repeat(0, steps * g.tile_warpgroups, load_step)

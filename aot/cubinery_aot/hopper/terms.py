@@ -8,16 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from operator import add
 from typing import Any
 
 from cutlass import Float32, Int32, Int64
 
+from cubinery._spec import operations
 from cubinery._spec.formats import BITS
-from cubinery._spec.variant import VECTORS
-from cubinery_aot.hopper import formats, fragments, ptx, wgmma
-from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
+from cubinery_aot.hopper import formats, fragments, ptx, reducers, wgmma
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import Var, ceil_div, divide, min_, select, when
 from cubinery_aot.hopper.scheduler import col_count, row_count
@@ -67,6 +65,14 @@ def first_row(ctx: Context, step: Step) -> Int32:
     return step.work.row + ctx.first_row + 64 * step.block
 
 
+def own_origin(ctx: Context, step: Step) -> tuple[Int32, Int32]:
+    """The problem's row, counted over all batches, and its column in a part, of the thread's first value."""
+    row = first_row(ctx, step) + fragments.own_row(ctx)
+    col = step.work.col + step.col + fragments.own_col(ctx)
+    m, n, batch_rows = (col, row, ctx.p.n) if ctx.g.swap else (row, col, ctx.p.m)
+    return m + (step.work.start if ctx.g.variant.ragged_axis == "m" else step.work.batch * batch_rows), n
+
+
 def rows_end(ctx: Context, work: WorkTile, rows: Int32) -> Int32:
     """The rows that the MMA adds to a short tile are not this tile's."""
     return min_(rows, work.row + ctx.g.tile_m) if ctx.g.tile_m < 64 else rows
@@ -82,16 +88,19 @@ class Alpha(Term):
 
 
 class VectorTerm(Term):
-    """A bias or a scale. The warpgroup stages the tile's share as fp32, so any stride or type costs the same."""
+    """A bias, a scale or a function's vector.
 
-    def __init__(self, ctx: Context, name: str) -> None:
+    The warpgroup stages the tile's share as 32-bit words, so any stride or type costs the same.
+    """
+
+    def __init__(self, ctx: Context, term: operations.Term) -> None:
         super().__init__(ctx)
-        g = ctx.g
-        self.name, self.dtype = name, getattr(g.variant, f"{name}_dtype")
+        g, name = ctx.g, term.name
+        self.name, self.dtype, self.per_pair = name, g.variant.dtype_of(name).replace("int", "fp"), term.columns < 1
         self.scales, self.along_cols, self.length = name.endswith("scale"), g.along_cols(name), g.vector_length(name)
         #: Only a vector along the weight differs between the gate and the up.
         self.part_length = g.part_n if self.along_cols else 64 * g.m_blocks
-        earlier = sum(map(g.vector_length, g.vectors[: g.vectors.index(name)]))
+        earlier = sum(map(g.vector_length, [*g.vectors][: [*g.vectors].index(name)]))
         self.staged = ctx.smem + ctx.consumer * g.vector_bytes + (g.vectors_offset + 4 * earlier)
 
     def before_mainloop(self, work: WorkTile) -> None:
@@ -105,6 +114,8 @@ class VectorTerm(Term):
             index, start = first + at - part * self.part_length, part * count
             if self.along_cols == g.swap:
                 batch, start = (0, work.start) if g.variant.ragged_axis == "m" else (batch, start)
+            elif self.per_pair:
+                start = 0 if g.parts == 2 else (index >> 1) - index
             elif g.deals_rows:
                 start = index + part
             address = vector.address + Int64(batch) * vector.batch_stride + Int64(start + index) * vector.stride
@@ -118,7 +129,7 @@ class VectorTerm(Term):
             with when(at < self.length):
                 ptx.store("shared", self.staged + 4 * at, formats.to_float(self.dtype, bits))
 
-    def _operands(self, step: Step, part: int) -> list[Float32]:
+    def operands(self, step: Step, part: int) -> list[Float32]:
         """One for each of the thread's values."""
         ctx, g = self.ctx, self.ctx.g
         staged = self.staged + 4 * (part * self.part_length % self.length)
@@ -132,23 +143,7 @@ class VectorTerm(Term):
 
     def apply(self, step: Step) -> None:
         for part, values in enumerate(step.parts):
-            step.parts[part] = list(map(ptx.multiply if self.scales else add, values, self._operands(step, part)))
-
-
-class Activation(Term):
-    def apply(self, step: Step) -> None:
-        function = ACTIVATIONS[str(self.ctx.g.variant.activation)]
-        step.parts = [[function(value) for value in part] for part in step.parts]
-
-
-class Gate(Term):
-    def apply(self, step: Step) -> None:
-        function = GATES[str(self.ctx.g.variant.activation)]
-        if len(step.parts) == 2:
-            step.parts = [list(map(function, *step.parts))]
-        else:
-            (values,) = step.parts
-            step.parts = [fragments.compact_columns(self.ctx, list(map(function, values[::2], values[1::2])))]
+            step.parts[part] = list(map(ptx.multiply if self.scales else add, values, self.operands(step, part)))
 
 
 def _mix(bits: Int32) -> Int32:
@@ -169,10 +164,7 @@ class StochasticRounding(Term):
 
     def apply(self, step: Step) -> None:
         ctx, stride = self.ctx, ptx.word(self.STRIDE)
-        row = first_row(ctx, step) + fragments.own_row(ctx)
-        col = step.work.col + step.col + fragments.own_col(ctx)
-        m, n, batch_rows = (col, row, ctx.p.n) if ctx.g.swap else (row, col, ctx.p.m)
-        m += step.work.start if ctx.g.variant.ragged_axis == "m" else step.work.batch * batch_rows
+        m, n = own_origin(ctx, step)
         line_keys: dict[int, Int32] = {}
         rounded = []
         for i, value in enumerate(step.parts[0]):
@@ -188,55 +180,59 @@ class StochasticRounding(Term):
 class _RowReduction(Term):
     """Folds the real columns of each of a thread's two rows."""
 
-    def combine(self, total: Any, value: Float32) -> Any:
-        raise NotImplementedError
+    reducer: reducers.Reducer
 
-    def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Any) -> None:
+    def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Float32) -> None:
         raise NotImplementedError
 
     def apply(self, step: Step) -> None:
-        ctx, g = self.ctx, self.ctx.g
+        self.take(step, step.parts)
+
+    def take(self, step: Step, sides: list[list[Float32]], stride: int = 1) -> None:
+        """Each list has a value for every `stride`-th of the thread's places."""
+        ctx, g, reducer = self.ctx, self.ctx.g, self.reducer
         if step.col == 0:
-            self.totals = [Float32(0), Float32(0)]
-        cols_left = min_(ctx.p.n - step.work.col, g.tile_n) - fragments.own_col(ctx)
-        for i, value in enumerate(step.parts[0]):
-            down, across = fragments.position(i)
-            real = select(cols_left > step.col + across, value, Float32(0))
-            self.totals[down // 8] = self.combine(self.totals[down // 8], real)
+            self.states = [reducer.start(), reducer.start()]
+        cols_left = min_(ctx.p.n - step.work.col, g.part_n) - fragments.own_col(ctx)
+        rows: list[list[Float32]] = [[], []]
+        for i, values in enumerate(zip(*sides, strict=True)):
+            down, across = fragments.position(i * stride)
+            rows[down // 8] += [select(cols_left > step.col + across, it, Float32(reducer.neutral)) for it in values]
         # Otherwise the compiler may put this off to the last step, and keep every value until then.
-        self.totals = wgmma.fence_operands(self.totals)
-        if step.col + g.subtile_n >= g.tile_n:
-            for down, total in zip((0, 8), self.totals, strict=True):
+        both = wgmma.fence_operands([it for state in map(reducer.fold, self.states, rows) for it in state])
+        self.states = [both[: len(both) // 2], both[len(both) // 2 :]]
+        if step.col + g.subtile_n >= g.part_n:
+            for down, state in zip((0, 8), self.states, strict=True):
                 row = first_row(ctx, step) + fragments.own_row(ctx) + down
-                self.row_done(step.work, row, row < rows_end(ctx, step.work, row_count(ctx, step.work)), total)
+                exists = row < rows_end(ctx, step.work, row_count(ctx, step.work))
+                self.row_done(step.work, row, exists, reducer.total(state))
 
 
-class SquareSum(_RowReduction):
-    """Writes each tile's sums to `partials`, so that they are added up in a fixed order."""
+class RowPartials(_RowReduction):
+    """Writes each tile's results to the term's `partials`, so that they are reduced in a fixed order."""
 
-    def combine(self, total: Float32, value: Float32) -> Float32:
-        return ptx.fma(value, value, total)
+    def __init__(self, ctx: Context, term: operations.Term, reducer: reducers.Reducer) -> None:
+        super().__init__(ctx)
+        self.partials, self.reducer = str(term.partials), reducer
 
     def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Float32) -> None:
         ctx, g, p = self.ctx, self.ctx.g, self.ctx.p
-        for distance in (1, 2):
-            total += ptx.shuffle(total, distance, "bfly")
+        total = self.reducer.across_lanes(total, 4)
         earlier = Int64(work.start) if g.variant.ragged_axis == "m" else Int64(work.batch) * Int64(p.m)
-        index = (earlier + Int64(row)) * Int64(ceil_div(p.n, g.tile_n)) + Int64(divide(work.col, g.tile_n)[0])
+        index = (earlier + Int64(row)) * Int64(ceil_div(p.n, g.part_n)) + Int64(divide(work.col, g.part_n)[0])
         with when(exists & (work.col < p.n) & (ctx.lane & 3 == 0)):
-            ptx.store("global", p.pointers["partials"] + 4 * index, total)
+            ptx.store("global", p.pointers[self.partials] + 4 * index, total)
 
 
 class Amax(_RowReduction):
+    reducer = reducers.Magnitude()
+
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
         self.largest = Var(Float32(0))
 
-    def combine(self, total: Float32, value: Float32) -> Float32:
-        return ptx.compute("{ .reg .f32 t; abs.f32 t, $2; max.NaN.f32 $0, $1, t; }", Float32, total, value)
-
     def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Float32) -> None:
-        self.largest.set(self.combine(self.largest.get(), select(exists, total, Float32(0))))
+        self.largest.set(self.reducer.combine(self.largest.get(), select(exists, total, Float32(0))))
 
     def finish(self) -> None:
         # As signed integers, magnitudes keep their order, with NaN on top and any negative starting value below.
@@ -247,10 +243,7 @@ class Amax(_RowReduction):
 
 BY_NAME: dict[str, Callable[[Context], Term]] = {
     "alpha": Alpha,
-    **{name: partial(VectorTerm, name=name) for name in VECTORS},
     "stochastic": StochasticRounding,
-    "activation": Activation,
-    "gate": Gate,
-    "sum_sq": SquareSum,
+    "sum_sq": lambda ctx: RowPartials(ctx, operations.TERMS["sum_sq"], reducers.Squares()),
     "amax": Amax,
 }

@@ -29,20 +29,22 @@ def family(v: Variant) -> str:
     if v.block_scaled:
         return "block-scaled"
     if v.packed:
-        return "packed" + " ragged" * bool(v.ragged_axis) + " gated" * v.has("gate")
+        return "packed" + " ragged" * bool(v.ragged_axis) + " gated" * (v.operation.merges == 2)
     if v.b_scale:
-        return "FP8 blocks" + " grouped" * v.grouped + " gated" * v.has("gate")
+        return "FP8 blocks" + " grouped" * v.grouped + " gated" * (v.operation.merges == 2)
     if v.grouped:
         return "ragged k" if v.ragged_axis == "k" else "gathered m" if v.gathers else "ragged m"
     if v.dtype in FP8:
         return "FP8"
     if v.layout[0] == "m":
         return "weight gradient" + " with terms" * bool(v.epilogue)
-    if v.layout[1] == "n":
+    if v.layout[1] == "n" and not (v.function or v.has("saved_preact")):
         return "input gradient"
     if not _swaps_plainly(v):
         return "unswapped"
-    return "gated" if v.has("gate") else "forward" + " with terms" * bool(v.epilogue or v.activation)
+    if v.operation.merges == 2:
+        return "gated"
+    return "forward" + " with terms" * bool(v.epilogue or v.activation or v.function)
 
 
 def tiling_of(label: str) -> Tiling:
@@ -73,15 +75,27 @@ def resolve(variant: Variant) -> list[Variant | str]:
 def has_room(v: Variant) -> bool:
     """Whether the epilogue is unlikely to spill, which would fail a build that never asked for this very tile."""
     g = Geometry(v)
-    return g.accumulator_registers + SPARE_REGISTERS + _TERM_REGISTERS * len(v.epilogue) <= g.consumer_registers
+    terms = _TERM_REGISTERS * len(v.epilogue) + g.function_registers
+    return g.accumulator_registers + SPARE_REGISTERS + terms <= g.consumer_registers
 
 
 def _swaps_plainly(v: Variant) -> bool:
-    return not v.grouped and v.gate_layout != "interleaved" and not v.has("sum_sq") and not v.has("out_scale")
+    return not v.grouped and v.gate_layout != "interleaved" and not v.has("out_scale") and not _why_not_swapped(v)
+
+
+def _why_not_swapped(v: Variant) -> str | None:
+    if v.ragged_axis == "k" or any(term.partials for term in v.terms):
+        return "swap_ab does not combine with ragged k, or with a reduction along rows, as in gemm_sq_reduce"
+    matrices = [term for term in v.terms if term.axes == "mn" and term.strided]
+    if v.gate_layout == "interleaved" and v.operation.merges == 2 and (v.layout[1] != "k" or matrices):
+        return "with swap_ab, an interleaved gate needs B contiguous in k, and takes no c or preact; use concat"
+    if v.operation.merges == 1 and any(term.columns < 1 for term in matrices):
+        return "with swap_ab, a matrix can have a column for each pair only if out does"
+    return None
 
 
 def _swaps_few_rows(v: Variant) -> bool:
-    return _swaps_plainly(v) and not v.has("gate")
+    return _swaps_plainly(v) and v.operation.merges == 1
 
 
 def _settle(v: Variant) -> Variant | str:
@@ -126,18 +140,17 @@ def _faults(v: Variant) -> Iterator[str]:
         yield "the stream_k scheduler is for dense calls, without pingpong"
     if v.packed and not (v.swap_ab and depth >= 64):
         yield "a packed weight needs swap_ab, and a tile K of at least 64"
-    if v.swap_ab and (v.ragged_axis == "k" or v.has("sum_sq")):
-        yield "swap_ab does not combine with ragged k or gemm_sq_reduce"
-    if v.swap_ab and v.gate_layout == "interleaved" and (v.layout[1] != "k" or any(map(v.major_of, v.epilogue))):
-        yield "with swap_ab, an interleaved gate needs B contiguous in k, and takes no c or preact; use concat"
-    if v.swap_ab and v.has("gate") and rows not in (128, 256):
+    if v.swap_ab and (reason := _why_not_swapped(v)):
+        yield reason
+    if v.swap_ab and v.operation.merges == 2 and rows not in (128, 256):
         yield "with swap_ab, gemm_gated needs tile N 128 or 256"
     heights = (64, 128, 192, 256) if v.swap_ab else (16, 32, 64, 128, 192, 256)
     if rows not in heights:
         yield f"tile {rows_name} must be {', '.join(map(str, heights[:-1]))} or 256"
     if rows < 64 and "m" in (v.layout[0], v.layout[2], v.major_of("c"), v.major_of("preact")):
         yield "without swap_ab, a tile M below 64 needs A contiguous in k, and the results and C in n"
-    multiple = 32 if (v.has("gate") or v.out_dtype == "e2m1") and not v.swap_ab else 8
+    halved = v.operation.merges == 2 or any(term.axes == "mn" and term.columns < 1 for term in v.terms)
+    multiple = 32 if (halved or v.out_dtype == "e2m1") and not v.swap_ab else 8
     if cols % multiple or not 0 < cols <= 256:
         yield f"tile {cols_name} must be a multiple of {multiple}, up to 256"
     if depth not in (32, 64, 128, 256):

@@ -15,11 +15,13 @@ from cubinery._spec.formats import BITS, per_unit
 from cubinery._spec.operations import TERMS
 from cubinery._spec.packing import PACKED
 from cubinery._spec.variant import Variant
+from cubinery_aot.errors import BuildError
 from cubinery_aot.interface.base import KernelSource
 
 #: The type of one stored unit: e2m1 comes two to a byte.
 STORED = {
     "fp32": cutlass.Float32,
+    "int32": cutlass.Int32,
     "bf16": cutlass.BFloat16,
     "fp16": cutlass.Float16,
     "e4m3": cutlass.Float8E4M3FN,
@@ -37,7 +39,7 @@ class GemmArguments:
         self._notes: dict[str, dict[str, Any]] = {}
         self._symbols: dict[str, Any] = {}
         # Exported C structs have their fields in this order.
-        self._terms = [term for term in TERMS.values() if variant.has(term.name)]
+        self._terms = sorted(variant.terms, key=lambda term: [*TERMS, term.name].index(term.name))
         self._matrices(variant)
         self._extras(variant)
 
@@ -61,6 +63,8 @@ class GemmArguments:
         return self.source(cute.jit(gemm, preprocess=False))
 
     def _add(self, name: str, value: Any, **notes: Any) -> None:
+        if name in self._values:
+            raise BuildError(f"the kernel already has an argument {name}. Give the function's another name.")
         self._values[name] = value
         self._notes[name] = notes
 
@@ -91,7 +95,7 @@ class GemmArguments:
         self._pointer(f"{name}_ptr", kind, nullable=True)
 
     def _matrices(self, v: Variant) -> None:
-        by_m, by_k, concat = v.ragged_axis == "m", v.ragged_axis == "k", v.gate_layout == "concat"
+        by_m, by_k, concat = v.ragged_axis == "m", v.ragged_axis == "k", v.halves_b
         a_shape = ("a_rows" if by_m and v.gathers else "m", "a_cols" if by_k and v.gathers else "k")
         self._matrix("a", v.dtype, (1 if v.ragged_axis else "l", *a_shape), v.layout[0] == "k")
         for name in ("b", "b_up") if concat else ("b",):
@@ -102,27 +106,39 @@ class GemmArguments:
         for name in ("b_group", "b_zeros", "b_fp16_scales", "b_up_row") if v.packed else ():
             self._add(name, cutlass.Int32(0))
         batches = 1 if by_m else "l"
-        halved = v.operation.merges * per_unit(v.out_dtype) == 2
-        self._matrix("out", v.out_dtype, (batches, "m", "out_cols" if halved else "n"), v.layout[2] == "n")
+        out_columns = v.operation.columns / per_unit(v.out_dtype)
+
+        def extent(axis: str, columns: float) -> str:
+            return axis if axis == "m" or columns == 1 else "out_cols" if columns == out_columns else "pairs"
+
+        if out_columns:
+            self._matrix("out", v.out_dtype, (batches, "m", extent("n", out_columns)), v.layout[2] == "n")
+        else:
+            self._strided("out", "fp32", (batches, "m", "out_cols"))
         if v.b_scale:
             self._scales("a_scale", (batches, a_shape[0], "k_blocks"))
             for name in ("b_scale", "b_up_scale") if concat else ("b_scale",):
                 self._scales(name, ("l", "b_scale_rows", "k_blocks"))
         if v.has("out_scale"):
             self._scales("out_scale", (batches, "m", "out_blocks"))
-        for term in sorted((term for term in self._terms if term.nullable), key=lambda term: -len(term.axes)):
-            name, dtype, shape = term.name, v.dtype_of(term.name), (batches if "m" in term.axes else "l", *term.axes)
+        for term in sorted((term for term in self._terms if term.strided), key=lambda term: -len(term.axes)):
+            shape = (batches if "m" in term.axes else "l", *(extent(axis, term.columns) for axis in term.axes))
+            name, dtype, notes = term.name, v.dtype_of(term.name), {"nullable": term.nullable}
             if term.axes == "mn":
-                self._matrix(name, dtype, shape, v.major_of(name) == "n", nullable=True)
+                self._matrix(name, dtype, shape, v.major_of(name) == "n", **notes)
             else:
-                strides, align = (cute.sym_int64(), cute.sym_int64()), BITS[dtype] // 8
-                vector = runtime.make_fake_tensor(STORED[dtype], self._shape(shape), strides, assumed_align=align)
-                self._add(name, vector, nullable=True)
+                self._strided(name, dtype, shape, **notes)
+
+    def _strided(self, name: str, dtype: str, shape: tuple[str | int, ...], **notes: Any) -> None:
+        strides, align = tuple(cute.sym_int64() for _ in shape), STORED[dtype].width // 8
+        self._add(
+            name, runtime.make_fake_tensor(STORED[dtype], self._shape(shape), strides, assumed_align=align), **notes
+        )
 
     def _extras(self, v: Variant) -> None:
         assert v.tile
         for scalar in (term.scalar for term in self._terms if term.scalar):
-            self._scalar(scalar.name, cutlass.Float32 if scalar.dtype == "fp32" else cutlass.Uint32)
+            self._scalar(scalar.name, STORED.get(scalar.dtype, cutlass.Uint32))
         if v.ragged_axis:
             self._pointer("m_indices" if v.indexed else "cu_seqlens", cutlass.Int32)
         if v.masked:
@@ -132,11 +148,12 @@ class GemmArguments:
         self._pointer("batch_idx_permute", cutlass.Int32, nullable=True)
         for name in v.operation.scales:
             self._pointer(name, cutlass.Uint8, 16)
-        for term in (term for term in self._terms if term.role == "result"):
+        for term in (term for term in self._terms if term.reduced):
             # Without the result, the second launch is left out.
             self._pointer(term.name, cutlass.Float32, **{"nullable" if term.partials else "zeroed": True})
             if term.partials:
-                factors = (("l", 1), ("m", 1), ("n", v.tile[1]))[v.ragged_axis == "m" :]
+                tiles = ("out_cols", v.tile[1] // 2) if v.halves_b else ("n", v.tile[1])
+                factors = (("l", 1), ("m", 1), tiles)[v.ragged_axis == "m" :]
                 self.scratch(term.partials, cutlass.Float32, unit=4, factors=factors)
         self._add("max_swizzle_size", cutlass.Int32(1))
         self._add("resident_clusters", cutlass.Int32(1), kind="resident_clusters")

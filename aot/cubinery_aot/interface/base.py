@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from cubinery._spec import architectures, block_scales, formats, limits, operations, packing, variant
+from cubinery._spec import architectures, block_scales, formats, functions, limits, operations, packing, variant
 from cubinery._spec.variant import Variant
 
 #: The sources on which every GEMM provider's kernels depend.
 GEMM_FILES = (
     Path(__file__).with_name("arguments.py"),
-    *(Path(str(it.__file__)) for it in (architectures, block_scales, formats, limits, operations, packing, variant)),
+    *(
+        Path(str(module.__file__))
+        for module in (architectures, block_scales, formats, functions, limits, operations, packing, variant)
+    ),
+    *(Path(__file__).parents[1] / f"epilogue/{name}.py" for name in ("builtin", "math", "program", "values")),
 )
 
 

@@ -23,7 +23,7 @@ Axes = dict[str, tuple[Choice, ...]]
 #: Counted over the whole manifest, with `tile: auto` as its tilings, and before anything is dropped.
 MAX_COMBINATIONS = 100_000
 #: The keys that decide which tilings `tile: auto` stands for.
-_DECIDES_AUTO = ("arch", "provider", "op", "dtype", "layout", "ragged", "epilogue", "gate_layout")
+_DECIDES_AUTO = ("arch", "provider", "op", "dtype", "layout", "ragged", "epilogue", "function", "gate_layout")
 _ENTRY_EXAMPLE = "{op: gemm, dtype: bf16}"
 
 

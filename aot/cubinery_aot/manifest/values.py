@@ -7,7 +7,10 @@ import unicodedata
 from dataclasses import dataclass, fields
 from typing import Any
 
+from cubinery._spec.functions import Function
 from cubinery._spec.variant import CHOICES, LISTED_TERMS, TILING, Variant, spell
+from cubinery_aot.epilogue import EpilogueError
+from cubinery_aot.epilogue.loading import load
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 
@@ -71,7 +74,17 @@ def axis(key: str, node: Node) -> tuple[Choice, ...]:
     return tuple(choices.values())
 
 
+def _function(node: Node) -> Function | None:
+    name = "none" if node.value is None else node.text("function", '"fusions:soft_cap"')
+    try:
+        return None if name.lower() == "none" else load(name, node.place.path.parent)
+    except EpilogueError as error:
+        raise node.place.error(f"function {name!r}: {error}") from None
+
+
 def _value(key: str, node: Node) -> Any:
+    if key == "function":
+        return _function(node)
     if node.value is None and key in TILING:
         return None
     if node.value is None and key in ("epilogue", "activation", "ragged"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import runpy
 import sys
 import textwrap
@@ -19,11 +20,14 @@ from cubinery import tracing
 from cubinery._gemm import selection
 from cubinery._gemm.problem import Problem
 from cubinery._spec import architectures
+from cubinery._spec.functions import Function
 from cubinery._spec.operations import Operation
+from cubinery._spec.user_variant import FUNCTION, SMALL_KERNELS
 from cubinery._store import tuning
 from cubinery._store.artifact import TUNING, Index
 from cubinery._user.kernels import RecordedKernelCall
 from cubinery.tracing import RecordedCall
+from cubinery_aot.epilogue.loading import load
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
 from cubinery_aot.printing import as_entry, counted, echo_json, json_option
@@ -156,11 +160,15 @@ def _small_twin(name: str, params: Mapping[str, Any], arguments: tuple) -> None:
     small.run_twin(name, params, arguments)
 
 
+def _function_named(name: str) -> Function | None:
+    return load(name, Path()) if re.fullmatch(FUNCTION, name) and not name.startswith(f"{SMALL_KERNELS}:") else None
+
+
 def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
     """As `python SCRIPT` would."""
     before = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
-    tracing.cpu_twin, tracing.small_twin = _cpu_twin, _small_twin
+    tracing.cpu_twin, tracing.small_twin, tracing.function_named = _cpu_twin, _small_twin, _function_named
     sys.path.insert(0, str(script.resolve().parent))
     try:
         with cubinery.compile_only() as calls, contextlib.redirect_stdout(sys.stderr):
@@ -173,6 +181,7 @@ def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
         raise BuildError(f"{script} failed, so nothing was written.") from None
     finally:
         (sys.argv, sys.path[:]), tracing.cpu_twin, tracing.small_twin = before, None, None
+        tracing.function_named = None
     if not calls:
         raise BuildError(
             f"{script} made no call of cubinery on meta, fake or CPU tensors. Is its model in bf16 or fp16?"

@@ -70,7 +70,8 @@ def manifest(name: str, archs: Sequence[str], variants: Sequence[Variant]) -> st
     lines = [f'package: {{name: "{name}", version: 0.1.0}}', f"arch: [{', '.join(archs)}]", "kernels:"]
     used: dict[str, int] = {}
     for variant in variants:
-        stem = re.sub("[^a-z0-9]+", "_", "-".join(filter(None, (variant.op, variant.activation, variant.layout))))
+        words = (variant.operation.label.rpartition(":")[2].lower(), variant.activation, variant.layout)
+        stem = re.sub("[^a-z0-9]+", "_", "-".join(filter(None, words)))
         used[stem] = used.get(stem, 0) + 1
         lines.append(f"  {stem}{f'_{used[stem]}' if used[stem] > 1 else ''}: {as_entry(variant)}")
     return "\n".join(lines) + "\n"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
@@ -14,16 +13,19 @@ from cubinery._device.allocators import torch_dtype
 from cubinery._gemm.problem import Problem
 from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery._spec.operations import INDEXED_ROWS, OPERATIONS, Operation
+from cubinery._spec.variant import Variant
 from cubinery._traced import operators
 from cubinery.errors import ArgumentError, gradient_refusal
-from cubinery_aot.verify import reference
+from cubinery_aot.epilogue.program import ROW, Program
+from cubinery_aot.verify import functions, reference
 from cubinery_aot.verify.block_scales import expanded
 from cubinery_aot.verify.formats import decode, encode
+from cubinery_aot.verify.functions import Bounded
 from cubinery_aot.verify.small.quantize_fp8 import quantize
 
 
 def call(operation: Operation, named: dict[str, Any]) -> Any:
-    if operation is not OPERATIONS[operation.name]:
+    if not operation.function and operation is not OPERATIONS[operation.name]:
         raise ArgumentError(f"this signature of cubinery.compat cannot be traced. Call cubinery.{operation.name}.")
     for name, value in named.items():
         if isinstance(value, torch.Tensor) and not value.is_cpu:
@@ -72,30 +74,57 @@ def _compute(problem: Problem, views: dict[str, torch.Tensor]) -> None:
     else:
         pieces = [(slice(None), slice(None), a @ b.mT)]
 
-    scalars = {name: float(views.get(f"{name}_ptr", value)) for name, value in problem.numbers.items()}
-    gate = reference.GATES.get(str(variant.activation))
+    scalars = {
+        name: views[f"{name}_ptr"].item() if f"{name}_ptr" in views else it for name, it in problem.numbers.items()
+    }
+    indices = torch.arange(out.shape[0] * out.shape[1]).view(*out.shape[:2], 1)
     for batch, rows, acc in pieces:
         at = batch if variant.masked else slice(None), rows
         terms = {"add_to_output": out[at]} if variant.has("add_to_output") else {}
+        inputs = {it.keyword: scalars[it.keyword] for it in variant.terms if it.scalar and it.of_function}
+        term: Any
         for term in (it for it in variant.terms if it.role == "input" and it.name in views):
             view = views[term.name]
-            terms[term.name] = (
-                view[batch, None] if term.axes == "n" else view[at][..., None] if term.axes == "m" else view[at]
-            )
-        data: Any = SimpleNamespace(terms=terms, scalars=scalars)
-        x, result = reference.epilogue(replace(variant, activation=None) if gate else variant, data, acc)
-        if gate:
-            result = gate(*x.chunk(2, -1)) if len(halves) > 1 else gate(x[..., ::2], x[..., 1::2])
-        if "out_scale" in views:
-            quantized, views["out_scale"][at] = quantize(result, SCALE_BLOCK)
-            result = quantized.float()
-        out[at] = encode(result, variant.out_dtype).view(out.dtype)
-        if "preact" in views:
-            views["preact"][at] = x
-        if "sum_sq" in views:
-            views["sum_sq"].view(out.shape[:2])[at] = x.square().sum(-1)
-        if "amax" in views:
-            views["amax"].fill_(x.abs().amax() if x.numel() else 0)
+            view = view[batch, None] if term.axes == "n" else view[at][..., None] if term.axes == "m" else view[at]
+            view = _interleaved(variant, view, term.columns) if "n" in term.axes else view
+            (inputs if term.of_function else terms)[term.keyword] = view
+        own = {name: it for name, it in scalars.items() if name not in inputs}
+        data: Any = SimpleNamespace(terms=terms, scalars=own, inputs={**inputs, ROW: indices[at]})
+        for name, values in _results(variant, data, _interleaved(variant, acc, 1)).items():
+            term = next((it for it in variant.terms if it.array == name), None)
+            if name == "out":
+                values = _interleaved(variant, values, variant.operation.columns, back=True)
+                if "out_scale" in views:
+                    quantized, views["out_scale"][at] = quantize(values, SCALE_BLOCK)
+                    values = quantized.float()
+                out[at] = encode(values, variant.out_dtype).view(out.dtype)
+            elif term and term.name in views and term.axes == "mn":
+                values = _interleaved(variant, values, term.columns, back=True)
+                views[term.name][at] = encode(values, variant.dtype_of(term.name))
+            elif term and term.name in views and term.axes:
+                views[term.name].view(out.shape[:2])[at] = functions.reduced(term.reduces, values, values)[0]
+            elif term and term.name in views:
+                views[term.name].fill_(values.abs().amax() if values.numel() else 0)
+
+
+def _results(variant: Variant, data: Any, acc: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By keyword. Those that are reduced are not yet."""
+    x, out = reference.epilogue(variant, data, acc)
+    if variant.function:
+        outputs = functions.run(Program.of(variant.function), Bounded(x), data.inputs)
+        return {name: it.value for name, it in outputs.items()}
+    if variant.has("saved_preact"):
+        return reference.derivative(variant, data.inputs, x)
+    found = {"preact": x, "sum_sq": x.square() if variant.has("sum_sq") else x, "amax": x}
+    return {"out": out, **{str(it.array): found[it.name] for it in variant.terms if it.name in found}}
+
+
+def _interleaved(variant: Variant, values: torch.Tensor, columns: float, back: bool = False) -> torch.Tensor:
+    """The reference has each gate beside its up."""
+    if variant.gate_layout != "concat" or columns != max(1, variant.operation.columns):
+        return values
+    half = values.shape[-1] // 2
+    return values.unflatten(-1, (half, 2) if back else (2, half)).mT.flatten(-2)
 
 
 def _block_scaled(

@@ -21,8 +21,8 @@ def make(shape: Shape, device: torch.device) -> tuple[tuple, dict[str, Any]]:
     def matrix(dtype: Any, *sizes: int, transposed: bool = False) -> torch.Tensor:
         *outer, width = (*sizes[:-2], sizes[-1], sizes[-2]) if transposed else sizes
         padded = (*outer, -(-width // 16) * 16)
-        if dtype == "e2m1":
-            made = torch.randint(256, padded, dtype=torch.uint8, device=device)
+        if dtype in ("e2m1", "int32"):
+            made = torch.randint(256, padded, dtype=torch.uint8 if dtype == "e2m1" else torch.int32, device=device)
         else:
             made = torch.randn(padded, dtype=torch.bfloat16, device=device).to(FORMATS[dtype].storage)
         return made[..., :width].mT if transposed else made[..., :width]
@@ -39,21 +39,27 @@ def make(shape: Shape, device: torch.device) -> tuple[tuple, dict[str, Any]]:
         if v.gathers:
             options["a_idx"] = torch.randperm(total, device=device).int()
     given = {name: tuple(array.shape) for name, array in {"a": a, "b": b, **options}.items()}
-    out = shapes.results(v.operation, given, v.out_dtype)["out"][0]
-    options["out"] = matrix(v.out_dtype, *out, transposed=v.layout[2] == "m")
+    out = shapes.results(v.operation.forms, given, v.out_dtype).get("out")
+    if out:
+        options["out"] = matrix(v.out_dtype, *out[0], transposed=v.layout[2] == "m")
+    lead = shapes.leading(given)
     for term in v.terms:
-        if term.array and term.nullable:
-            sizes = {"mn": (*out[:-1], n), "m": (m,), "n": (n,)}[term.axes]
-            options[term.array] = matrix(v.dtype_of(term.name), *sizes, transposed=v.major_of(term.name) == "m")
+        if term.scalar and term.scalar.default is None:
+            options[term.scalar.name] = 1.0 if term.scalar.dtype == "fp32" else 1
+        elif term.array and (term.nullable or term.role == "input"):
+            width = shapes.width(n, term.columns)
+            sizes = {"mn": (*lead, width), "m": lead if term.partials else (m,), "n": (width,)}[term.axes]
+            made = matrix(v.dtype_of(term.name), *sizes, transposed=v.major_of(term.name) == "m")
+            options[term.array] = made if term.strided else made.contiguous()
     if v.b_scale:
         options["a_scale"] = torch.rand(blocks(k), *a.shape[:-1], device=device).movedim(0, -1)
         rows = blocks(n) if v.b_scale == "128x128" else n
         options["b_scale"] = torch.rand(*b.shape[:-2], rows, blocks(k), device=device)
     if v.has("out_scale"):
-        options["out_scale"] = torch.empty(blocks(out[-1]), *out[:-1], device=device).movedim(0, -1)
+        options["out_scale"] = torch.empty(blocks(options["out"].shape[-1]), *lead, device=device).movedim(0, -1)
     if v.masked:
         options["masked_m"] = torch.full((l,), m, dtype=torch.int32, device=device)
-    if v.b_scale == "128x128" and v.gate_layout == "concat" and n % (2 * SCALE_BLOCK):
+    if v.b_scale == "128x128" and v.halves_b and n % (2 * SCALE_BLOCK):
         b, options["b_scale"] = b.chunk(2, -2), (options["b_scale"][..., : blocks(n // 2), :],) * 2
     scales = (
         torch.ones(it.scale_shape(l, rows, k), device=device).to(torch_dtype(it.scale_dtype))

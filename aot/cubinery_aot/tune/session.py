@@ -42,10 +42,10 @@ class Session:
             arguments, options = operands.make(shape, self.device)
             return *arguments, options
 
-        sets = race.input_sets(make)
-        heats = tilings.heats(self.library, shape.request.op, lambda *inputs: (inputs[:-1], inputs[-1]), sets)
+        sets, op = race.input_sets(make), shape.request.operation.label
+        heats = tilings.heats(self.library, op, lambda *inputs: (inputs[:-1], inputs[-1]), sets)
         *arguments, options = sets[0]
-        chosen = self.library.explain(shape.request.op, *arguments, **options).chosen
+        chosen = self.library.explain(op, *arguments, **options).chosen
         holder = next((it for it in heats if it.artifact == chosen), heats[0])
         # At the power limit, a short race favours the tiling that draws more. So the present choice is always heard.
         close = [it for it in heats if it is not holder and it.microseconds < _CLOSE * heats[0].microseconds]

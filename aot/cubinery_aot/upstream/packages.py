@@ -12,7 +12,7 @@ from cubinery_aot.interface.base import GEMM_FILES
 #: Each provider's distribution and release, as the `upstream` extra pins them.
 PINS = {"quack": ("quack-kernels", "0.6.5"), "cudnn": ("nvidia-cudnn-frontend", "1.35.1")}
 #: The parts of our own kernels that the adapters use.
-_BORROWED = ("activations", "control", "formats", "partials", "ptx", "symbols")
+_BORROWED = ("arithmetic", "control", "formats", "partials", "ptx", "reducers", "symbols")
 
 
 def require(provider: str) -> dict[str, str]:

@@ -96,7 +96,7 @@ class _Host:
             *operands, mapped.get(main or ""), c, epilogue, schedule, self._groups(), arguments["stream"]
         )
         if v.has("sum_sq"):
-            partials.add_up(v, arguments, self.n, self.batches)
+            partials.add_up(v, arguments, ceil_div(self.n, v.block_tile[1]), self.batches)
 
     def _flat(self, tensor: cute.Tensor) -> cute.Tensor:
         """With ragged m, quack takes matrices of the output's shape with no batch dimension."""

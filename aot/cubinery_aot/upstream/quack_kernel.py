@@ -14,8 +14,9 @@ from quack.gemm_sm100 import GemmSm100
 from quack.rounding import RoundingMode
 
 from cubinery._spec.variant import VECTORS, Variant
-from cubinery_aot.hopper import ptx
-from cubinery_aot.hopper.activations import ACTIVATIONS, GATES
+from cubinery_aot.epilogue.builtin import program_of
+from cubinery_aot.epilogue.program import PRODUCT
+from cubinery_aot.hopper import arithmetic, ptx
 from cubinery_aot.hopper.control import select, when
 from cubinery_aot.hopper.symbols import named
 from cubinery_aot.interface.arguments import STORED
@@ -57,6 +58,12 @@ def create(v: Variant) -> Any:
     named(base.kernel, v)
     kernel = type("Gemm", (_Epilogue, base), members)
     return kernel(Float32, STORED[v.b_dtype if v.swap_ab else v.dtype], tile, cluster, **options)
+
+
+def _function(v: Variant, *sides: list[Float32]) -> list[Float32]:
+    """The variant's activation of one list, or its gate of two."""
+    program = program_of(v)
+    return [arithmetic.evaluate(program, {PRODUCT: it})["out"][0] for it in zip(*sides, strict=True)]
 
 
 def _assign(fragment: cute.Tensor, values: Iterable[Float32]) -> cute.Tensor:
@@ -133,12 +140,12 @@ class _Epilogue(ComposableEpiMixin):
             apply("rowvec_scale")
         if v.has("gate"):
             gate, up = values[0::2], values[1::2]
-            results = {"preact_gate": gate, "preact_up": up, "out": map(GATES[str(v.activation)], gate, up)}
+            results = {"preact_gate": gate, "preact_up": up, "out": _function(v, gate, up)}
             shape = cute.recast_layout(2, 1, x.layout).shape
             return tuple(_assign(cute.make_rmem_tensor(shape, Float32), results[name]) for name in outputs(v)[1])
         if v.has("activation"):
             beside = "preact" in v.epilogue
             target = cute.make_rmem_tensor(x.shape, Float32) if beside else x
-            _assign(target, map(ACTIVATIONS[str(v.activation)], values))
+            _assign(target, _function(v, values))
             return (target,) if beside else ()
         return ()

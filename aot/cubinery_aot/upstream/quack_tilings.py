@@ -34,7 +34,7 @@ def resolve(variant: Variant) -> list[Variant | str]:
 
 def _lacks(v: Variant) -> Iterator[str]:
     blackwell = v.architecture.generation == "Blackwell"
-    if lacking := [term.name for term in v.terms if term.name not in _TERMS]:
+    if lacking := [term.name for term in v.terms[::-1] if term.name not in _TERMS]:
         yield f"the quack provider has no {lacking[0]} term"
     if v.scheduler == "stream_k":
         yield "quack has no stream_k scheduler"

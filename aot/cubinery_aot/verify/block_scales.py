@@ -16,12 +16,12 @@ _REACH = 40
 def is_pair(variant: Variant, case: Case) -> bool:
     """Whether a concatenated gate is passed as two weights. One whose up half starts inside a block is `1x128`'s."""
     straddles = variant.b_scale == "128x128" and case.n // 2 % SCALE_BLOCK
-    return variant.gate_layout == "concat" and bool(straddles or case.scalars == "tensors")
+    return variant.halves_b and bool(straddles or case.scalars == "tensors")
 
 
 def weight_rows(variant: Variant, case: Case) -> int:
     """How many rows of the call's weight share a scale."""
-    straddles = variant.gate_layout == "concat" and not is_pair(variant, case) and case.n // 2 % SCALE_BLOCK
+    straddles = variant.halves_b and not is_pair(variant, case) and case.n // 2 % SCALE_BLOCK
     return SCALE_BLOCK if variant.b_scale == "128x128" or (straddles and case.terms != "all") else 1
 
 
@@ -36,7 +36,7 @@ def draw(
         return (2 * torch.rand((*rows, depth), **options) - 1 + sign * shift).exp2()
 
     row = torch.arange(b.shape[1], device=a.device)
-    if variant.gate_layout == "concat":
+    if variant.halves_b:
         up_start = SCALE_BLOCK * blocks(b.shape[1]) if is_pair(variant, case) else case.n // 2
         row = row % 2 * up_start + row // 2
     stored = scales((1 if case.broadcast else len(b), 2 * b.shape[1] + SCALE_BLOCK), -1)

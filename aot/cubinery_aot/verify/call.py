@@ -11,7 +11,6 @@ import torch
 import cubinery
 from cubinery._spec import limits
 from cubinery._spec.block_scales import blocks
-from cubinery._spec.operations import TERMS
 from cubinery._spec.variant import Variant
 from cubinery.torch import pack_scales
 from cubinery_aot.verify import block_scales, formats
@@ -21,7 +20,7 @@ from cubinery_aot.verify.data import Data
 
 
 class Call:
-    """`getattr(library, variant.op)(*args, **options)` fills `outputs`."""
+    """The operation, called with `args` and `options`, fills `outputs`."""
 
     def __init__(self, variant: Variant, case: Case, data: Data) -> None:
         self.variant, self.case, self.data, self.device = variant, case, data, data.a.device
@@ -55,13 +54,14 @@ class Call:
         """`(l, m)`: those beyond `masked_m`."""
         return torch.arange(self.case.m, device=self.device) >= self.options["masked_m"][:, None]
 
-    def columns(self, dense: torch.Tensor) -> torch.Tensor:
-        """Cut the last dimension from N down to the call's n, in the weight's order."""
-        cut = dense[..., : self.case.n]
-        return torch.cat((cut[..., 0::2], cut[..., 1::2]), -1) if self.variant.gate_layout == "concat" else cut
+    def columns(self, dense: torch.Tensor, share: float = 1) -> torch.Tensor:
+        """Cut the last dimension down to `share` times the call's n. Gate and up columns get the call's order."""
+        cut, has_both = dense[..., : int(self.case.n * share)], share == max(1, self.variant.operation.columns)
+        is_concat = has_both and self.variant.gate_layout == "concat"
+        return torch.cat((cut[..., 0::2], cut[..., 1::2]), -1) if is_concat else cut
 
-    def output_columns(self, dense: torch.Tensor) -> torch.Tensor:
-        return dense[..., : self.case.n // self.variant.operation.merges]
+    def matrix(self, dense: torch.Tensor, share: float = 1) -> torch.Tensor:
+        return self.rows(self.columns(dense, share))
 
     def _joined(self, dense: torch.Tensor, fill: float) -> torch.Tensor:
         parts = [dense[group, :size] for group, size in enumerate(self.case.groups)]
@@ -94,7 +94,7 @@ class Call:
         transposed = variant.layout[1] == "n"
         # In one n-major tensor, the up half may start at an address that is not aligned.
         unaligned = transposed and self.case.n % 16
-        pairs = variant.gate_layout == "concat" and limits.takes_weight_pair(variant)
+        pairs = variant.halves_b and limits.takes_weight_pair(variant)
         if pairs and (unaligned or block_scales.is_pair(variant, self.case)):
             return tuple(self._input(half.mT, variant.b_dtype, transposed) for half in values.chunk(2, -1))
         return self._input(values.mT, variant.b_dtype, transposed)
@@ -126,13 +126,15 @@ class Call:
 
     def _terms(self) -> None:
         variant, case = self.variant, self.case
-        for name, dense in self.data.terms.items():
-            if not (term := TERMS[name]).array:
+        for term in variant.terms:
+            name = term.name
+            dense = self.data.inputs.get(term.keyword) if term.of_function else self.data.terms.get(name)
+            if not term.array or dense is None:
                 continue
             if term.axes == "mn":
-                values = self.rows(self.columns(dense))
+                values = self.matrix(dense, term.columns)
             else:
-                values = self.columns(dense[:, 0]) if term.axes == "n" else self.rows(dense[..., 0])
+                values = self.columns(dense[:, 0], term.columns) if term.axes == "n" else self.rows(dense[..., 0])
                 if values.dim() == 2 and (case.broadcast or not self.batched):
                     values = values[0]
             self.options[term.array] = self._input(values, variant.dtype_of(name), variant.major_of(name) == "m")
@@ -146,16 +148,19 @@ class Call:
             self.outputs[name], self.options[name] = buffer, buffer.tensor
             return buffer
 
-        out = add("out", (*rows, case.n // variant.operation.merges), variant.out_dtype, variant.layout[2])
+        if share := variant.operation.columns:
+            out = add("out", (*rows, int(case.n * share)), variant.out_dtype, variant.layout[2])
         for term in variant.terms:
             name = str(term.array)
             if term.reads_out:
-                out.write(self.rows(self.columns(self.data.terms[term.name])))
-            elif term.role == "output" and term.name in case.present(variant):
-                add(name, (*rows, case.n), variant.dtype_of(term.name), variant.major_of(term.name))
+                out.write(self.matrix(self.data.terms[term.name]))
+            elif term.role == "input" or not (term.implied or term.name in case.present(variant)):
+                continue
             elif term.role == "scales":
                 add(name, (*rows, blocks(out.tensor.shape[-1])), "fp32", "n" if case.tight else "m")
-            elif term.role == "result" and term.axes:
+            elif term.axes == "mn":
+                add(name, (*rows, int(case.n * term.columns)), variant.dtype_of(term.name), variant.major_of(term.name))
+            elif term.axes:
                 self.options[name] = add(name, (math.prod(rows),), "fp32", None).tensor.view(rows)
             elif term.role == "result":
                 # A finite value, because a maximum that was not reset would drop a NaN unseen.
@@ -164,11 +169,16 @@ class Call:
     def _options(self) -> None:
         variant, case, options = self.variant, self.case, self.options
         for term in variant.terms:
-            if term.scalar and case.scalars != "absent" and (not term.array or term.array in options):
-                value = self.data.scalars[term.scalar.name]
+            if (
+                term.scalar
+                and (term.of_function or case.scalars != "absent")
+                and (not term.array or term.array in options)
+            ):
+                value = (self.data.inputs if term.of_function else self.data.scalars)[term.scalar.name]
                 if case.scalars == "tensors":
                     integral = isinstance(value, int)
-                    value = self._integers([value - 2**32]) if integral else torch.full((1,), value, device=self.device)
+                    signed = value - 2**32 * (value >= 2**31)
+                    value = self._integers([signed]) if integral else torch.full((1,), value, device=self.device)
                 options[term.scalar.name] = value
         if variant.indexed:
             indices = [group for group, size in enumerate(case.groups) for _ in range(size)]

@@ -150,7 +150,7 @@ def cases(variant: Variant, multiprocessors: int, *, quick: bool = False) -> lis
 
 def _fit(case: Case, variant: Variant) -> Case:
     """Round up the extents that come in pairs, and drop what the operation does not have."""
-    if variant.operation.merges * per_unit(variant.out_dtype) == 2:
+    if variant.operation.paired or per_unit(variant.out_dtype) == 2:
         # Twice an odd number, so that the narrower output also ends inside 16 bytes.
         case = replace(case, n=case.n if case.n % 2 == 0 else 2 * (case.n // 2 | 1))
     if variant.dtype == "e2m1":
@@ -166,7 +166,7 @@ def _fit(case: Case, variant: Variant) -> Case:
     if variant.b_scale == "1x128":
         # A single row would count as a block.
         case = replace(case, n=max(case.n, 2 * variant.operation.merges))
-    if variant.b_scale == "128x128" and variant.gate_layout == "concat" and case.tight:
+    if variant.b_scale == "128x128" and variant.halves_b and case.tight:
         # Only then can the gate and the up be one tensor.
         case = replace(case, n=-(-case.n // 256) * 256)
     # An upstream kernel refuses other sizes.

@@ -10,40 +10,50 @@ with fp32 output, the epilogue in fp32, then the cast. So that luck does not dec
   chance, where any other order of the same fp32 operations would round.
 
 Outputs of 8 bits or fewer, and stochastic ones, are held to the baseline's error before its cast, which is stricter:
-the error after it would let nearly any value pass.
+the error after it would let nearly any value pass. A user's function gets that bound for `x`, and `functions` carries
+it through the steps.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from cubinery._spec.formats import BITS
 from cubinery._spec.variant import Variant
-from cubinery_aot.verify import block_scales, formats, reference
+from cubinery_aot.epilogue.program import ROW, Program
+from cubinery_aot.verify import block_scales, formats, functions, reference
 from cubinery_aot.verify.buffers import box
 from cubinery_aot.verify.call import Call
 from cubinery_aot.verify.cases import Case
 from cubinery_aot.verify.data import BLOCK, draw
-
-Cut = Callable[[torch.Tensor], torch.Tensor]
+from cubinery_aot.verify.functions import Bounded
 
 
 def check(library: Any, variant: Variant, case: Case, device: torch.device, **options: Any) -> list[str]:
     """What is wrong with the library's answer. `options` are added to the call."""
     data = draw(variant, case, device)
     call = Call(variant, case, data)
-    getattr(library, variant.op)(*call.args, **{**call.options, **options})
+    method = library[variant.function.name] if variant.function else getattr(library, variant.op)
+    method(*call.args, **{**call.options, **options})
 
     exact_x, exact_out = reference.epilogue(variant, data, reference.exact_product(variant, data))
     baseline_x, baseline_out = reference.epilogue(variant, data, reference.baseline_product(variant, data))
-    judge = _quantized if "out_scale" in call.outputs else _matrix
-    problems = list(judge(call, "out", exact_out, baseline_out, lambda x: call.rows(call.output_columns(x))))
+    if variant.function:
+        problems = list(_function(call, exact_x, baseline_x))
+    elif "preact" in data.inputs:
+        problems = list(_derivative(call, exact_x, baseline_x))
+    elif "out_scale" in call.outputs:
+        problems = list(_quantized(call, "out", exact_out, baseline_out))
+    else:
+        problems = list(_matrix(call, "out", exact_out, baseline_out, variant.operation.columns))
     if "preact_out" in call.outputs:
-        problems += _matrix(call, "preact_out", exact_x, baseline_x, lambda x: call.rows(call.columns(x)))
+        problems += _matrix(call, "preact_out", exact_x, baseline_x)
     if "sum_sq_out" in call.outputs:
         problems += _sum_sq(call, exact_x, baseline_x)
     if "amax_out" in call.outputs:
@@ -69,19 +79,53 @@ def _slack(exact: torch.Tensor, baseline: torch.Tensor) -> torch.Tensor:
     return (2 * error).expand(-1, -1, BLOCK, -1, BLOCK).reshape(l, m, n)
 
 
-def _matrix(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor, cut: Cut) -> Iterator[str]:
-    buffer = call.outputs[name]
+def _derivative(call: Call, exact_dy: torch.Tensor, baseline_dy: torch.Tensor) -> Iterator[str]:
+    exact, baseline = (reference.derivative(call.variant, call.data.inputs, it) for it in (exact_dy, baseline_dy))
+    yield from _matrix(call, "out", exact["out"], baseline["out"], call.variant.operation.columns)
+    if (name := "postact_out") in call.outputs:
+        yield from _matrix(call, name, exact[name], baseline[name])
+    if (name := "colvec_reduce_out") in call.outputs:
+        yield from _reduction(call, name, "sum", Bounded(exact[name], _slack(exact[name], baseline[name])))
+
+
+def _function(call: Call, exact_x: torch.Tensor, baseline_x: torch.Tensor) -> Iterator[str]:
+    function, case, (l, m, _) = call.variant.function, call.case, exact_x.shape
+    assert function
+    starts = [0, *accumulate(case.groups if call.variant.ragged_axis == "m" else [case.m] * l)][:l]
+    rows = torch.tensor(starts)[:, None, None] + torch.arange(m)[:, None]
+    x = Bounded(exact_x, _slack(exact_x, baseline_x).nan_to_num(0))
+    outputs = functions.run(Program.of(function), x, {**call.data.inputs, ROW: rows})
+    for name, kind, _, per_pair in function.outputs:
+        share, (value, error) = 0.5 if per_pair else 1, outputs[name]
+        if kind == "matrix":
+            yield from _matrix(call, name, value, None, share, error)
+        else:
+            yield from _reduction(call, name, kind, outputs[name], share)
+
+
+def _reduction(call: Call, name: str, kind: str, elements: Bounded, share: float = 1) -> Iterator[str]:
+    want, bound = map(call.rows, functions.reduced(kind, *(call.columns(it, share) for it in elements)))
+    if wrong := _compare(call, name, call.options[name].double(), want, bound):
+        yield wrong
+
+
+def _matrix(
+    call: Call, name: str, exact: torch.Tensor, baseline: Any, share: float = 1, allowed: torch.Tensor | None = None
+) -> Iterator[str]:
+    """`allowed` is each fp32 value's own bound, in place of a baseline."""
+    buffer, cut = call.outputs[name], partial(call.matrix, share=share)
     dtype, epilogue = buffer.dtype, call.variant.epilogue
     got, want = buffer.read().double(), cut(formats.saturate(exact, dtype))
-    step, slack = formats.step(want, dtype), cut(_slack(exact, baseline))
-    if "stochastic" in epilogue:
+    step, slack = formats.step(want, dtype), cut(_slack(exact, baseline) if allowed is None else allowed)
+    is_stochastic = name == "out" and "stochastic" in epilogue
+    if is_stochastic:
         # The neighbours of the least and the greatest fp32 value that may have been rounded.
         low, high = want - slack, want + slack
         low_step, high_step = formats.step(low, dtype), formats.step(high, dtype)
         bound = torch.where(
             got < want, want - (low / low_step).floor() * low_step, (high / high_step).ceil() * high_step - want
         )
-    elif BITS[dtype] == 16:
+    elif BITS[dtype] == 16 and allowed is None:
         bound = cut(_slack(exact, formats.rounded(baseline, dtype))) + step
     else:
         bound = slack + step
@@ -90,7 +134,7 @@ def _matrix(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor, 
     elif dtype != "fp32" and "add_to_output" not in epilogue and want.numel() >= BLOCK * BLOCK:
         # The bound's whole step would let the wrong rounding mode pass.
         far = int(((got - want).abs() > step / 2 + slack).sum())
-        if "stochastic" in epilogue:
+        if is_stochastic:
             # An element goes to its far neighbour with a probability of its distance from the near one.
             distance = (formats.rounded(want, dtype) - want).abs()
             expected = float(torch.where(distance + 2 * slack < step / 2, (distance - slack) / step, 0.0).sum())
@@ -100,8 +144,9 @@ def _matrix(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor, 
             yield f"{name}: not rounded to nearest: {far} of {want.numel()} elements are off by over half a step"
 
 
-def _quantized(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor, cut: Cut) -> Iterator[str]:
+def _quantized(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor) -> Iterator[str]:
     """A scale is held to its block's largest magnitude, and a value to half a step of e4m3 at the scale it has."""
+    cut = partial(call.matrix, share=call.variant.operation.columns)
     want, slack, scales = cut(exact), cut(_slack(exact, baseline)), call.outputs["out_scale"].read().double()
     largest = block_scales.largest(want) / 448
     if wrong := _compare(call, "out_scale", scales, largest, block_scales.largest(slack) / 448 + largest * 2.0**-23):
@@ -134,7 +179,7 @@ def _amax(call: Call, exact: torch.Tensor, baseline: torch.Tensor) -> Iterator[s
 
 def _compare(call: Call, name: str, got: torch.Tensor, want: torch.Tensor, bound: torch.Tensor) -> str | None:
     error = (got - want).abs()
-    bad = ~((error <= bound) | (got.isnan() & want.isnan()))
+    bad = ~((error <= bound) | (got == want) | (got.isnan() & want.isnan()) | (bound.isinf() & want.isfinite()))
     if not bad.any():
         return None
     places = bad.nonzero()
@@ -174,5 +219,5 @@ def _arguments(call: Call) -> str:
             return str(value.tolist())
         return f"{tuple(value.shape)}:{value.stride()}".replace(" ", "")
 
-    named = {**dict(zip(call.variant.operation.positional, call.args, strict=True)), **call.options}
+    named = {**dict(zip(call.variant.operation.positional, call.args, strict=False)), **call.options}
     return ", ".join(f"{name}={show(value)}" for name, value in named.items())

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from cubinery._spec.formats import FP8
-from cubinery._spec.operations import TERMS
+from cubinery._spec.operations import Term
 from cubinery._spec.variant import Variant
 from cubinery_aot.verify import block_scales, formats
 from cubinery_aot.verify.cases import Case
@@ -38,6 +38,8 @@ class Data:
     scalars: dict[str, Any] = field(default_factory=dict)
     #: `c` and `add_to_output` are `(l, M, N)`, row vectors `(l, 1, N)` and column vectors `(l, M, 1)`.
     terms: dict[str, torch.Tensor] = field(default_factory=dict)
+    #: What the operation's function reads, by keyword: numbers, and tensors of those forms.
+    inputs: dict[str, Any] = field(default_factory=dict)
     #: Block scales, `(l, M, blocks)` and `(l, N, blocks)`.
     sfa: torch.Tensor | None = None
     sfb: torch.Tensor | None = None
@@ -67,7 +69,7 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
     random = _Random(case, device)
     l = len(case.groups) or case.l or 1
     m = _whole(max(case.groups) if variant.ragged_axis == "m" else case.m, BLOCK)
-    n = _whole(case.n, BLOCK * variant.operation.merges)
+    n = _whole(case.n, BLOCK * (1 + variant.operation.paired))
     k = max(case.groups) if variant.ragged_axis == "k" else case.k
     if variant.block_scaled:
         return _block_scaled(variant, case, random, l, m, n, k)
@@ -103,11 +105,16 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
             data.source_scales, data.sfa = data.sfa, data.sfa[picks]
     factors = itertools.cycle(_FACTORS)
     for term in variant.terms:
-        if scalar := term.scalar:
+        if term.of_function:
+            if term.role == "input" and (term.implied or term.name in case.present(variant)):
+                data.inputs[term.keyword] = _input(variant, term, case, random, (l, m, n), abs(next(factors)))
+        elif scalar := term.scalar:
             drawn = next(factors) if scalar.dtype == "fp32" else _SEED
             data.scalars[scalar.name] = scalar.default if case.scalars == "absent" else drawn
     for name in case.present(variant):
-        term = TERMS[name]
+        term = next(it for it in variant.terms if it.name == name)
+        if term.of_function:
+            continue
         if term.reads_out or (term.axes, term.role) == ("mn", "input"):
             values = random.normal(l, m, n)
         elif term.array and term.role == "input":
@@ -117,6 +124,17 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
             continue
         data.terms[name] = formats.rounded(values, variant.dtype_of(name) or variant.out_dtype)
     return data
+
+
+def _input(variant: Variant, term: Term, case: Case, random: _Random, sizes: tuple[int, ...], factor: float) -> Any:
+    """An integer is a column, as a label or a boundary would be."""
+    if term.scalar:
+        return factor if term.scalar.dtype == "fp32" else case.n // 2 + 1
+    l, m, n = sizes
+    own = 1 if case.broadcast and term.axes != "mn" else l
+    shape = (own, m if "m" in term.axes else 1, int(n * term.columns) if "n" in term.axes else 1)
+    values = random.integers(0, case.n - 1, *shape) if term.dtype == "int32" else random.normal(*shape)
+    return formats.rounded(values, variant.dtype_of(term.name)).expand(l, -1, -1)
 
 
 def _operand_b(values: torch.Tensor, variant: Variant) -> torch.Tensor:

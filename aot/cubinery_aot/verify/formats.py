@@ -19,6 +19,7 @@ class Format(NamedTuple):
 
 FORMATS = {
     "fp32": Format(torch.float32, 23, 2.0**-126),
+    "int32": Format(torch.int32, 31, 2.0**31),
     "bf16": Format(torch.bfloat16, 7, 2.0**-126),
     "fp16": Format(torch.float16, 10, 2.0**-14),
     "e4m3": Format(torch.float8_e4m3fn, 3, 2.0**-6, 448.0),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -66,11 +67,30 @@ def epilogue(variant: Variant, data: Data, acc: torch.Tensor) -> tuple[torch.Ten
     for name, factor in (("c", data.scalars.get("beta")), ("rowvec_bias", 1), ("colvec_bias", 1), ("add_to_output", 1)):
         if name in terms:
             x += factor * terms[name].to(acc.dtype)
-    if variant.activation in GATES:
-        return x, GATES[variant.activation](x[..., 0::2], x[..., 1::2])
+    if variant.has("gate"):
+        return x, activated(variant, x, data.inputs.get("limit"))
     if scale_last and "rowvec_scale" in terms:
         return x, x * terms["rowvec_scale"]
-    return x, ACTIVATIONS[variant.activation or "none"](x)
+    return x, activated(variant, x) if variant.has("activation") else x
+
+
+def activated(variant: Variant, x: torch.Tensor, limit: float | None = None) -> torch.Tensor:
+    if variant.activation not in GATES:
+        return ACTIVATIONS[str(variant.activation)](x)
+    gate, up = x[..., 0::2], x[..., 1::2]
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return GATES[variant.activation](gate, up)
+
+
+def derivative(variant: Variant, inputs: Mapping[str, Any], dy: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The results of `gemm_dact` and `gemm_dgated` by autograd, and the terms of their row sum."""
+    scale = inputs.get("colvec_scale", 1.0)
+    with torch.inference_mode(False), torch.enable_grad():
+        preact = inputs["preact"].to(dy.dtype, copy=True).requires_grad_()
+        value = activated(variant, preact, inputs.get("limit"))
+        (gradient,), value = torch.autograd.grad(value, preact, dy * scale), value.detach()
+    return {"out": gradient, "postact_out": value * scale, "colvec_reduce_out": value * dy}
 
 
 def _dequantized(variant: Variant, data: Data, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, torch.Tensor]:

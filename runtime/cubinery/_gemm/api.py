@@ -60,7 +60,7 @@ class Operations(Dispatcher):
         self, a: Tensor, b: Tensor | tuple[Tensor, Tensor], *, activation: str = "swiglu",
         gate_layout: str | None = None, out: Tensor = None, out_dtype: Any = None, preact_out: Tensor = None,
         alpha: float | Tensor = 1.0, beta: float | Tensor = 1.0, c: Tensor = None,
-        rowvec_bias: Tensor = None, colvec_bias: Tensor = None,
+        rowvec_bias: Tensor = None, colvec_bias: Tensor = None, limit: float | Tensor | None = None,
         rowvec_scale: Tensor = None, colvec_scale: Tensor = None,
         cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
         a_scale: Tensor = None, b_scale: Tensor | tuple[Tensor, Tensor] = None, out_scale: Tensor = None,
@@ -70,7 +70,39 @@ class Operations(Dispatcher):
     ) -> Tensor:
         """A gate over `gemm`'s formula, with half as many columns.
 
-        `gate_layout` is "interleaved" by default, and "concat" when `b` is the pair `(w_gate, w_up)`.
+        `gate_layout` is "interleaved" by default, and "concat" when `b` is the pair `(w_gate, w_up)`. With a
+        `limit`, the gate is first clamped to at most that, and the up to within ±`limit`.
+        """
+
+    @_operation
+    def gemm_dact(
+        self, a: Tensor, b: Tensor, preact: Tensor, *, activation: str | None = None,
+        out: Tensor = None, out_dtype: Any = None, postact_out: Tensor = None, colvec_reduce_out: Tensor = None,
+        alpha: float | Tensor = 1.0, colvec_scale: Tensor = None,
+        a_scale: Tensor = None, b_scale: Tensor = None, masked_m: Tensor = None, expected_m: int | None = None,
+        cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
+        accumulate: str = "exact", batch_invariant: bool = False,
+        config: Config | None = None, stream: Any = None, workspace: Tensor = None,
+    ) -> Tensor:
+        """The gradient of `preact`, where `dy = alpha · (a @ b.mT)` is that of `h · colvec_scale`.
+
+        `h` is the activation of `preact`. If they are given, `postact_out` gets `h · colvec_scale`, and the fp32
+        `colvec_reduce_out` each row's sum of `h · dy`, which is the gradient of `colvec_scale`. `out` may be `preact`.
+        """
+
+    @_operation
+    def gemm_dgated(
+        self, a: Tensor, b: Tensor, preact: Tensor, *, activation: str = "swiglu", gate_layout: str | None = None,
+        out: Tensor = None, out_dtype: Any = None, postact_out: Tensor = None, colvec_reduce_out: Tensor = None,
+        alpha: float | Tensor = 1.0, colvec_scale: Tensor = None, limit: float | Tensor | None = None,
+        a_scale: Tensor = None, b_scale: Tensor = None, masked_m: Tensor = None, expected_m: int | None = None,
+        cu_seqlens_m: Tensor = None, a_idx: Tensor = None, batch_idx_permute: Tensor = None,
+        accumulate: str = "exact", batch_invariant: bool = False,
+        config: Config | None = None, stream: Any = None, workspace: Tensor = None,
+    ) -> Tensor:
+        """`gemm_dact` for a gate: `preact` and its gradient have two columns for each of the product's.
+
+        `activation`, `gate_layout` and `limit` are as in the `gemm_gated` that wrote `preact`.
         """
 
     @_operation

@@ -80,7 +80,7 @@ def _without_collections() -> Iterator[None]:
 
 
 class Dispatcher:
-    def __init__(self, folders: Sequence[str] | None, only: str | None = None) -> None:
+    def __init__(self, folders: Sequence[str] | None, only: str | None = None, *, named: bool = True) -> None:
         """Without `folders`, it looks for kernels when it first needs them. `only` names its one artifact."""
         self._folders, self._only = folders, only
         self._name = "" if folders is None else json.dumps([list(folders), only])
@@ -88,7 +88,8 @@ class Dispatcher:
         self._prepared: dict[tuple, tuple[guards.PreparedCall, ...]] = {}
         self._fitting = lru_cache(maxsize=1024)(partial(_fitting, weakref.proxy(self)))
         self._tables: dict[str, tuning.Times] = {}
-        _named[self._name] = self
+        if named:
+            _named[self._name] = self
 
     @classmethod
     def named(cls: type[_Self], name: str) -> _Self:
@@ -121,7 +122,7 @@ class Dispatcher:
 
         def may_serve(keys: dict[str, Any]) -> bool:
             alike = keys.get("op") == op and keys.get("dtype") == dtype and keys.get("ragged", ragged) == ragged
-            return alike and keys.get("layout", layouts[0]) in layouts
+            return alike and "function" not in keys and keys.get("layout", layouts[0]) in layouts
 
         return [index.parsed(may_serve) for index in self._opened]
 
@@ -152,7 +153,7 @@ class Dispatcher:
             operation.positional[: len(arguments)],
             list(keywords),
             pairs={it: (type(keywords.get(it, b)), up) for it, up in operation.pairs.items() if up in named},
-            watched={it.scalar.name: (0, it.scalar.default) for it in operation.terms if it.scalar and it.array},
+            watched={it.scalar.name: (0, it.scalar.default or 0) for it in operation.terms if it.scalar and it.array},
             results=operation.results,
             hooks=[partial(warn, message) for message in problem.warnings],
         )
@@ -162,6 +163,15 @@ class Dispatcher:
             self._prepared.clear()
         self._prepared[key] = guards.with_newest(prepared, self._prepared.get(key, ()))
         return results
+
+    def _bound(self, operation: Operation, arguments: tuple, keywords: dict[str, Any]) -> Callable[[], Any]:
+        named = operation.name_arguments(arguments, keywords)
+        if tracing.diverts(named["a"]):
+            results = self._trace(operation, arguments, keywords)
+            return lambda: results
+        if tracing.runs_on_cpu(named["a"]):
+            return partial(entry_point(operation), self, *arguments, **keywords)
+        return self._bind(operation, named)
 
     def _bind(self, operation: Operation, named: dict[str, Any]) -> Callable[[], Any]:
         call = describe(operation, named)
@@ -280,7 +290,7 @@ def _binding(problem: Problem, loaded: kernel.Kernel | None, varying: Sequence[s
     for term in problem.operation.terms:
         if term.role == "running":
             binding.zeroed = [it for it in binding.zeroed if it[0] != term.name]
-        elif term.role == "result" and not loaded and not (view := problem.views[term.name]).empty:
+        elif term.reduced and not loaded and (view := problem.views.get(term.name)) and not view.empty:
             binding.addresses[term.name] = view.source, 0, 4
             binding.zeroed.append((term.name, 4 * math.prod(view.shape)))
     return binding

@@ -35,7 +35,7 @@ class Problem:
 
     def __init__(self, operation: Operation, call: Call) -> None:
         self.operation, self.arrays, self.device = operation, dict(call.arrays), call.device
-        self.numbers = {it.name: call.numbers.get(it.name, it.default) for it in operation.scalars}
+        self.numbers = {it.name: call.numbers.get(it.name, it.default or 0) for it in operation.scalars}
         self.views: dict[str, View] = {}
         #: The results that the caller did not give.
         self.allocations: dict[str, Array] = {}
@@ -49,13 +49,13 @@ class Problem:
             raise ArgumentError(f"config is {self.config!r}; it must be a cubinery.Config")
 
         #: The variant's keys, and the terms of its epilogue.
-        self._keys: dict[str, Any] = {"op": operation.name}
+        self._keys: dict[str, Any] = {"op": operation.name, "function": operation.function}
         self._terms: list[str] = []
         packed = self._options["packing"] and PackedOperand(self._options["packing"], self.arrays)
         self._read_formats()
         for term in operation.terms:
             self._read_options(term)
-            self._read_scalar(term)
+            self._read_scalar(term, call)
         self._read_operands()
         self._read_invariance()
         self._read_groups()
@@ -119,10 +119,13 @@ class Problem:
                 if term.reads_out and "out" not in self.arrays:
                     raise ArgumentError(f"{switch.name} adds to out, so out must be given")
 
-    def _read_scalar(self, term: Term) -> None:
+    def _read_scalar(self, term: Term, call: Call) -> None:
         if not term.scalar:
             return
         name, integral = term.scalar.name, term.scalar.dtype != "fp32"
+        if term.scalar.default is None and name not in call.given:
+            return
+        self._terms += [term.name] * (term.of_function and not term.implied)
         if array := self.arrays.get(name):
             if math.prod(array.shape) != 1:
                 raise ArgumentError(f"{name} has the shape {array.shape}; it must be a number or have one element")
@@ -231,7 +234,7 @@ class Problem:
         self.views["masked_m"], self._keys["ragged"] = views.packed("masked_m", counts, "int32"), "masked"
 
     def _read_weights(self) -> None:
-        b, concat = self.arrays["b"], self._keys.get("gate_layout") == "concat"
+        b, concat = self.arrays["b"], self._keys.get("gate_layout") == "concat" and self.operation.merges == 2
         self._weights = {"b": View("b", b.shape, b.strides, b.dtype)}
         if up := self.arrays.get("b_up"):
             if not concat:
@@ -240,7 +243,9 @@ class Problem:
             expect_dtype("the up weight", up.dtype, b.dtype)
             self._weights["b_up"] = View("b_up", up.shape, up.strides, up.dtype)
         elif self.n % self.operation.merges:
-            raise ArgumentError(f"b has {self.n} rows; {self.operation.name} needs as many up rows as gate rows")
+            raise ArgumentError(f"b has {self.n} rows; {self.operation.label} needs as many up rows as gate rows")
+        elif self.operation.paired and self.n % 2:
+            raise ArgumentError(f"b has {self.n} rows, but {self.operation.label} takes columns in pairs")
         elif concat:
             half = self._weights["b"]._replace(shape=(*b.shape[:-2], self.n // 2, b.shape[-1]))
             self._weights = {"b": half, "b_up": half._replace(offset=self.n // 2 * b.strides[-2] * item_bytes(b.dtype))}
@@ -257,7 +262,7 @@ class Problem:
         dtype = self._choose("out_dtype", given or asked or default, "the output's dtype")
         if self.n % per_unit(dtype):
             raise ArgumentError(f"b has {self.n} rows, but an {dtype} output holds columns in pairs")
-        for name, described in shapes.results(self.operation, self._shapes, dtype).items():
+        for name, described in shapes.results(self.operation.forms, self._shapes, dtype).items():
             if name not in self.arrays:
                 self.arrays[name] = self.allocations[name] = Array(*described, self.device, 0)
             is_single = any(term.array == name and not term.axes for term in self.operation.terms)
@@ -267,14 +272,21 @@ class Problem:
                 assert term.array and term.partials and self.config.tile
                 expect_shape(term.array, self.arrays[term.array], (*self.lead, -(-self.n // self.config.tile[1])))
                 self.views[term.partials] = views.packed(term.array, self.arrays[term.array], "fp32")
-            elif term.role in ("result", "running"):
-                assert term.array
-                self.views[term.name] = views.packed(term.array, self.arrays[term.array], "fp32")
+            elif term.array and term.reduced and (array := self.arrays.get(term.array)):
+                if term.nullable:
+                    expect_shape(term.array, array, self.lead)
+                    self._terms.append(term.name)
+                if term.reduces != "sum" and not self.n:
+                    raise ArgumentError(f"b has no rows, so there is no {term.reduces} for {term.array}")
+                self.views[term.name] = views.packed(term.array, array, "fp32")
+        if not self.operation.columns:
+            self.arrays["out"] = Array((*self.lead, 0), (0,) * (len(self.lead) + 1), dtype, self.device, 0)
 
     def _along_lead(self) -> dict[str, View]:
         """The arguments that share the output's leading dimensions, each with one more dimension after those."""
-        lead, n, a, out = self.lead, self.n, self.arrays["a"], self.arrays["out"]
-        found = {"out": views.broadcast("out", out, out.shape)}
+        lead, a, out = self.lead, self.arrays["a"], self.arrays["out"]
+        # An `out` of no columns only tells the kernel the number of rows, so any address will do.
+        found = {"out": views.broadcast("out" if self.operation.columns else self.operation.results[0], out, out.shape)}
         if not self._axis:
             found["a"] = views.broadcast("a", a, (*lead, a.shape[-1]))
         if "b_scale" in self._keys:
@@ -287,9 +299,10 @@ class Problem:
             self._terms.append("out_scale")
         unbatched = lead[1:] if len(lead) == 2 else lead
         for term in self.operation.terms:
-            if not (term.nullable and (array := self.arrays.get(name := str(term.array)))):
+            if not (term.strided and (array := self.arrays.get(name := str(term.array)))):
                 continue
-            expect_dtype(name, array.dtype, *WIDE)
+            n = shapes.width(self.n, term.columns)
+            expect_dtype(name, array.dtype, *[out.dtype if term.dtype == "out" else term.dtype] if term.dtype else WIDE)
             if term.axes == "n":
                 expect_shape(name, array, (n,), (self._batches, n))
                 view = views.broadcast(name, array, (self._batches, n))
@@ -302,15 +315,15 @@ class Problem:
                 view = views.broadcast(name, array, (*lead, n))
             if not (term.scalar and self.numbers[term.scalar.name] == 0):
                 (self.views if term.axes == "n" else found)[term.name] = view
-                self._terms.append(term.name)
-                self._keys[f"{term.name}_dtype"] = array.dtype
+                self._terms += [term.name] * term.nullable
+                self._keys.update({} if term.dtype else {f"{term.name}_dtype": array.dtype})
         return found
 
     def _fold_leading_dimensions(self) -> None:
         """Leading dimensions become rows, which tile best, unless strides or per-batch arguments need batches."""
         found = self._along_lead()
         rowvecs = {
-            it.name: self.views[it.name] for it in self.operation.terms if it.axes == "n" and it.name in self._terms
+            it.name: self.views[it.name] for it in self.operation.terms if it.axes == "n" and it.name in self.views
         }
         per_batch = len(self.arrays["b"].shape) == 3 or self._axis == "k" or "batch_idx_permute" in self.views
         per_batch = per_batch or "masked_m" in self.views or any(view.strides[0] for view in rowvecs.values())
@@ -340,7 +353,7 @@ class Problem:
         for term in self.operation.terms:
             if term.axes == "m" and (view := folded.get(term.name)):
                 self.views[term.name] = view._replace(shape=view.shape[:2], strides=view.strides[:2])
-        self.views.update({name: view._replace(shape=(self.l, self.n)) for name, view in rowvecs.items()})
+        self.views.update({name: view._replace(shape=(self.l, view.shape[1])) for name, view in rowvecs.items()})
         if self._axis:
             self.views["a"] = views.broadcast("a", self.arrays["a"], (1, *self.arrays["a"].shape))
         for name, view in self._weights.items():
@@ -361,7 +374,10 @@ class Problem:
             raise ArgumentError("the gate and up weights must be contiguous in the same dimension")
         choices = {"layout": tuple(map("".join, itertools.product(majors("a", "mk"), b_majors, majors("out", "mn"))))}
         for term in self.operation.terms:
-            if term.axes == "mn" and term.name in self._terms:
+            if term.axes == "mn" and term.dtype:
+                if "n" not in majors(term.name, "mn"):
+                    raise ArgumentError(f"{term.array} must be contiguous in its last dimension")
+            elif term.axes == "mn" and term.name in self._terms:
                 choices[f"{term.name}_major"] = tuple(majors(term.name, "mn"))
         return _valid_requests((*self._keys.items(), ("epilogue", tuple(self._terms))), tuple(choices.items()))
 
@@ -385,7 +401,9 @@ def _valid_requests(keys: tuple, choices: tuple) -> tuple[Variant, ...]:
 
 def describe(operation: Operation, named: dict[str, Any], **how: Any) -> Call:
     """A call with these values, which `Operation.name_arguments` gives."""
+    optional = [it.name for it in operation.scalars if it.default is None and it.name not in operation.required]
     scalars = [it.name for it in operation.scalars if it.name in named]
+    scalars = [name for name in scalars if named[name] is not None or name not in optional]
     numbers = [name for name in (*scalars, *operation.hints) if number(named.get(name)) is not None]
-    given = [name for name in operation.arrays if named.get(name) is not None or name in operation.positional]
+    given = [name for name in operation.arrays if named.get(name) is not None or name in operation.required]
     return Call(named, [*given, *(name for name in scalars if name not in numbers)], numbers, operation.written, **how)

@@ -20,9 +20,10 @@ from cubinery._store.tuning import Shape, Times
 from cubinery.config import Config
 from cubinery.errors import NoKernelError
 
-_COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILING, "provider", "epilogue", "arch")]
+_APART = ("epilogue", "function", "arch")
+_COMPARED = [field.name for field in fields(Variant) if field.name not in (*TILING, "provider", *_APART)]
 _TYPICAL_ROWS = 512
-_computed = attrgetter("epilogue", "arch", *_COMPARED)
+_computed = attrgetter(*_APART, *_COMPARED)
 #: All the weights of a network share one.
 _model = lru_cache(maxsize=256)(cost.Model)
 
@@ -72,6 +73,8 @@ def misfits(variant: Variant, requests: Sequence[Variant], config: Config, capab
 def differences(variant: Variant, request: Variant) -> list[str]:
     found = [f"it lacks {term}" for term in request.epilogue if term not in variant.epilogue]
     found += [f"it always has {term}" for term in variant.epilogue if term not in (*request.epilogue, *NULLABLE_TERMS)]
+    if variant.function != request.function:
+        found.append(f"its function is {variant.function}, and the call's is {request.function}")
     for key in _COMPARED:
         value, wanted = getattr(variant, key), getattr(request, key)
         # Any other key that is not set follows from a term or an operation that differs.
@@ -190,7 +193,7 @@ def explain(indexes: Sequence[Index], problem: Problem, device: Device, table: T
 def miss(indexes: Sequence[Index], problem: Problem, device: Device) -> NoKernelError:
     candidates, op = candidates_of(indexes), problem.operation.name
     nearest = list(explain(indexes, problem, device, {}).rejected.items())[:3]
-    lines = [f"no kernel serves this call of {op} on {architectures.name(device.capability)}."]
+    lines = [f"no kernel serves this call of {problem.operation.label} on {architectures.name(device.capability)}."]
     if nearest:
         built = ", ".join(sorted({it.variant.arch for it in candidates}))
         lines += [f"There are kernels for {built}. The nearest are:", *(f"  {name}: {why}" for name, why in nearest)]

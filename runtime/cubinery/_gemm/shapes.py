@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from cubinery._device.arrays import item_bytes, row_major
 from cubinery._device.views import padded
 from cubinery._spec.formats import per_unit
-from cubinery._spec.operations import Operation
 
 Shapes = Mapping[str, tuple]
 
@@ -27,12 +27,19 @@ def columns(shapes: Shapes) -> int:
     return shapes["b"][-2] * (2 if "b_up" in shapes else 1)
 
 
-def results(operation: Operation, shapes: Shapes, out_dtype: str) -> dict[str, tuple[tuple, tuple, str]]:
-    """Each one's shape, the strides with which it is allocated, and its type."""
-    lead, width = leading(shapes), columns(shapes) // (operation.merges * per_unit(out_dtype))
-    found = {"out": ((*lead, width), row_major((*lead, padded(width, item_bytes(out_dtype)))), out_dtype)}
-    for term in operation.terms:
-        if term.array and term.array in operation.results:
-            shape = lead if term.axes else (1,)
-            found[term.array] = shape, row_major(shape), "fp32"
+def width(n: Any, columns: float) -> Any:
+    """Of an array with so many columns for each of the product's."""
+    return n if columns == 1 else n // 2 if columns == 0.5 else n * int(columns)
+
+
+def results(forms: tuple, shapes: Shapes, out_dtype: str) -> dict[str, tuple[tuple, tuple, str]]:
+    """For an operation's `forms`: each one's shape, the strides with which it is allocated, and its type."""
+    lead, found = leading(shapes), {}
+    for name, axes, share, dtype in forms:
+        dtype = out_dtype if dtype == "out" else dtype
+        shape = allocated = lead if axes else (1,)
+        if axes == "mn":
+            last = width(columns(shapes), share) // per_unit(dtype)
+            shape, allocated = (*lead, last), (*lead, padded(last, item_bytes(dtype)))
+        found[name] = shape, row_major(allocated), dtype
     return found

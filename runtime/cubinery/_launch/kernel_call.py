@@ -45,7 +45,7 @@ class KernelCall:
         for name, (source, offset, alignment) in binding.addresses.items():
             if (array := call.arrays.get(source)) and 0 in array.shape:
                 # An empty array may be null. It is never read, but a descriptor needs a real address.
-                source, offset = "out", 0
+                source, offset = "out" if "out" in places else WORKSPACE, 0
             elif array and (array.address + offset) % alignment:
                 raise ArgumentError(f"{source} is misaligned: its address must be a multiple of {alignment}. Clone it.")
             at = places.index(source)

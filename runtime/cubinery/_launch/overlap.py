@@ -10,6 +10,7 @@ from cubinery.errors import ArgumentError
 
 #: `(run, pitch, count)`: so many runs of bytes, a pitch apart.
 Lines = tuple[Any, Any, Any]
+_IN_PLACE = ("c", "preact")
 
 
 def _lines(array: Array) -> Lines:
@@ -31,7 +32,7 @@ class Pair(NamedTuple):
     written: str
     other: str
     lines: tuple[Lines, Lines]
-    #: Whether they may be the very same view: each element of C is read before that of the result is written.
+    #: Whether they may be the very same view: each element of the input is read before that of the result is written.
     in_place: bool
 
     @property
@@ -45,7 +46,7 @@ class Pair(NamedTuple):
         if (distance or not self.in_place) and (
             _meets(distance, ours[0], theirs) or _meets(-distance, theirs[0], ours)
         ):
-            same = ", or the very same view as both" * (self.other == "c")
+            same = ", or the very same view as both" * (self.other in _IN_PLACE)
             raise ArgumentError(
                 f"{self.written} is written, and shares memory with {self.other}; pass a separate one{same}"
             )
@@ -57,16 +58,15 @@ def pairs(arrays: Mapping[str, Array], written: Collection[str]) -> list[Pair]:
         # How much of it is used depends on the kernel.
         lines[WORKSPACE] = 1, 1, 1
     return [
-        Pair(
-            one, other, (lines[one], lines[other]), other == "c" and _elements(arrays[one]) == _elements(arrays[other])
-        )
+        Pair(one, other, (lines[one], lines[other]), other in _IN_PLACE and _alike(arrays[one], arrays[other]))
         for one, other in combinations(sorted(lines, key=lambda name: name not in written), 2)
         if one in written
     ]
 
 
-def _elements(array: Array) -> tuple:
-    return item_bytes(array.dtype), [step for step in zip(*array[:2], strict=True) if step[0] > 1]
+def _alike(*arrays: Array) -> bool:
+    one, other = ((item_bytes(it.dtype), [step for step in zip(*it[:2], strict=True) if step[0] > 1]) for it in arrays)
+    return one == other
 
 
 def _meets(start: int, length: int, lines: Lines) -> bool:

@@ -23,7 +23,8 @@ class Scalar(NamedTuple):
 
     name: str
     dtype: str
-    default: int | float
+    #: With `None`, giving it asks for the term; or it must be given, if that is implied.
+    default: int | float | None
 
 
 class Option(NamedTuple):
@@ -45,8 +46,8 @@ class Term(NamedTuple):
     #: The call's keyword for its array, and the axes of the product that the array spans.
     array: str | None = None
     axes: str = ""
-    #: An "input" or an "output" may be left out, also where the kernel has the term. A "result" is contiguous fp32,
-    #: allocated unless it is given, and returned after `out`. Other libraries' signatures have two more: a "running"
+    #: An "output", or an "input" that is not implied, may be left out, also where the kernel has the term. A "result"
+    #: is allocated unless it is given, and is returned. Other libraries' signatures have two more: a "running"
     #: result is not zeroed first, and "parts" takes the place of the `partials`. "scales" are those of `out`, which a
     #: kernel with the term always writes.
     role: str = "input"
@@ -66,17 +67,50 @@ class Term(NamedTuple):
     reads_out: bool = False
     #: Scratch for each tile's part of the result, which a second launch adds up. A result without it is zeroed first.
     partials: str | None = None
+    reduces: str = "sum"
     rules: tuple[Rule, ...] = ()
+    #: It does nothing by itself: the operation's function, such as a gate, reads or writes it.
+    of_function: bool = False
+    #: Its array's one type, in place of a key; "out" is that of `out`. Such a matrix is contiguous in n.
+    dtype: str | None = None
+    #: For each column of the product: those of its array or, without one, those that it gives `out`.
+    columns: float = 1
+
+    @property
+    def keyword(self) -> str:
+        return self.array or (self.scalar.name if self.scalar else self.name)
+
+    @property
+    def strided(self) -> bool:
+        """Whether its array is a matrix or a vector along the product's axes, with any strides."""
+        return bool(self.array) and not self.reduced and self.role != "scales"
+
+    @property
+    def reduced(self) -> bool:
+        """Whether its array is a reduction, which is contiguous fp32."""
+        return bool(self.partials) or (self.role in ("result", "running") and self.axes != "mn")
 
     @property
     def nullable(self) -> bool:
-        return self.array is not None and self.role in ("input", "output")
+        return self.array is not None and self.role in ("input", "output") and not self.implied
 
 
 #: With `m_indices`, each run of so many rows is of one group.
 INDEXED_ROWS = 128
 ACTIVATIONS = ("none", "relu", "relu_sq", "silu", "gelu_tanh_approx", "gelu_erf", "quick_gelu", "tanh")
 GATES = ("swiglu", "swiglu_oai", "reglu", "geglu", "glu")
+GATE_LAYOUT = Option("gate_layout", ("interleaved", "concat"), None)
+_ACTIVATION = Option("activation", ACTIVATIONS, None)
+_GATE = Option("activation", GATES, "swiglu")
+_IS_ACTIVATION = Rule(
+    lambda v: v.activation in ACTIVATIONS,
+    "{v.activation} is a gate, for gemm_gated; {v.op} takes " + ", ".join(ACTIVATIONS),
+)
+_IS_GATE = Rule(lambda v: v.activation in GATES, "{v.activation} is not a gate; {v.op} takes " + ", ".join(GATES))
+_LIKE_PREACT = Rule(
+    lambda v: v.out_dtype in HALF and v.layout[2] == "n",
+    "the pre-activation and its gradient are bf16 or fp16, and contiguous in n",
+)
 
 _TERMS = (
     Term("alpha", scalar=Scalar("alpha", "fp32", 1.0), implied=True),
@@ -101,24 +135,14 @@ _TERMS = (
         rules=(Rule(lambda v: v.out_dtype == "bf16", "stochastic rounding needs a bf16 output, not {v.out_dtype}"),),
     ),
     Term("preact", "preact_out", "mn", role="output"),
-    Term(
-        "activation",
-        keys=(Option("activation", ACTIVATIONS, None),),
-        implied=True,
-        rules=(
-            Rule(
-                lambda v: v.activation in ACTIVATIONS,
-                "{v.activation} is a gate, for gemm_gated; {v.op} takes " + ", ".join(ACTIVATIONS),
-            ),
-        ),
-    ),
+    Term("activation", keys=(_ACTIVATION,), implied=True, rules=(_IS_ACTIVATION,)),
     Term(
         "gate",
-        keys=(Option("activation", GATES, "swiglu"), Option("gate_layout", ("interleaved", "concat"), None)),
+        keys=(_GATE, GATE_LAYOUT),
         implied=True,
         merges=2,
         rules=(
-            Rule(lambda v: v.activation in GATES, "{v.activation} is not a gate; {v.op} takes " + ", ".join(GATES)),
+            _IS_GATE,
             Rule(
                 lambda v: v.out_dtype in HALF or v.has("out_scale"),
                 "the gated output is bf16 or fp16, or e4m3 with out_scale, not {v.out_dtype}",
@@ -141,6 +165,12 @@ _TERMS = (
     ),
     Term("sum_sq", "sum_sq_out", "m", role="result", implied=True, partials="partials"),
     Term("amax", "amax_out", role="result", implied=True),
+    Term("limit", scalar=Scalar("limit", "fp32", None), of_function=True),
+    Term("saved_preact", "preact", "mn", implied=True, of_function=True, dtype="out"),
+    Term("postact", "postact_out", "mn", role="output", of_function=True, dtype="out"),
+    Term("colvec_reduce", "colvec_reduce_out", "m", "output", partials="partials", of_function=True, dtype="fp32"),
+    Term("dact", keys=(_ACTIVATION,), implied=True, rules=(_IS_ACTIVATION, _LIKE_PREACT)),
+    Term("dgate", keys=(_GATE, GATE_LAYOUT), implied=True, columns=2, rules=(_IS_GATE, _LIKE_PREACT)),
 )
 TERMS = {term.name: term for term in _TERMS}
 
@@ -155,19 +185,42 @@ class Operation:
         ragged: str = "m",
         scale_layout: str | None = None,
         out_dtype: str | None = None,
+        positional: tuple[str, ...] = (),
+        function: Any = None,
     ) -> None:
-        """`terms` are in the order in which they apply. `ragged` has the axes that can be cut into groups."""
+        """`terms` are in the order in which they apply. `ragged` has the axes that can be cut into groups.
+
+        `function` is the record of a user's epilogue function, if the terms were made from one.
+        """
         self.name, self.ragged, self.scale_layout, self._out_dtype = name, ragged, scale_layout, out_dtype
         self.terms = tuple(TERMS[term] if isinstance(term, str) else term for term in terms)
         self.merges = max(term.merges for term in self.terms)
+        #: Of `out`, for each column of the product. A function that only reduces has none.
+        self.columns = next((it.columns for it in self.terms if not it.array and it.columns != 1), 1 / self.merges)
+        #: `Library.bind` and messages call it by its `label`.
+        self.function, self.label = function, function.name if function else name
+        #: Whether the product's columns come in pairs.
+        self.paired = self.merges == 2 or bool(function and function.pairs)
         self.scales = SCALE_LAYOUTS[scale_layout].arguments if scale_layout else ()
-        self.positional = ("a", "b", *self.scales)
+        self.positional = ("a", "b", *self.scales, *positional)
+        self.required = (
+            *self.positional,
+            *(it.keyword for it in self.terms if it.of_function and it.implied and it.role == "input"),
+        )
         self.keys = tuple(key for term in self.terms for key in term.keys)
         self.scalars = tuple(term.scalar for term in self.terms if term.scalar)
 
         with_arrays = [term for term in self.terms if term.array]
         self.results = ("out", *(str(term.array) for term in with_arrays if term.role in ("result", "running")))
-        self.written = ("out", "workspace", *(str(term.array) for term in with_arrays if term.role != "input"))
+        self.results = tuple(it.name for it in function.outputs) if function else self.results
+        written = (str(term.array) for term in with_arrays if term.role != "input")
+        self.written = (*["out"] * bool(self.columns), "workspace", *written)
+        #: Each result's name, axes, columns and type.
+        self.forms = tuple(
+            next(((name, it.axes, it.columns, it.dtype or "fp32") for it in with_arrays if it.array == name), None)
+            or (name, "mn", self.columns, "out")
+            for name in self.results
+        )
         groups = (*(f"cu_seqlens_{axis}" for axis in ragged), "a_idx", "batch_idx_permute") if ragged else ()
         #: Numbers that only guide selection.
         self.hints = ("expected_m",) if "m" in ragged else ()
@@ -178,7 +231,7 @@ class Operation:
             *self.positional,
             *block_scales,
             *self.pairs.values(),
-            *(str(term.array) for term in with_arrays if term.role == "input"),
+            *(str(term.array) for term in with_arrays if term.role == "input" and term.array not in positional),
             *groups,
             *["masked_m"] * ("m" in ragged),
             *["m_indices"] * (ragged == "mk"),
@@ -200,7 +253,7 @@ class Operation:
 
     def __reduce__(self) -> tuple:
         """Its terms hold lambdas."""
-        return _named, (self.name,)
+        return (self.function.operation, ()) if self.function else (_named, (self.name,))
 
     def out_dtype(self, dtype: str, given: Collection[str] = ()) -> str:
         """The default, from A's type and the names of the terms or arrays that are given."""
@@ -211,15 +264,15 @@ class Operation:
         arguments, keywords = unpacked(arguments, keywords) or (arguments, keywords)
         named = dict(zip(self.positional, arguments, strict=False))
         if len(arguments) > len(named):
-            raise TypeError(f"{self.name}() takes {', '.join(named)} by position, and all else by keyword")
+            raise TypeError(f"{self.label}() takes {', '.join(named)} by position, and all else by keyword")
         for name in keywords:
             if name in named or name not in self.keywords:
                 what = "multiple values for argument" if name in named else "an unexpected keyword argument"
-                raise TypeError(f"{self.name}() got {what} {name!r}")
+                raise TypeError(f"{self.label}() got {what} {name!r}")
         named.update(keywords)
-        for name in self.positional:
+        for name in self.required:
             if name not in named:
-                raise TypeError(f"{self.name}() is missing the argument {name!r}")
+                raise TypeError(f"{self.label}() is missing the argument {name!r}")
         for name, second in self.pairs.items():
             if isinstance(pair := named.get(name), (tuple, list)):
                 if len(pair) != 2 or pair[0] is None or pair[1] is None:
@@ -232,12 +285,16 @@ class Operation:
 
 _AFFINE = ("alpha", "colvec_scale", "rowvec_scale", "c")
 _BIASES = ("rowvec_bias", "colvec_bias")
+_BACKWARD = (TERMS["colvec_scale"]._replace(of_function=True), "postact", "colvec_reduce")
+_WIDE_PREACT = TERMS["saved_preact"]._replace(columns=2)
 _OPERATIONS = (
     Operation("gemm", *_AFFINE, "add_to_output", *_BIASES, "stochastic", ragged="mk"),
     Operation("gemm_act", *_AFFINE, *_BIASES, "preact", "activation", "out_scale"),
-    Operation("gemm_gated", *_AFFINE, *_BIASES, "preact", "gate", "out_scale"),
+    Operation("gemm_gated", *_AFFINE, *_BIASES, "preact", "limit", "gate", "out_scale"),
     Operation("gemm_sq_reduce", "alpha", "c", "sum_sq", "rowvec_scale"),
     Operation("gemm_amax", "amax", ragged="", scale_layout="swizzled", out_dtype="fp32"),
+    Operation("gemm_dact", "alpha", "saved_preact", *_BACKWARD, "dact", positional=("preact",)),
+    Operation("gemm_dgated", "alpha", _WIDE_PREACT, *_BACKWARD, "limit", "dgate", positional=("preact",)),
 )
 OPERATIONS = {operation.name: operation for operation in _OPERATIONS}
 

@@ -71,11 +71,13 @@ def _block_scales(v: Variant) -> Iterator[str]:
 
 
 def _terms(v: Variant) -> Iterator[str]:
+    if v.function and v.op != "gemm":
+        yield f"a function is for op gemm, not {v.op}"
     own = {term.name for term in v.operation.terms}
     allowed = [name for name in LISTED_TERMS if name in own]
     for name in v.epilogue:
         if name not in allowed:
-            yield f"{v.op} has no {name} term; it takes {', '.join(allowed) or 'none'}"
+            yield f"{v.operation.label} has no {name} term; it takes {', '.join(allowed) or 'none'}"
     yield from (rule.message.format(v=v) for term in v.terms for rule in term.rules if not rule.holds(v))
 
 
@@ -83,7 +85,7 @@ def _ragged(v: Variant) -> Iterator[str]:
     if v.grouped and not v.operation.ragged:
         yield f"{v.op} has no ragged form"
     if v.ragged_axis and v.ragged_axis not in v.operation.ragged:
-        yield f"ragged {v.ragged_axis} is for {having(f'cu_seqlens_{v.ragged_axis}')}, not {v.op}"
+        yield f"ragged {v.ragged_axis} is for {having(f'cu_seqlens_{v.ragged_axis}')}, not {v.operation.label}"
     if v.indexed and "m_indices" not in v.operation.keywords:
         yield f"m_indices is for {having('m_indices')}, not {v.op}"
     if v.ragged_rows and v.layout[0] != "k":

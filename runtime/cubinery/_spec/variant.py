@@ -9,6 +9,7 @@ from cubinery._spec import architectures, packing
 from cubinery._spec.architectures import ARCHITECTURES, Architecture
 from cubinery._spec.block_scales import B_SCALES
 from cubinery._spec.formats import FORMATS, FP8, WIDE, Format, format_of
+from cubinery._spec.functions import Function
 from cubinery._spec.operations import ACTIVATIONS, GATES, OPERATIONS, TERMS, Operation, Term
 from cubinery._spec.record import Record
 
@@ -16,12 +17,13 @@ from cubinery._spec.record import Record
 LISTED_TERMS = tuple(name for name, term in TERMS.items() if not term.implied)
 #: Terms whose argument may be null, so that a variant built with them also serves calls without them.
 NULLABLE_TERMS = tuple(name for name, term in TERMS.items() if term.nullable)
-VECTORS = tuple(name for name in NULLABLE_TERMS if len(TERMS[name].axes) == 1)
+VECTORS = tuple(name for name in NULLABLE_TERMS if len(TERMS[name].axes) == 1 and TERMS[name].role == "input")
 #: The type of each such term's array and, of a matrix, the contiguous axis.
 TERM_KEYS: dict[str, tuple[str, ...]] = {
     f"{name}_{key}": choices
     for name in NULLABLE_TERMS
     for key, choices in (("dtype", WIDE), ("major", ("n", "m")))[: len(TERMS[name].axes)]
+    if not TERMS[name].dtype
 }
 #: For each provider, whether it takes operands without scales, and whether it takes block-scaled ones.
 TAKES = {"native": (True, True), "quack": (True, False), "cudnn": (False, True)}
@@ -68,6 +70,7 @@ class Variant(Record):
     provider: str = "native"
     layout: str = "kkn"
     epilogue: tuple[str, ...] = ()
+    function: Function | None = None
     # A field for each of `TERM_KEYS`.
     vars()["__annotations__"].update(dict.fromkeys(TERM_KEYS, "str | None"))
     vars().update(dict.fromkeys(TERM_KEYS))
@@ -93,6 +96,8 @@ class Variant(Record):
         """Fill in defaults for keys that are absent or `None`. `rules` says whether the result is valid."""
         given = {key: value for key, value in keys.items() if value is not None}
         operation, terms = OPERATIONS[op], tuple(name for name in LISTED_TERMS if name in given.get("epilogue", ()))
+        if "function" in given and op == "gemm":
+            operation = given["function"].operation()
         # The keys that apply only to some variants, with their defaults.
         applying: dict[str, Any] = {key.name: key.values[0] for key in operation.keys}
         for name in filter(NULLABLE_TERMS.__contains__, terms):
@@ -130,7 +135,7 @@ class Variant(Record):
 
     @property
     def operation(self) -> Operation:
-        return OPERATIONS[self.op]
+        return self.function.operation() if self.function else OPERATIONS[self.op]
 
     @property
     def architecture(self) -> Architecture:
@@ -153,10 +158,17 @@ class Variant(Record):
 
     def dtype_of(self, term: str) -> Any:
         """Of a term's array; `None` if the variant lacks it."""
-        return getattr(self, f"{term}_dtype", None)
+        fixed = next((it.dtype for it in self.terms if it.name == term), None)
+        return getattr(self, f"{term}_dtype", None) if not fixed else self.out_dtype if fixed == "out" else fixed
 
     def major_of(self, term: str) -> Any:
-        return getattr(self, f"{term}_major", None)
+        is_fixed = any(it.name == term and it.dtype and it.axes == "mn" for it in self.terms)
+        return "n" if is_fixed else getattr(self, f"{term}_major", None)
+
+    @property
+    def halves_b(self) -> bool:
+        """Whether B is a gate's half and an up's."""
+        return self.gate_layout == "concat" and self.operation.merges == 2
 
     @property
     def a_format(self) -> Format:
@@ -218,6 +230,7 @@ class Variant(Record):
         inputs = self.dtype if self.b_dtype == self.dtype else f"{self.dtype}x{self.b_dtype}"
         parts = [
             self.op,
+            self.function and self.function.name.partition(":")[2].strip("_")[:60],
             self.activation,
             self.gate_layout,
             inputs if self.out_dtype == inputs else f"{inputs}_to_{self.out_dtype}",
@@ -242,6 +255,8 @@ def spell(key: str, value: Any) -> str:
     """A key's value as a manifest writes it."""
     if key == "epilogue":
         return "+".join(value) or "none"
+    if isinstance(value, Function):
+        return f'"{value.name}"'
     if isinstance(value, tuple):
         return "x".join(map(str, value))
     if isinstance(value, bool):

@@ -70,7 +70,8 @@ class Artifact(Record):
             fields.check(record, "the artifact", fields.ARTIFACT)
             signature, plan = fields.signature(record["signature"]), Plan.from_json(record["plan"])
             variant = fields.variant(record["variant"], {})
-            if fault := artifact_contract.fault(signature, plan, is_gemm=isinstance(variant, Variant)):
+            terms = variant.operation.terms if isinstance(variant, Variant) else None
+            if fault := artifact_contract.fault(signature, plan, terms):
                 raise ValueError(fault)
             return cls(
                 variant=variant,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from cubinery._plan.plan import Plan
 from cubinery._plan.records import INPUTS
 from cubinery._spec.formats import SCALE_LAYOUTS
-from cubinery._spec.operations import TERMS
+from cubinery._spec.operations import Term
 from cubinery._spec.signature import Argument, Signature
 
 #: A plan's way to read an input: the operation and the width.
@@ -19,7 +19,7 @@ _ADDRESS = ("input", 64)
 _MAX_THREADS = 1024
 
 
-def _gemm_arguments() -> dict[str, tuple[str, int | str | None]]:
+def _gemm_arguments(terms: Iterable[Term]) -> dict[str, tuple[str, int | str | None]]:
     """What the GEMM calls pass under each name: the kind, and a tensor's rank or a scalar's type."""
     scales = (name for layout in SCALE_LAYOUTS.values() for name in layout.arguments)
     matrices = ("a", "b", "b_up", "out", "a_scale", "b_scale", "b_up_scale")
@@ -27,9 +27,9 @@ def _gemm_arguments() -> dict[str, tuple[str, int | str | None]]:
     found.update(
         dict.fromkeys((*scales, "cu_seqlens", "masked_m", "m_indices", "a_idx", "batch_idx_permute"), ("pointer", None))
     )
-    for term in TERMS.values():
+    for term in terms:
         if term.array:
-            found[term.name] = ("tensor", 1 + len(term.axes)) if term.role != "result" else ("pointer", None)
+            found[term.name] = ("pointer", None) if term.reduced else ("tensor", 1 + len(term.axes))
         if term.scalar:
             found.update(
                 {term.scalar.name: ("scalar", term.scalar.dtype), f"{term.scalar.name}_ptr": ("pointer", None)}
@@ -39,13 +39,10 @@ def _gemm_arguments() -> dict[str, tuple[str, int | str | None]]:
     return found
 
 
-_PASSED = _gemm_arguments()
-
-
-def fault(signature: Signature, plan: Plan, is_gemm: bool) -> str | None:
-    """The first disagreement, or `None`. Each check may rely on those before it."""
+def fault(signature: Signature, plan: Plan, terms: Iterable[Term] | None) -> str | None:
+    """The first disagreement, or `None`. `terms` are those of a GEMM. Each check may rely on those before it."""
     # A plan with no launch is refused when it is loaded on a device.
-    launching = (_passed(signature) if is_gemm else (), _launching(signature, plan)) if plan.steps else ()
+    launching = (() if terms is None else _passed(signature, terms), _launching(signature, plan)) if plan.steps else ()
     checks = (_inputs(signature, plan), *launching)
     return signature_fault(signature) or next((found for check in checks for found in check), None)
 
@@ -119,11 +116,12 @@ def _inputs(signature: Signature, plan: Plan) -> Iterator[str]:
         yield f"the plan launches on {plan.stream!r:.80}, which is not the signature's one stream"
 
 
-def _passed(signature: Signature) -> Iterator[str]:
+def _passed(signature: Signature, terms: Iterable[Term]) -> Iterator[str]:
+    passed = _gemm_arguments(terms)
     for it in signature.arguments:
         found = (it.kind, {"tensor": len(it.shape), "scalar": it.dtype}.get(it.kind))
-        if _PASSED.get(it.name, found) != found:
-            yield f"{it.name} is not the {_PASSED[it.name][0]} that a call passes under that name"
+        if passed.get(it.name, found) != found:
+            yield f"{it.name} is not the {passed[it.name][0]} that a call passes under that name"
 
 
 def _launching(signature: Signature, plan: Plan) -> Iterator[str]:

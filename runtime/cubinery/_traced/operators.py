@@ -62,14 +62,14 @@ def call(library: str, operation: Operation, arguments: tuple, keywords: dict[st
         if not isinstance(config, Config):
             raise ArgumentError(f"config is {config!r}; it must be a cubinery.Config")
         given.update({key: getattr(config, key) for key in _CONFIG})
-    given["out_dtype"] = _DTYPE_NAMES.get(given.get("out_dtype"), given.get("out_dtype"))
+    given["out_dtype"] = dtype_word(given.get("out_dtype"))
     writes = any(given.get(key) is not None for key in operation.written)
     if writes:
         given.update(_allocate(operation, given))
     for scalar in operation.scalars:
         if isinstance(given.get(scalar.name), torch.Tensor):
             given[f"{scalar.name}_tensor"] = given.pop(scalar.name)
-        if scalar.name not in given:
+        if scalar.name not in given and _SCALAR_DEFAULTS[scalar.name] != "None":
             given[scalar.name] = (float if scalar.dtype == "fp32" else int)(_SCALAR_DEFAULTS[scalar.name])
     given = {**operation.options, **given, "realign": realign, "library": library}
     name = operation.name + "_out" * writes
@@ -87,17 +87,27 @@ def _results(operation: Operation, named: dict[str, Any]) -> Any:
     return named["out"] if len(operation.results) == 1 else tuple(named[key] for key in operation.results)
 
 
+def dtype_word(dtype: Any) -> Any:
+    """Ours, for one of torch's types."""
+    return _DTYPE_NAMES.get(dtype, dtype)
+
+
 def _allocate(operation: Operation, named: dict[str, Any]) -> dict[str, torch.Tensor]:
+    return allocate(operation.forms, named, operation)
+
+
+def allocate(forms: tuple, named: dict[str, Any], operation: Operation = OPERATIONS["gemm"]) -> dict[str, torch.Tensor]:
     """The results that are not given."""
-    found = {key: tuple(named[key].shape) for key in operation.arrays if named.get(key) is not None}
+    found = {key: tuple(value.shape) for key, value in named.items() if isinstance(value, torch.Tensor)}
     if named.get("packing"):
         found["b"] = (*found["b"][:-1], *Packing.parse(named["packing"])[1:3])
-    dtype = arrays.TORCH_DTYPES.get(named["out_dtype"], named["out_dtype"])
+    dtype = dtype_word(named["out"].dtype if "out" in found else named.get("out_dtype"))
+    dtype = arrays.TORCH_DTYPES.get(dtype, dtype)
     dtype = "e2m1" if dtype == "uint8" else dtype
     dtype = dtype if dtype in BITS else operation.out_dtype(_DTYPE_NAMES.get(named["a"].dtype, ""), found)
     return {
         key: named["a"].new_empty_strided(shape, strides, dtype=_DTYPES[name])
-        for key, (shape, strides, name) in shapes.results(operation, found, dtype).items()
+        for key, (shape, strides, name) in shapes.results(forms, found, dtype).items()
         if key not in found
     }
 
@@ -115,7 +125,8 @@ def _parameters(operation: Operation, writes: bool) -> dict[str, tuple[str, Any]
             )
     for name, dtype, default in operation.scalars:
         # The tensor wins over the number.
-        found.update({f"{name}_tensor": ("Tensor?", None), name: ("float" if dtype == "fp32" else "SymInt", default)})
+        kind = ("float" if dtype == "fp32" else "SymInt") + "?" * (default is None)
+        found.update({f"{name}_tensor": ("Tensor?", None), name: (kind, default)})
     for key, default in {**dict.fromkeys(_CONFIG), **operation.options}.items():
         found[key] = f"{_TYPES.get(key, 'str' if default is None else type(default).__name__)}?", default
     found.update(dict.fromkeys(operation.hints, ("SymInt?", None)))
@@ -143,7 +154,7 @@ def check(operation: Operation, named: dict[str, Any]) -> problem.Problem:
     return checked
 
 
-def _record(operation: Operation, *arguments: Any, **keywords: Any) -> None:
+def record(operation: Operation, /, *arguments: Any, **keywords: Any) -> None:
     tracing.record(check(operation, operation.name_arguments(arguments, keywords)))
 
 
@@ -190,7 +201,7 @@ def _define(operation: Operation, writes: bool) -> None:
                 raise gradient_refusal(key)
         # Symbolic sizes are checked when the call runs.
         if all(map(is_concrete, arguments)):
-            forward(partial(_record, operation), arguments)
+            forward(partial(record, operation), arguments)
         return (
             None
             if writes

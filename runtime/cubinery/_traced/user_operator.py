@@ -17,13 +17,16 @@ import torch
 from cubinery import tracing
 from cubinery._device import torch_private
 from cubinery._gemm.api import Operations
+from cubinery._gemm.functions import FunctionCall
+from cubinery._spec.packing import unpacked
 from cubinery._traced import operators
 from cubinery._user.arguments import members
-from cubinery._user.kernels import UserKernel, find
+from cubinery._user.kernels import find_any
+from cubinery.config import Config
 from cubinery.errors import ArgumentError, gradient_refusal
 
 _SCHEMA = "user_kernel(str call, Tensor[] read, Tensor(a!)[] written, SymInt[] integers, float[] floats) -> ()"
-_kernels: WeakKeyDictionary[Operations, dict[str, UserKernel]] = WeakKeyDictionary()
+_kernels: WeakKeyDictionary[Operations, dict[str, Any]] = WeakKeyDictionary()
 
 
 class TracedKernel:
@@ -35,10 +38,26 @@ class TracedKernel:
     def select(self, **params: Any) -> TracedKernel:
         return TracedKernel(self._library, self._name, (*self._selected, *params.items()))
 
-    def bind(self, *arguments: Any, **keywords: Any) -> Callable[[], None]:
+    def bind(self, /, *arguments: Any, **keywords: Any) -> Callable[[], Any]:
         return lambda: self(*arguments, **keywords)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        forms, defaults = _results_of(self._library, self._name)
+        if not forms:
+            return self._launch(arguments, keywords)
+        # The operator only writes, so an epilogue function's results are made here.
+        arguments, keywords = unpacked(arguments, keywords) or (arguments, keywords)
+        named = {**dict(defaults), **dict(zip("ab", arguments, strict=False)), **keywords}
+        if len(arguments) > 2 or "a" not in named or "b" not in named:
+            raise TypeError(f"{self._name}() takes a, b by position, and all else by keyword")
+        halves = dict(zip(("b", "b_up"), named["b"], strict=False)) if isinstance(named["b"], (tuple, list)) else {}
+        named.update(operators.allocate(forms, {**named, **halves}))
+        if named.get("out_dtype") is not None:
+            named["out_dtype"] = operators.dtype_word(named["out_dtype"])
+        self._launch((), named)
+        return named[forms[0][0]] if len(forms) == 1 else tuple([named[form[0]] for form in forms])
+
+    def _launch(self, arguments: tuple, keywords: dict[str, Any]) -> None:
         if keywords.pop("stream", None) is not None and (torch.compiler.is_compiling() or not tracing.recordings):
             raise ArgumentError("a traced call runs on torch's current stream, so it takes no stream=")
         lists: dict[str, list] = {"tensors": [], "integers": [], "floats": []}
@@ -82,12 +101,19 @@ def _put_together(shape: Sequence, leaf: Callable[[str, int], Any]) -> Any:
     return content if kind == "constant" else leaf(kind, content)
 
 
-def _kernel(library: str, name: str, selected: Sequence) -> UserKernel:
+def _kernel(library: str, name: str, selected: Sequence) -> Any:
     owner = Operations.named(library)
     found = _kernels.setdefault(owner, {})
     if name not in found:
-        found[name] = find(owner.indexes, name)
+        found[name] = find_any(owner, name)
     return found[name].select(**dict(selected)) if selected else found[name]
+
+
+@torch_private.constant_for_dynamo
+def _results_of(library: str, name: str) -> tuple[tuple, tuple]:
+    """Of an epilogue function: its operation's `forms`, and the entry's defaults."""
+    kernel = _kernel(library, name, ())
+    return (kernel._operation.forms, tuple(kernel._defaults.items())) if isinstance(kernel, FunctionCall) else ((), ())
 
 
 @torch_private.constant_for_dynamo
@@ -113,7 +139,10 @@ def _unpack(call: str, read: list, written: list, integers: Sequence = (), float
     library, name, selected, shape, places = _parse(call)
     tensors = [(written if is_written else read)[at] for is_written, at in places]
     lists = {"tensors": tensors, "integers": integers, "floats": floats}
-    return _kernel(library, name, selected), *_put_together(shape, lambda kind, index: lists[kind][index])
+    arguments, keywords = _put_together(shape, lambda kind, index: lists[kind][index])
+    if isinstance(kernel := _kernel(library, name, selected), FunctionCall) and type(keywords.get("config")) is dict:
+        keywords["config"] = Config(**keywords["config"])
+    return kernel, arguments, keywords
 
 
 def _run(*given: Any) -> None:
@@ -125,7 +154,10 @@ def _fake(call: str, *lists: list) -> None:
     # Symbolic sizes are checked when the call runs.
     if all(operators.is_concrete(value) for values in lists for value in values):
         kernel, arguments, keywords = _unpack(call, *lists)
-        kernel._record(arguments, keywords, operators.describe)
+        if isinstance(kernel, FunctionCall):
+            operators.record(kernel._operation, *arguments, **keywords)
+        else:
+            kernel._record(arguments, keywords, operators.describe)
 
 
 operators.define(_SCHEMA, _run, _fake)

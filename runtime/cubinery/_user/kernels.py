@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from cubinery import tracing
 from cubinery._device import arrays, driver, torch_private
 from cubinery._device.frameworks import is_dynamo_tracing
+from cubinery._gemm import functions
+from cubinery._gemm.dispatcher import Dispatcher
 from cubinery._launch import guards, kernel
 from cubinery._launch.call import Call, Describe
 from cubinery._launch.launcher import Launcher
@@ -16,7 +18,7 @@ from cubinery._spec.user_variant import UserVariant, as_param
 from cubinery._store.artifact import Index, IndexEntry
 from cubinery._user.arguments import Checked, Parameters
 from cubinery.config import Config
-from cubinery.errors import ArgumentError, NoKernelError
+from cubinery.errors import ArgumentError, ArtifactError, NoKernelError
 
 _MOST_LISTED = 8
 
@@ -47,6 +49,17 @@ class RecordedKernelCall(tracing.RecordedCall):
         return None
 
 
+def find_any(library: Dispatcher, name: str, traced: Any = None) -> UserKernel | functions.FunctionCall:
+    """What `library[name]` gives."""
+    try:
+        indexes = library.indexes
+    except ArtifactError:
+        if found := functions.find([], name, traced):
+            return found
+        raise
+    return functions.find(indexes, name, traced) or find(indexes, name, traced)
+
+
 def find(indexes: Sequence[Index], name: str, traced: Any = None) -> UserKernel:
     """`traced` gives, for the params that `select` was given, what stands for the kernel while torch traces."""
     found: dict[tuple[str, str], list[Built]] = {}
@@ -62,6 +75,8 @@ def find(indexes: Sequence[Index], name: str, traced: Any = None) -> UserKernel:
     if matches:
         raise ArgumentError(f"several packages have a kernel named {name!r}. Name one: {names}")
     missing = f"no kernel is named {name!r}. The entries with an `entry:` of their own are: {names}"
+    fused = {own: None for _, entry, _ in functions.built(indexes) for own in entry.entries}
+    missing += f". Those with a `function:` are: {', '.join(fused)}" * bool(fused)
     raise NoKernelError("\n".join([missing, *(index.needs_upgrade for index in indexes if index.unknown)]))
 
 

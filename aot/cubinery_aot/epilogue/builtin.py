@@ -1,0 +1,122 @@
+"""The activations, the gates and their derivatives, written as a user writes an epilogue. All pass a NaN on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cubinery._spec.functions import Slot
+from cubinery._spec.variant import Variant
+from cubinery_aot.epilogue import math
+from cubinery_aot.epilogue.program import PRODUCT, Program, leaf
+from cubinery_aot.epilogue.values import Value, as_value
+
+#: From x, the value and the slope. What no output needs is not compiled.
+Curve = Callable[[Any], tuple[Any, Any]]
+
+
+def _relu(x: Any) -> tuple[Any, Any]:
+    return math.relu(x), math.where(x <= 0, 0.0, 1.0)
+
+
+def _relu_sq(x: Any) -> tuple[Any, Any]:
+    positive = math.relu(x)
+    return positive * positive, 2 * positive
+
+
+def _sigmoid(x: Any) -> tuple[Any, Any]:
+    value = math.sigmoid(x)
+    return value, value - value * value
+
+
+def _swish(x: Any, argument: Any, its_slope: Any) -> tuple[Any, Any]:
+    """`x · sigmoid(argument)`."""
+    share = math.sigmoid(argument)
+    value = x * share
+    return value, (value - value * share) * its_slope + share
+
+
+def _gelu_tanh_approx(x: Any) -> tuple[Any, Any]:
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    square, cubic, factor = x * x, 0.044715, 2 * math.sqrt(2 / math.pi)
+    return _swish(x, x * (square * cubic + 1) * factor, square * (3 * cubic * factor) + factor)
+
+
+def _gelu_erf(x: Any) -> tuple[Any, Any]:
+    half, erf = x * 0.5, math.erf(x * math.sqrt(0.5))
+    return half * erf + half, x * math.exp(x * x * -0.5) * math.rsqrt(2 * math.pi) + (erf * 0.5 + 0.5)
+
+
+def _tanh(x: Any) -> tuple[Any, Any]:
+    value = math.tanh(x)
+    return value, 1 - value * value
+
+
+ACTIVATIONS: dict[str, Curve] = {
+    "none": lambda x: (x, 1.0),
+    "relu": _relu,
+    "relu_sq": _relu_sq,
+    "silu": lambda x: _swish(x, x, 1.0),
+    "gelu_tanh_approx": _gelu_tanh_approx,
+    "gelu_erf": _gelu_erf,
+    "quick_gelu": lambda x: _swish(x, x * 1.702, 1.702),
+    "tanh": _tanh,
+}
+#: The gate's curve, and what is added to the up.
+GATES: dict[str, tuple[Curve, float]] = {
+    "swiglu": (ACTIVATIONS["silu"], 0),
+    "swiglu_oai": (ACTIVATIONS["quick_gelu"], 1),
+    "reglu": (_relu, 0),
+    "geglu": (_gelu_tanh_approx, 0),
+    "glu": (_sigmoid, 0),
+}
+
+
+def _gate(name: str, x: Any, limit: Any) -> tuple[Any, Any, Any]:
+    """The value, and its slopes along the gate and the up."""
+    (curve, offset), (gate, up) = GATES[name], math.split_pairs(x)
+    value, slope = curve(gate if limit is None else math.minimum(gate, limit))
+    factor = up if limit is None else math.clamp(up, -limit, limit)
+    factor = factor + offset if offset else factor
+    if limit is None:
+        return value * factor, slope * factor, value
+    return value * factor, math.where(gate > limit, 0.0, slope * factor), math.where(math.abs(up) > limit, 0.0, value)
+
+
+def activation(name: str, x: Any) -> dict[str, Any]:
+    return {"out": ACTIVATIONS[name](x)[0]}
+
+
+def gate(name: str, x: Any, limit: Any = None) -> dict[str, Any]:
+    return {"out": _gate(name, x, limit)[0]}
+
+
+def dact(name: str, dy: Any, preact: Any, colvec_scale: Any = 1.0) -> dict[str, Any]:
+    value, slope = ACTIVATIONS[name](preact)
+    return {"out": dy * colvec_scale * slope, "postact_out": value * colvec_scale, "colvec_reduce_out": value * dy}
+
+
+def dgate(name: str, dy: Any, preact: Any, colvec_scale: Any = 1.0, limit: Any = None) -> dict[str, Any]:
+    (value, of_gate, of_up), scaled = _gate(name, preact, limit), dy * colvec_scale
+    out = math.join_pairs(scaled * of_gate, scaled * of_up)
+    return {"out": out, "postact_out": value * colvec_scale, "colvec_reduce_out": value * dy}
+
+
+#: By the names of their terms.
+FUNCTIONS: dict[str, Callable[..., dict[str, Any]]] = {it.__name__: it for it in (activation, gate, dact, dgate)}
+
+
+def program_of(variant: Variant) -> Program:
+    """Of a variant with a term that is a function, ours or a user's. Its outputs have the names of their keywords."""
+    if variant.function:
+        return Program.of(variant.function)
+    (function,) = (FUNCTIONS[term.name] for term in variant.terms if term.name in FUNCTIONS)
+    own = [term for term in variant.terms if term.of_function]
+    inputs: dict[str, Value] = {
+        term.keyword: leaf(Slot(term.keyword, "matrix" if "n" in term.axes else "scalar", "fp32"))
+        for term in own
+        if term.role == "input"
+    }
+    x = leaf(Slot(PRODUCT, "matrix", "fp32", per_pair=variant.operation.columns == 2))
+    outputs = function(variant.activation, x, **inputs)
+    return Program({name: as_value(outputs[name]) for name in ("out", *(it.keyword for it in own)) if name in outputs})
