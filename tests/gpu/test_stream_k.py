@@ -28,8 +28,8 @@ def test_scratch_memory_may_hold_anything(lib, config, byte):
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_the_bits_repeat_while_other_work_holds_multiprocessors(lib, config):
-    a, b = (torch.randn(rows, 30_000, device=DEVICE).bfloat16() for rows in (200, 390))
-    out, other = torch.empty(200, 390, device=DEVICE), torch.randn(3000, 3000, device=DEVICE).bfloat16()
+    a, b = (torch.randn(rows, 30_000, device=DEVICE).bfloat16() for rows in (200, 392))
+    out, other = torch.empty(200, 392, device=DEVICE), torch.randn(3000, 3000, device=DEVICE).bfloat16()
     graph, _ = capture(lambda: lib.gemm(a, b, out=out.zero_(), add_to_output=True, config=config))
     graph.replay()
     first, side = out.clone(), torch.cuda.Stream()
