@@ -53,33 +53,34 @@ MAIN_LOOPS: dict[str, Any] = {"plain": MainLoop, "packed": PackedMainLoop, "scal
 
 def gemm(g: Geometry, parameters: Parameters) -> None:
     ctx = Context(g, parameters)
-    prologue.begin(ctx)
-    # Before the roles part, so that the code stands once: a copy for each would be a fifth of the cubin.
-    first = first_item(ctx)
-    either(ctx.consumer < 0, lambda: _produce(ctx, first), lambda: _consume(ctx, first))
+    either(ctx.consumer < 0, lambda: _produce(ctx), lambda: _consume(ctx))
 
 
-def _produce(ctx: Context, first: list[Any] | None) -> None:
+def _produce(ctx: Context) -> None:
     g = ctx.g
     if g.consumers > 1:
         cute.arch.setmaxregister_decrease(g.producer_registers)
 
-    def load(operand: Operand) -> None:
-        if first and operand is g.weight:
-            loads.prefetch_weights(ctx, work_tile(ctx, first), first=True)
-        prologue.wait_to_load(ctx, operand)
-        loads.load_tiles(ctx, operand, WorkQueue(ctx, first), Pipeline(ctx))
+    def load() -> None:
+        # Both TMA warps run this code, as a copy for each would be a twentieth of the cubin.
+        prologue.start_loading(ctx)
+        first = first_item(ctx)
+
+        def operand_tiles(operand: Operand) -> None:
+            if first and operand is g.weight:
+                loads.prefetch_weights(ctx, work_tile(ctx, first), first=True)
+            prologue.wait_to_load(ctx)
+            loads.load_tiles(ctx, operand, WorkQueue(ctx, first), Pipeline(ctx))
+
+        if g.variant.gathers:
+            operand_tiles(g.weight)
+        else:
+            either(ctx.warp == 0, partial(operand_tiles, g.weight), partial(operand_tiles, g.tokens))
         prologue.after_loads(ctx)
 
-    def prefetch(warp: int) -> None:
-        if first:
-            with when(ctx.warp == warp), when(prologue.previous_kernel_runs(ctx)):
-                loads.prefetch_weights(ctx, work_tile(ctx, first), first=False)
-
     def assist() -> None:
+        prologue.set_up(ctx)
         prologue.wait(ctx)
-        if g.scale_warps:
-            prefetch(1)
         with when((ctx.warp == 1) & (ctx.rank == 0) & ~is_one_wave(ctx)):
             schedule(ctx, WorkQueue(ctx))
         if g.variant.gathers:
@@ -87,17 +88,15 @@ def _produce(ctx: Context, first: list[Any] | None) -> None:
                 Gatherer(ctx, ctx.warp - 2).run(WorkQueue(ctx), Pipeline(ctx))
         elif g.scale_warps:
             with when(ctx.warp == 3):
-                load_scales(ctx, WorkQueue(ctx, first), Pipeline(ctx))
-        else:
-            prefetch(3)
+                load_scales(ctx, WorkQueue(ctx, first_item(ctx)), Pipeline(ctx))
 
-    others = assist if g.variant.gathers else partial(either, ctx.warp == 2, partial(load, g.tokens), assist)
-    either(ctx.warp == 0, partial(load, g.weight), others)
+    either((ctx.warp if g.variant.gathers else ctx.warp & 1) == 0, load, assist)
 
 
-def _consume(ctx: Context, first: list[Any] | None) -> None:
+def _consume(ctx: Context) -> None:
     g = ctx.g
     pingpong = g.turns > 1
+    prologue.arrive(ctx)
     if g.consumers > 1:
         cute.arch.setmaxregister_increase(g.consumer_registers)
     prologue.wait(ctx)
@@ -114,7 +113,7 @@ def _consume(ctx: Context, first: list[Any] | None) -> None:
         pass_turn()
     ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()
-    queue, pipeline = WorkQueue(ctx, first), Pipeline(ctx)
+    queue, pipeline = WorkQueue(ctx, first_item(ctx)), Pipeline(ctx)
     epilogue = Epilogue(ctx, pipeline)
     main_loop = MAIN_LOOPS[g.multiplies](ctx, pipeline, epilogue.staging.store_deferred)
     reduction = ClusterReduction(ctx) if g.splits > 1 else None

@@ -6,55 +6,42 @@ those that it multicasts to. Warps 1 and 3 share the set-up.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from itertools import zip_longest
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Int64, cute
 
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import when
-from cubinery_aot.hopper.geometry import STARTED_OFFSET, Operand
+from cubinery_aot.hopper.control import select, when
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue, is_one_wave
 from cubinery_aot.hopper.split_k import ClusterReduction
 
 _CTA_BARRIER, _PRODUCER_BARRIER = 0, 6
-#: The TMA warp passes `griddepcontrol.wait` sooner than this if the previous kernel has already ended.
-_PATIENCE_NANOSECONDS = 300
 
 
-def _started(ctx: Context) -> Int32:
-    return ctx.smem + (ctx.g.control_offset + STARTED_OFFSET)
+def _prefetch_descriptor(address: Int64) -> None:
+    ptx.run("prefetch.tensormap [$0];", address)
 
 
-def _prefetch_descriptors(ctx: Context, names: Iterable[str]) -> None:
+def start_loading(ctx: Context) -> None:
+    """For a TMA warp."""
+    g, maps = ctx.g, ctx.p.maps
+    weight, tokens = (
+        [maps[name].descriptor for part in operand.names for name in (part, f"{part}_edge") if name in maps]
+        for operand in (g.weight, g.tokens)
+    )
     with cute.arch.elect_one():
-        for name in filter(ctx.p.maps.__contains__, names):
-            ptx.run("prefetch.tensormap [$0];", ctx.p.maps[name].descriptor)
+        for pair in zip_longest(weight, tokens or weight, fillvalue=weight[0]):
+            _prefetch_descriptor(select(ctx.warp == 0, *pair))
+    arrive(ctx)
 
 
-def begin(ctx: Context) -> None:
-    """Every warp calls this first, and later `wait` or `wait_to_load`."""
-    g = ctx.g
-    with when(ctx.consumer < 0):
-        loaders = {0: g.weight} if g.variant.gathers else {0: g.weight, 2: g.tokens}
-        for warp, operand in loaders.items():
-            with when(ctx.warp == warp):
-                _prefetch_descriptors(ctx, (name + suffix for name in operand.names for suffix in ("", "_edge")))
-        with when(ctx.warp != 0 if g.variant.gathers else ctx.warp & 1 == 1):
-            _set_up(ctx)
-    if g.cluster_size > 1:
-        cute.arch.cluster_arrive_relaxed()
-    with when((ctx.consumer == 0) & (ctx.warp == 3)):
-        _prefetch_descriptors(ctx, ["sfb", *(subtile.name for subtile in (*g.sources, *g.results))])
-
-
-def _set_up(ctx: Context) -> None:
-    """For the producers' warps that issue no TMA loads."""
+def set_up(ctx: Context) -> None:
+    """For the other warps of the producers' warpgroup."""
     g = ctx.g
     with when(ctx.warp == 1), cute.arch.elect_one():
         Pipeline(ctx).initialise_full()
-        ptx.mbarrier_init(_started(ctx), 1)
     with when(ctx.warp == 3), cute.arch.elect_one():
         Pipeline(ctx).initialise_empty()
         if g.splits > 1:
@@ -64,6 +51,16 @@ def _set_up(ctx: Context) -> None:
     with when((ctx.warp == 1) & ~is_one_wave(ctx)), cute.arch.elect_one():
         WorkQueue(ctx).initialise()
     cute.arch.mbarrier_init_fence()
+    arrive(ctx)
+    with when(ctx.warp == 3), cute.arch.elect_one():
+        for name in filter(ctx.p.maps.__contains__, ["sfb", *(it.name for it in (*g.sources, *g.results))]):
+            _prefetch_descriptor(ctx.p.maps[name].descriptor)
+
+
+def arrive(ctx: Context) -> None:
+    """Every warp calls this once, and then `wait` or `wait_to_load`."""
+    if ctx.g.cluster_size > 1:
+        cute.arch.cluster_arrive_relaxed()
 
 
 def wait(ctx: Context) -> None:
@@ -74,7 +71,7 @@ def wait(ctx: Context) -> None:
         ptx.barrier_sync(_CTA_BARRIER, ctx.g.threads)
 
 
-def wait_to_load(ctx: Context, operand: Operand) -> None:
+def wait_to_load(ctx: Context) -> None:
     """For a TMA warp: until the pipeline's barriers exist and the previous kernel has ended."""
     if ctx.g.multicast_size > 1:
         wait(ctx)
@@ -86,8 +83,6 @@ def wait_to_load(ctx: Context, operand: Operand) -> None:
         with when(~is_one_wave(ctx)):
             wait(ctx)
     ptx.griddepcontrol_wait()
-    if operand is ctx.g.weight:
-        ptx.mbarrier_arrive(_started(ctx), ctx.lane == 0)
 
 
 def after_loads(ctx: Context) -> None:
@@ -95,9 +90,3 @@ def after_loads(ctx: Context) -> None:
     if ctx.g.multicast_size == 1 and ctx.g.cluster_size > 1:
         with when(is_one_wave(ctx)):
             wait(ctx)
-
-
-def previous_kernel_runs(ctx: Context) -> Boolean:
-    """For an idle warp: whether the TMA warp is still held up after a short while."""
-    ptx.run(f"nanosleep.u32 {_PATIENCE_NANOSECONDS};")
-    return ~ptx.mbarrier_test(_started(ctx), 0)
