@@ -26,7 +26,7 @@ from transformers.models.phi3.modeling_phi3 import Phi3MLP  # noqa: E402
 
 import cubinery  # noqa: E402
 from cubinery import ArgumentError  # noqa: E402
-from cubinery.torch import GatedMLP, Linear, _gradients, _modules, _operands, convert  # noqa: E402
+from cubinery.torch import GatedMLP, Linear, _gradients, _operands, convert  # noqa: E402
 from torch_twin import Twin  # noqa: E402
 
 BF16 = torch.bfloat16
@@ -47,11 +47,9 @@ def launches(monkeypatch):
         if a.dtype != BF16 or any(it.dtype != BF16 or it.is_meta for it in weights):
             raise AssertionError("the kernels do not take these")
         operations.append(op)
-        options |= {"gate_layout": "concat"} if op == "gemm_gated" else {}
         with torch.no_grad():
             return getattr(Twin(), op)(a, b, **options)
 
-    monkeypatch.setattr(_modules, "multiply", multiply)
     monkeypatch.setattr(_gradients, "multiply", multiply)
     monkeypatch.setattr(_operands, "on_device", lambda x: True)
     torch.manual_seed(0)
@@ -189,7 +187,7 @@ def test_the_fp32_layers_of_an_fp16_t5_are_left_to_torch(monkeypatch, tmp_path):
     transformers.T5EncoderModel(config).save_pretrained(tmp_path)
     model, x, types = transformers.T5EncoderModel.from_pretrained(tmp_path, dtype=torch.float16), tokens(), []
     monkeypatch.setattr(
-        _modules,
+        _gradients,
         "multiply",
         lambda name, _, op, a, b, **given: types.append(a.dtype) or Twin().gemm(a, b, **given),
     )
@@ -358,8 +356,7 @@ def phi3_mlp():
 
 @pytest.mark.parametrize("make", [llama_mlp, gemma_mlp, phi3_mlp, Mine])
 def test_one_compiled_graph_serves_every_layer_until_one_changes(make, monkeypatch):
-    for module in (_modules, _gradients):
-        monkeypatch.setattr(module, "multiply", MULTIPLY)
+    monkeypatch.setattr(_gradients, "multiply", MULTIPLY)
     graphs, x = [], torch.empty(4, WIDTH, dtype=BF16, device="meta")
     layers = [convert(it.eval().to("meta", BF16), gated=[type(it)]) for it in (make(), make())]
     torch._dynamo.reset()

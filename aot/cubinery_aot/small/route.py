@@ -37,7 +37,7 @@ def build() -> tuple[Any, tuple]:
 def _launch(
     ids: cute.Tensor, offsets: cute.Tensor, tokens: cute.Tensor, rows: cute.Tensor, choices: Int32, stream: Any
 ) -> None:
-    """Writes the groups' `offsets`, each row's token, and each slot's row or, without an expert, the number of slots."""
+    """Writes the groups' `offsets`, each row's token, and each slot's row (the number of slots if absent)."""
     slots = Int32(ids.shape[0])
     addresses = [it.iterator.toint() for it in (ids, offsets, tokens, rows)]
     call = cubinery_route(*addresses, slots, Int32(offsets.shape[0]) - 1, choices)

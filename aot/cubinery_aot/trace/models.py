@@ -14,7 +14,8 @@ import transformers
 from torch import nn
 
 from cubinery.torch import Linear, _experts, convert, coverage
-from cubinery.torch._extensions import Conv1D, FusedMLP
+from cubinery.torch._convert import stored_weight
+from cubinery.torch._extensions import FusedMLP, Projection
 from cubinery_aot.errors import BuildError
 
 #: The numbers of tokens that go into the list of shapes, from decode to prefill.
@@ -31,7 +32,7 @@ def run_layers(name: str, train: bool) -> str:
         seen.add(kind)
         for trains in (False, True)[: 1 + train]:
             module.train(trains)
-            for inputs in _inputs(module):
+            for inputs in _inputs(module, _dtype(model.config)):
                 with torch.set_grad_enabled(trains):
                     out = module(*inputs)
                 if trains:
@@ -39,8 +40,11 @@ def run_layers(name: str, train: bool) -> str:
     return "\n".join(f"{it.name} is left to torch: {it.reason}" for it in coverage(model).rows if it.reason)
 
 
+def _dtype(config: Any) -> torch.dtype:
+    return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+
+
 def _on_meta(name: str) -> nn.Module:
-    """In the config's type if that is fp16, and else in bf16."""
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -51,23 +55,24 @@ def _on_meta(name: str) -> nn.Module:
     build = cls._from_config if (cls := next(filter(None, classes), None)) else transformers.AutoModel.from_config
     try:
         with torch.device("meta"):
-            return build(config, dtype=torch.float16 if config.dtype == torch.float16 else torch.bfloat16)
+            return build(config, dtype=_dtype(config))
     except Exception as error:
         raise BuildError(f"transformers cannot make {name} from its config: {error!r}") from None
 
 
-def _inputs(module: Any) -> Iterator[tuple[torch.Tensor, ...]]:
-    if _experts.is_experts(module) and "_cubinery" in vars(module):
-        weight, axis = module.down_proj, 2 if module.is_transposed else 1
-    elif isinstance(module, (Linear, Conv1D, FusedMLP)):
-        first = module.get_submodule(module._formulas[0].gate) if isinstance(module, FusedMLP) else module
-        weight, axis = first.weight, 0 if isinstance(first, Conv1D) else 1
+def _inputs(module: Any, dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...]]:
+    if is_experts := _experts.is_experts(module) and "_cubinery" in vars(module):
+        weight = _experts.weights_of(module)[0]
+    elif isinstance(module, (Linear, Projection, FusedMLP)):
+        weight = stored_weight(
+            module.get_submodule(module._formulas[0].gate) if isinstance(module, FusedMLP) else module
+        )
     else:
         return
-    empty = partial(torch.empty, device="meta", dtype=weight.dtype, requires_grad=module.training)
+    empty = partial(torch.empty, device="meta", dtype=dtype, requires_grad=module.training)
     for tokens in TOKENS:
-        x = empty(tokens, weight.shape[axis])
-        if weight.dim() == 2:
+        x = empty(tokens, weight.matrix.shape[-1])
+        if not is_experts:
             yield (x,)
         else:
             choices = getattr(module.config, "num_experts_per_tok", None) or 2

@@ -1,4 +1,4 @@
-"""The private functions and classes of torch that the runtime uses, each with a public fallback."""
+"""The private functions and classes of torch that the runtime uses, each with a public fallback where there is one."""
 
 from __future__ import annotations
 
@@ -41,6 +41,55 @@ def transforms_are_active() -> Callable[[], bool]:
 def dispatch_modes() -> Callable[[], int]:
     """How many are active, such as that of `make_fx`. Without it, every call is made for one to see."""
     return _find("_C._len_torch_dispatch_stack", lambda: 1)
+
+
+def jit_tracer() -> Callable[[], Any]:
+    """It is true under `torch.jit.trace`. Dynamo cannot follow it."""
+    return _find("_C._get_tracing_state", sys.modules["torch"].jit.is_tracing)
+
+
+def any_autocast() -> Callable[[], bool]:
+    """Without it, the caller asks about its own device."""
+    return _find("_C._is_any_autocast_enabled", lambda: True)
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true under `torch.compile`."""
+    compiler = sys.modules["torch"].compiler
+    flag = getattr(compiler, "_is_exporting_flag", None)
+    return compiler.is_exporting() if flag is None else flag
+
+
+def is_unhooked(module: Any) -> bool:
+    """Whether calling a module is the same as calling its class's `forward`, but for the global hooks."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def has_global_hooks(home: Any) -> bool:
+    """`home` is the module that defines `torch.nn.Module`."""
+    return bool(
+        home._global_forward_hooks
+        or home._global_forward_pre_hooks
+        or home._global_backward_hooks
+        or home._global_backward_pre_hooks
+    )
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the microseconds that it spends on `torch.func`. Not for dynamo."""
+    return getattr(super(sys.modules["torch"].autograd.Function, function), "apply", function.apply)
+
+
+def wrap_dispatch(operator: Any, wrap: Callable[[Any], Any]) -> None:
+    """Python's calls of an operator go to `wrap(dispatch)`, if torch allows. That changes the operator's hash."""
+    if callable(vars(operator).get("_op")):
+        operator._op = wrap(operator._op)
 
 
 def fake_classes() -> tuple[type, ...]:

@@ -11,7 +11,7 @@ from cubinery._device.views import ALIGNMENT, padded
 from cubinery.errors import ArgumentError
 
 
-def realigning(call: Callable[..., Any], a: torch.Tensor, b: Any, **keywords: Any) -> Any:
+def realigning(call: Callable[..., Any], a: torch.Tensor, b: Any, keywords: dict[str, Any]) -> Any:
     """If the call is refused, it is repeated with copies of the operands that need them."""
     try:
         return call(a, b, **keywords)
@@ -38,4 +38,5 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
 
 def new_aligned(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """An empty tensor on the other's device, with padded rows."""
-    return like.new_empty((*shape[:-1], padded(shape[-1], dtype.itemsize)), dtype=dtype)[..., : shape[-1]]
+    made = like.new_empty((*shape[:-1], width := padded(shape[-1], dtype.itemsize)), dtype=dtype)
+    return made if type(width) is int and width == shape[-1] else made[..., : shape[-1]]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from cubinery import tracing
-from cubinery._device import arrays
+from cubinery._device import arrays, torch_private
 from cubinery._gemm import problem, shapes
 from cubinery._gemm.api import Operations
 from cubinery._gemm.dispatcher import warn
@@ -75,12 +75,6 @@ def call(library: str, operation: Operation, arguments: tuple, keywords: dict[st
     name = operation.name + "_out" * writes
     made = getattr(torch.ops.cubinery, name)(*[given.get(key) for key in _PARAMETERS[name]])
     return _results(operation, given) if writes else made
-
-
-def is_exporting() -> bool:
-    """In torch 2.11, the public function is also true under `torch.compile`."""
-    flag = getattr(torch.compiler, "_is_exporting_flag", None)
-    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def _results(operation: Operation, named: dict[str, Any]) -> Any:
@@ -181,7 +175,7 @@ def _define(operation: Operation, writes: bool) -> None:
             if up in given:
                 given[key] = given[key], given.pop(up)
         a, b = given.pop("a"), given.pop("b")
-        return realigning(method, a, b, **given) if given.pop("realign", False) else method(a, b, **given)
+        return realigning(method, a, b, given) if given.pop("realign", False) else method(a, b, **given)
 
     library = list(parameters).index("library")
 
@@ -211,8 +205,11 @@ def _define(operation: Operation, writes: bool) -> None:
     define(f"{name}({', '.join(listed)}) -> {returns}", run, fake)
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], shortcut: Any = None) -> None:
+    """From torch's way to `run`, `shortcut` makes the function that Python's calls of the operator take."""
     name = _operators.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    if shortcut:
+        torch_private.wrap_dispatch(getattr(torch.ops.cubinery, name).default, shortcut)
     _operators.impl(name, run, "CompositeExplicitAutograd")
     # So a tensor that requires a gradient reaches the call, which refuses it.
     _operators.impl(name, torch.library.fallthrough_kernel, "Autograd")

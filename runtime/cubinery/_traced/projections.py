@@ -1,57 +1,78 @@
-"""The modules' two calls as operators with few arguments, for compiled graphs.
+"""The modules' calls as one operator with few arguments, for compiled graphs.
 
 Torch converts every argument of an operator on every call. For `gemm`'s thirty that costs more than the launch does.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
+from cubinery._device import torch_private
 from cubinery._gemm.api import Operations
-from cubinery._spec.operations import OPERATIONS
+from cubinery._spec.operations import GATES, OPERATIONS
 from cubinery._traced import operators
 from cubinery._traced.alignment import realigning
 
-#: What they take beside A and B.
-_OPTIONS = {"gemm": {"rowvec_bias"}, "gemm_gated": {"rowvec_bias", "activation"}}
-_operators = torch.library.Library("cubinery", "FRAGMENT")
+_dispatch_modes, _transforms = torch_private.dispatch_modes(), torch_private.transforms_are_active()
+_jit_tracer = torch_private.jit_tracer()
 
 
 def call(library: str, invariant: bool, op: str, a: Tensor, b: Any, options: dict[str, Any]) -> Any:
     """Dynamo traces this. An exported program gets the full operators, whose schemas are kept between releases."""
-    is_small = op in _OPTIONS and all(key in _OPTIONS[op] for key in options) and (op == "gemm") != (type(b) is tuple)
-    if operators.is_exporting() or not is_small:
+    first, up = b if type(b) is tuple else (b, None)
+    bias, activation = options.get("rowvec_bias"), options.get("activation")
+    small_op, _, small_options = _expanded(first, up, bias, activation, False)
+    is_small = op == small_op and all(key in small_options or it is None for key, it in options.items())
+    is_small = is_small and options.get("gate_layout") == small_options.get("gate_layout")
+    if torch_private.is_exporting() or not is_small or not isinstance(first, Tensor):
         return operators.call(library, OPERATIONS[op], (a, b), {**options, "batch_invariant": invariant}, realign=True)
-    b, up = (b, None) if op == "gemm" else b
-    return torch.ops.cubinery.project(
-        a, b, up, options.get("rowvec_bias"), options.get("activation"), library, invariant
-    )
+    return torch.ops.cubinery.project(a, first, up, bias, activation, library, invariant)
+
+
+def _expanded(b: Tensor, up: Any, bias: Any, activation: Any, invariant: bool) -> tuple[str, Any, dict[str, Any]]:
+    """The call that the operator's arguments stand for: its operation, its B and its options."""
+    options = {} if bias is None else {"rowvec_bias": bias}
+    if invariant:
+        options["batch_invariant"] = True
+    if activation is None:
+        return "gemm", b, options
+    options["activation"] = activation
+    if activation not in GATES:
+        return "gemm_act", b, options
+    return "gemm_gated", b if up is None else (b, up), {**options, "gate_layout": "concat"}
 
 
 def _run(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool) -> Tensor:
-    found = Operations.named(library)
-    if up is None:
-        return realigning(found.gemm, a, b, rowvec_bias=bias, batch_invariant=invariant)
-    return realigning(found.gemm_gated, a, (b, up), rowvec_bias=bias, activation=activation, batch_invariant=invariant)
+    op, b, options = _expanded(b, up, bias, activation, invariant)
+    return realigning(getattr(Operations.named(library), op), a, b, options)
 
 
 def _fake(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool) -> Tensor:
-    options = {"rowvec_bias": bias, "batch_invariant": invariant}
+    op, b, options = _expanded(b, up, bias, activation, invariant)
     with torch.no_grad():
-        if up is None:
-            return operators.call(library, OPERATIONS["gemm"], (a, b), options, realign=True)
-        options["activation"] = activation
-        return operators.call(library, OPERATIONS["gemm_gated"], (a, (b, up)), options, realign=True)
+        return operators.call(library, OPERATIONS[op], (a, b), options, realign=True)
 
 
-_operators.define(
+def _shortcut(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Inductor's code calls the operator from Python. If nothing watches, the dispatcher would only call back."""
+
+    def project(*arguments: Any, **keywords: Any) -> Tensor:
+        is_real = len(arguments) == 7 and type(a := arguments[0]) is Tensor and a.is_cuda and not keywords
+        if is_real and not (has_torch_function_unary(a) or _dispatch_modes() or _transforms() or _jit_tracer()):
+            return _run(*arguments)
+        return dispatch(*arguments, **keywords)
+
+    return project
+
+
+operators.define(
     "project(Tensor a, Tensor b, Tensor? up, Tensor? bias, str? activation, str library, bool invariant) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    _run,
+    _fake,
+    _shortcut,
 )
-_operators.impl("project", _run, "CompositeExplicitAutograd")
-# So a tensor that requires a gradient reaches the call, which refuses it.
-_operators.impl("project", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("cubinery::project", _fake, lib=_operators)

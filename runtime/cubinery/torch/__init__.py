@@ -3,8 +3,9 @@
 from cubinery._traced import user_operator  # noqa: F401
 from cubinery.torch._convert import convert
 from cubinery.torch._coverage import coverage
+from cubinery.torch._linear import Linear
 from cubinery.torch._loss import linear_cross_entropy
-from cubinery.torch._modules import GatedMLP, Linear
+from cubinery.torch._modules import GatedMLP
 from cubinery.torch._moe import moe
 from cubinery.torch._quantize import dequantize, pack_scales, quantize
 

@@ -2,44 +2,43 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from cubinery.errors import ArgumentError
 from cubinery.library import Library, named
-from cubinery.torch import _experts
+from cubinery.torch import _experts, _fp8_layers
 from cubinery.torch._extensions import (
     Conv1D,
     Extension,
     FusedMLP,
+    Projection,
     can_extend,
     extend,
-    fusion_cases,
-    has_bias,
-    probe_linear,
+    linear_cases,
+    own_class_of,
 )
 from cubinery.torch._formulas import prove
+from cubinery.torch._fusion import fusion_cases
 from cubinery.torch._gradients import Settings
 from cubinery.torch._interpreter import Unproven
-from cubinery.torch._modules import (
-    GatedMLP,
-    Linear,
-    ThreeProjections,
-    become_gated,
-    own_class_of,
-    shallow_copy,
-    what_gating_loses,
-)
+from cubinery.torch._linear import Linear, redirect, shallow_copy
+from cubinery.torch._modules import GatedMLP, ThreeProjections, become_gated, what_gating_loses
 from cubinery.torch._served import Cases, Kernels
+from cubinery.torch._weights import Form, Weight
 
+_PROJECTIONS: tuple[type[Projection], ...] = (
+    Conv1D,
+    _fp8_layers.FineGrainedLinear,
+    _fp8_layers.RowScaledLinear,
+    _fp8_layers.CompressedLinear,
+)
 #: It cannot fail. It changes a module's class and not the object, to which hooks, optimisers and wrappers refer.
 Change = Callable[[], None]
 
@@ -54,10 +53,10 @@ def convert(
 ) -> nn.Module:
     """In place, put a model's linear layers, MLPs and experts on cubinery's kernels.
 
-    Each plain `torch.nn.Linear` becomes a `Linear`. MLPs, GPT-2's `Conv1D` and transformers' experts are taken over
-    where `library` has their kernels. A module of a `gated` class becomes a `GatedMLP` whether it has them or not, or
-    gets a warning if its `forward` is no gated MLP. `skip` names modules to leave with all that they hold: a whole
-    name or its end, such as "lm_head", in which `*` matches anything. `coverage` then tells what runs where.
+    Each plain `torch.nn.Linear` becomes a `Linear`. MLPs, GPT-2's `Conv1D`, FP8 layers and transformers' experts are
+    taken over where `library` has their kernels. A module of a `gated` class becomes a `GatedMLP` whether it has them
+    or not, or gets a warning if its `forward` is no gated MLP. `skip` names modules to leave with all that they hold:
+    a whole name or its end, such as "lm_head", in which `*` matches anything. `coverage` then tells what runs where.
 
     The model computes what it did: the modules keep their identity, attributes and hooks, and torch runs whatever the
     kernels do not take. Returns the model, or its replacement if it is itself a `torch.nn.Linear` or of a `gated`
@@ -68,35 +67,40 @@ def convert(
     classes = list(gated) if isinstance(gated, Iterable) else None
     if classes is None or not all(isinstance(it, type) for it in classes):
         raise ArgumentError(f"gated is {gated!r}; it must be a list of classes, such as [LlamaMLP]")
-    kernels = _kernels(model, library, batch_invariant)
-    if type(model) is nn.Linear or type(model) in classes:
+    settings = partial(_settings, Settings.of(library, batch_invariant), library is not None)
+    how = settings(next((it for it in model.modules() if getattr(it, "_converted", False)), None))
+    kernels = Kernels(library or named(how.library_name), how)
+    if is_unquantized(model) or type(model) in classes:
         model = shallow_copy(model)
-        model._modules.update({key: shallow_copy(it) for key, it in model._modules.items() if type(it) is nn.Linear})
+        model._modules.update({key: shallow_copy(it) for key, it in model._modules.items() if is_unquantized(it)})
 
     skipped, changes = _skipped(model, skip), list[Change]()
+    compressed = list(filter(_fp8_layers.is_compressed, model.modules()))
+    # compressed-tensors widens all of a model's layers or none.
+    if not all(id(it) not in skipped and _as_projection(it, kernels) for it in compressed):
+        skipped.update(map(id, compressed))
     refusals: dict[str, str] = {}
     for path, module in model.named_modules():
         if id(module) in skipped:
             continue
-        if type(module) is nn.Linear:
-            changes.append(partial(_become_linear, module, kernels.how))
+        if is_unquantized(module):
+            changes.append(partial(_become_linear, module, how))
         elif isinstance(module, (Linear, GatedMLP)):
-            # What is not given stays as the module has it.
-            given = zip(kernels.how.attributes.items(), (library is not None, batch_invariant), strict=True)
-            changes.append(partial(module.__dict__.update, [setting for setting, is_given in given if is_given]))
-        elif is_conv1d(module):
-            served = kernels.cases(probe_linear, True, has_bias(module))
-            changes += _extended(module, Conv1D, kernels, served, _biased=has_bias(module))
+            changes.append(partial(vars(module).update, settings(module).attributes))
+        elif projection_of(module):
+            changes += _as_projection(module, kernels)
         elif "forward" in vars(module) or any(id(it) in skipped for it in module.children()):
             continue
         elif own_class_of(module) in classes:
             try:
-                changes.append(_as_gated(module, kernels.how))
+                changes.append(_as_gated(module, how))
             except Unproven as why:
                 refusals.setdefault(str(why), path)
         else:
             changes += _as_fused(module, kernels)
     changes += _as_experts(model, skipped, kernels)
+    if compressed and id(compressed[0]) not in skipped:
+        changes.append(partial(_fp8_layers.keep_compressed, model))
     for reason, path in refusals.items():
         warnings.warn(f"{path or 'The model'} is not fused: {reason}. Only its Linears are converted.", stacklevel=2)
     for change in changes:
@@ -104,18 +108,29 @@ def convert(
     return model
 
 
-def _kernels(model: nn.Module, library: Library | None, batch_invariant: bool) -> Kernels:
-    """What a second `convert` does not say stays as the first had it."""
-    how = Settings.of(library, batch_invariant)
-    for module in model.modules():
-        if isinstance(module, Linear) and module._converted:
-            how = Settings(module._library_name if library is None else how[0], how[1] or module._batch_invariant)
-            return Kernels(library or named(how.library_name), how)
-    return Kernels(library, how)
+def _settings(given: Settings, names_library: bool, earlier: Any) -> Settings:
+    """What a second `convert` does not say stays as a module that was taken over before has it."""
+    if earlier is None:
+        return given
+    return Settings(given[0] if names_library else earlier._library_name, given[1] or earlier._batch_invariant)
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    return own_class_of(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+def is_unquantized(module: nn.Module) -> bool:
+    """Whether it is a `torch.nn.Linear` that multiplies by its weight as it is."""
+    return type(module) is nn.Linear and not _fp8_layers.is_compressed(module)
+
+
+def projection_of(module: nn.Module) -> type[Projection] | None:
+    if isinstance(module, Projection):
+        return type(module)
+    return next((it for it in _PROJECTIONS if it.stands_for(module)), None)
+
+
+def stored_weight(module: Any) -> Weight | None:
+    """Of a linear layer of any kind, whatever hooks it has."""
+    if type(module) in (nn.Linear, Linear) and not _fp8_layers.is_compressed(module):
+        return Weight(module.weight, module.bias)
+    return (kind := projection_of(module)) and kind._weight(module)
 
 
 def _skipped(model: nn.Module, names: Sequence[str]) -> set[int]:
@@ -135,9 +150,7 @@ def _skipped(model: nn.Module, names: Sequence[str]) -> set[int]:
 def _become_linear(linear: nn.Module, how: Settings) -> None:
     linear.__class__ = Linear
     vars(linear).update(how.attributes, _converted=True)
-    # A wrapper that replaced `forward`, as accelerate's hooks do, keeps the method that it calls.
-    torch_s, ours = MethodType(nn.Linear.forward, linear), MethodType(Linear.forward, linear)
-    vars(linear).update({key: ours for key, it in vars(linear).items() if type(it) is MethodType and it == torch_s})
+    redirect(linear, lambda function: function is nn.Linear.forward)
 
 
 def _as_gated(module: nn.Module, how: Settings) -> Change:
@@ -152,21 +165,25 @@ def _as_gated(module: nn.Module, how: Settings) -> Change:
 
 
 def _extended(module: Any, extension: type[Extension], kernels: Kernels, served: Cases, **more: Any) -> list[Change]:
-    takes = served or isinstance(module, extension)
-    return [partial(extend, module, extension, _how=kernels.how, _served=served, **more)] if takes else []
+    attributes = {**kernels.how.attributes, "_converted": True, "_served": served, **more}
+    return [partial(extend, module, extension, **attributes)] if served or isinstance(module, extension) else []
+
+
+def _as_projection(module: nn.Module, kernels: Kernels) -> list[Change]:
+    if not (kind := projection_of(module)) or not (weight := stored_weight(module)):
+        return []
+    return _extended(module, kind, kernels, linear_cases(Form.of(weight), kernels), _form=Form.of(weight))
 
 
 def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:
-    own, projections = (
-        own_class_of(module),
-        [it for it in module.children() if type(it) in (nn.Linear, Linear) or is_conv1d(it)],
-    )
+    own, projections = own_class_of(module), sum(stored_weight(it) is not None for it in module.children())
     # torch's own modules are known to other code by their exact classes.
-    if 1 <= len(projections) <= 3 and not own.__module__.startswith("torch.") and can_extend(own):
+    if 1 <= projections <= 3 and not own.__module__.startswith("torch.") and can_extend(own):
         with suppress(Unproven):
             formulas = prove(own, module, gated=False)
-            served, biased = fusion_cases(module, formulas[0], kernels), has_bias(module._modules[formulas[0].gate])
-            return _extended(module, FusedMLP, kernels, served, _formulas=formulas, _biased=biased)
+            if weight := stored_weight(module._modules[formulas[0].gate]):
+                served = fusion_cases(formulas[0], form := Form.of(weight), kernels)
+                return _extended(module, FusedMLP, kernels, served, _formulas=formulas, _form=form)
     return []
 
 
@@ -180,7 +197,7 @@ def _as_experts(model: nn.Module, skipped: set[int], kernels: Kernels) -> Iterat
             continue
         left = _experts.Takeover(kernels.how)
         plans = [left if id(it) in skipped else _experts.plan(it, kernels) for it in modules]
-        if any(it.fused or it.unfused for it in plans):
+        if any(it.served for it in plans):
             yield from (partial(setattr, it, "_cubinery", plan) for it, plan in zip(modules, plans, strict=True))
             name = _experts.name_over(_experts.stock_of(modules[0]))
             # The public attribute would also set it for the configs inside this one.

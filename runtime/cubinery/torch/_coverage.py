@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ from torch import nn
 from cubinery import library
 from cubinery.errors import ArgumentError
 from cubinery.torch import _experts
-from cubinery.torch._convert import is_conv1d
-from cubinery.torch._extensions import Conv1D, probe_linear
+from cubinery.torch._convert import projection_of, stored_weight
+from cubinery.torch._extensions import Projection, linear_cases
 from cubinery.torch._gradients import Settings
 from cubinery.torch._operands import PLAIN_TENSORS
 from cubinery.torch._served import Cases, Kernels
+from cubinery.torch._weights import Form
 
 #: Their matrices are not multiplied by a GEMM.
 _OTHERS: tuple[type, ...] = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -69,38 +71,46 @@ def coverage(model: nn.Module) -> Coverage:
     kernels = cache(lambda *how: Kernels(library.named(how[0]), Settings(*how)))
     counts: Counter[tuple] = Counter()
     for path, module in model.named_modules():
-        own = [(name, it) for name, it in module.named_parameters(recurse=False) if it.dim() in (2, 3)]
-        is_layer = isinstance(module, nn.Linear)
-        # A leading 1 marks what is added to every sample, such as a class token.
-        weights = [it for name, it in own if not name.endswith("bias") and (is_layer or len(it) > 1)]
-        if weights and not isinstance(module, _OTHERS):
-            row = (
-                re.sub(r"\b\d+\b", "*", path) or "(the model)",
-                type(module).__name__,
-                _reason(module, weights[0], kernels),
+        if weights := _weights(module):
+            name = re.sub(r"\b\d+\b", "*", path) or "(the model)"
+            counts[name, type(module).__name__, _reason(module, weights[0], kernels)] += sum(
+                math.prod(it.shape) for it in weights
             )
-            counts[row] += sum(it.numel() for it in weights)
     return Coverage(tuple(Row._make((*row, count)) for row, count in counts.items()))
 
 
-def _reason(module: Any, weight: torch.Tensor, kernels: Any) -> str | None:
+def _weights(module: Any) -> list:
+    if isinstance(module, Projection) and (weight := module._weight()):
+        return [weight.matrix]
+    if _experts.is_experts(module) and not _experts.obstacle(module):
+        return [it.matrix for it in _experts.weights_of(module)]
+    own = [it for name, it in module.named_parameters(recurse=False) if not re.search("bias$|scale|zero_point", name)]
+    # A leading 1 marks what is added to every sample, such as a class token.
+    own = [it for it in own if it.dim() in (2, 3) and (isinstance(module, nn.Linear) or len(it) > 1)]
+    return [] if isinstance(module, _OTHERS) else own
+
+
+def _reason(module: Any, weight: Any, kernels: Any) -> str | None:
     served: Cases
     if _experts.is_experts(module):
         if (reason := _experts.obstacle(module)) or not _experts.is_chosen(module):
             return reason or _LEFT
-        takeover = _experts.takeover_of(module)
-        if not (served := takeover.fused + takeover.unfused):
+        if not (served := _experts.takeover_of(module).served):
             return _LEFT
-    elif isinstance(module, Conv1D):
-        served = module._served
+        is_quantized = _experts.weights_of(module)[0].is_quantized
+    elif projection_of(module):
+        if not (stored := stored_weight(module)):
+            return "the kernels do not take its format"
+        if not isinstance(module, Projection):
+            return _LEFT
+        served, is_quantized = module._served, stored.is_quantized
     elif isinstance(module, nn.Linear) and hasattr(module, "_library_name"):
-        served = kernels(module._library_name, module._batch_invariant).cases(
-            probe_linear, False, module.bias is not None
-        )
-    elif type(module) is nn.Linear or is_conv1d(module):
-        return _LEFT
+        form, is_quantized = Form(biased=module.bias is not None), False
+        served = linear_cases(form, kernels(module._library_name, module._batch_invariant))
     else:
-        return "its class has a forward of its own"
+        return _LEFT if type(module) is nn.Linear else "its class has a forward of its own"
+    if is_quantized:
+        return None if served else _NO_KERNEL
     if type(weight) not in PLAIN_TENSORS:
         return f"its weight is a {type(weight).__name__}"
     if weight.dtype not in (torch.bfloat16, torch.float16):

@@ -1,4 +1,4 @@
-"""The experts implementation "cubinery" in transformers' registry. transformers is never imported here."""
+"""The experts implementation "cubinery" in transformers' registries. transformers is never imported here."""
 
 from __future__ import annotations
 
@@ -11,26 +11,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cubinery._traced.operators import is_exporting
-from cubinery.torch._formulas import Formula, prove_gate
+from cubinery._device.torch_private import is_exporting
+from cubinery._spec.block_scales import SCALE_BLOCK
+from cubinery.torch._formulas import GateFormula, prove_gate
+from cubinery.torch._fp8_layers import FINEGRAINED, scaled
+from cubinery.torch._gates import Gate
 from cubinery.torch._gradients import Settings
 from cubinery.torch._interpreter import Unproven
-from cubinery.torch._moe import layer
-from cubinery.torch._operands import prepare
+from cubinery.torch._moe import MANY_ROWS, can_fuse, layer
 from cubinery.torch._served import EVERY_CASE, Cases, Kernels
+from cubinery.torch._weights import FP8, Form, Weight, prepare_layer
 
 NAME = "cubinery"
-_REGISTRY = "transformers.integrations.moe"
-_PARAMETERS = {"gate_up_proj", "up_proj", "down_proj", "gate_up_proj_bias", "up_proj_bias", "down_proj_bias"}
+_MOE = "transformers.integrations.moe"
+_REGISTRIES = {_MOE: "ALL_EXPERTS_FUNCTIONS", FINEGRAINED: "ALL_FP8_EXPERTS_FUNCTIONS"}
+_PARAMETERS = {
+    f"{matrix}_proj{part}"
+    for matrix in ("gate_up", "up", "down")
+    for part in ("", "_bias", "_scale_inv", "_activation_scale")
+}
 
 
 class Takeover:
     """How one experts module runs: with the gate in the epilogue, else in torch, else as it did before."""
 
-    def __init__(self, how: Settings, fused: Cases = (), unfused: Cases = ()) -> None:
+    def __init__(self, how: Settings, fused: Cases | None = (), unfused: Cases = ()) -> None:
+        """Without `fused`, each call looks for the gate's kernels."""
         self.how, self.fused, self.unfused = how, fused, unfused
         #: Empty if the gate is none of the kernels'. `None` until the first call of a copy has proved it again.
-        self.formulas: tuple[Formula, ...] | None = None
+        self.formulas: tuple[GateFormula, ...] | None = None
+
+    @property
+    def served(self) -> Cases:
+        return (self.fused or ()) + self.unfused
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "formulas": None}
@@ -42,58 +55,71 @@ def is_experts(module: nn.Module) -> bool:
     return asks and hasattr(module, "is_transposed") and hasattr(module, "config")
 
 
-def obstacle(module: nn.Module) -> str | None:
+def obstacle(module: Any) -> str | None:
     """Why the kernels cannot take such a module."""
     if getattr(module, "has_post_expert_norm", False):
         return "it has a norm after each expert"
+    if hasattr(module, "_weights"):
+        return None
     for name, parameter in module.named_parameters():
         if name not in _PARAMETERS:
             return f"it also holds {name}"
-        if parameter.element_size() < 2 or not parameter.is_floating_point():
+        is_matrix, is_scaled = name.endswith("proj"), hasattr(module, f"{name}_scale_inv")
+        if is_matrix and is_scaled and parameter.dtype == FP8:
+            if None in weights_of(module) or any(size % SCALE_BLOCK for size in parameter.shape[1:]):
+                return f"its FP8 weights are not made of blocks of {SCALE_BLOCK}x{SCALE_BLOCK}"
+        elif is_matrix and (parameter.element_size() < 2 or not parameter.is_floating_point()):
             return f"its weights are {parameter.dtype}"
-        if any(size % 8 for size in parameter.shape[1:]):
+        elif is_matrix and any(size % 8 for size in parameter.shape[1:]):
             return "its sizes are not multiples of 8"
     return None
 
 
-def _operands(module: Any) -> tuple:
-    up = "gate_up_proj" if module.has_gate else "up_proj"
-    w_up, w_down = getattr(module, up), module.down_proj
-    biases = (getattr(module, f"{up}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
-    return (w_up.mT, w_down.mT, *biases) if module.is_transposed else (w_up, w_down, *biases)
+def weights_of(module: Any) -> tuple:
+    """The first weight and the second, each None if the kernels cannot take it. A module may state its own."""
+    if hasattr(module, "_weights"):
+        return module._weights()
+    return _weight(module, "gate_up_proj" if module.has_gate else "up_proj"), _weight(module, "down_proj")
 
 
-def _formulas(module: Any) -> tuple[Formula, ...]:
+def _weight(module: Any, name: str) -> Weight | None:
+    matrix, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+    if matrix.dtype == FP8:
+        return scaled(matrix, bias, getattr(module, f"{name}_scale_inv"), module.block_size)
+    return Weight(matrix.mT if module.is_transposed else matrix, bias)
+
+
+def _formulas(module: Any) -> tuple[GateFormula, ...]:
     with suppress(Unproven):
         return prove_gate(module, "_apply_gate") if module.has_gate else ()
     return ()
 
 
 def _probe(
-    empty: Callable[..., Tensor], differentiates: bool, how: Settings, gate: str | None, transposed: bool, biased: bool
+    empty: Callable[..., Tensor], differentiates: bool, how: Settings, gate: Gate | None, form: Form, tokens: int
 ) -> Tensor:
-    weights = (empty(2, k, n).mT if transposed else empty(2, n, k) for n, k in ((16, 8), (8, 8)))
-    operands = (empty(8, 8), *weights, *((empty(2, 16), empty(2, 8)) if biased else (None, None)))
-    ids = torch.empty(8, 2, dtype=torch.int64, device="meta")
-    return layer(operands, ids, empty(8, 2), (gate, "concat") if gate else _first_half, differentiates, how)
-
-
-def _first_half(rows: Tensor) -> Tensor:
-    return rows[:, :8]
+    up, down = (form.example(empty, 2, n, SCALE_BLOCK) for n in (2 * SCALE_BLOCK, SCALE_BLOCK))
+    ids, chosen = torch.empty(tokens, 2, dtype=torch.int64, device="meta"), gate or Gate("swiglu").in_torch
+    return layer(empty(tokens, SCALE_BLOCK), up, down, ids, empty(tokens, 2), chosen, differentiates, how)
 
 
 def plan(module: Any, kernels: Kernels) -> Takeover:
-    made = Takeover(kernels.how)
-    made.formulas, layout = _formulas(module), (bool(module.is_transposed), bool(module.has_bias))
-    made.fused = kernels.cases(_probe, made.formulas[0].activation, *layout) if made.formulas else ()
-    made.unfused = kernels.cases(_probe, None, *layout)
+    def cases(gate: Gate | None) -> Cases:
+        """The kernels for few tokens also serve many, and the reverse."""
+        return tuple({it: None for tokens in (8, MANY_ROWS) for it in kernels.cases(_probe, gate, form, tokens)})
+
+    formulas, form = _formulas(module), Form.of(weights_of(module)[0])
+    made = Takeover(kernels.how, cases(formulas[0].activation) if formulas else (), cases(None))
+    made.formulas = formulas
     return made
 
 
 def name_over(stock: str) -> str:
     """Registers the implementation that `convert` sets. Other models may share the config, and keep to `stock`."""
     name = f"{NAME} over {stock}"
-    sys.modules[_REGISTRY].ALL_EXPERTS_FUNCTIONS.register(name, forward)
+    for home, registry in _REGISTRIES.items():
+        if hasattr(sys.modules.get(home), registry):
+            getattr(sys.modules[home], registry).register(name, forward)
     return name
 
 
@@ -110,15 +136,20 @@ def stock_of(module: Any) -> str:
 def takeover_of(module: nn.Module) -> Takeover:
     """Without `convert`, the user has asked for this implementation by name, so a missing kernel is an error."""
     if "_cubinery" not in module.__dict__:
-        cases = () if obstacle(module) else EVERY_CASE
-        module._cubinery = Takeover(Settings("", False), cases, cases)
+        how = Settings("", False)
+        module._cubinery = Takeover(how) if obstacle(module) else Takeover(how, None, EVERY_CASE)
     return module._cubinery
 
 
 def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     if is_chosen(self) and (out := _run(self, hidden_states, top_k_index, top_k_weights)) is not None:
         return out
-    stock = sys.modules[_REGISTRY].ALL_EXPERTS_FUNCTIONS.get(stock_of(self), type(self).forward.__wrapped__)
+    # The class of FP8 experts is wrapped once for each of its modules.
+    own = asking = type(self).forward
+    while own.__code__ is asking.__code__:
+        own = own.__wrapped__
+    home = FINEGRAINED if hasattr(self, "down_proj_scale_inv") else _MOE
+    stock = getattr(sys.modules[home], _REGISTRIES[home]).get(stock_of(self), own)
     return stock(self, hidden_states, top_k_index, top_k_weights)
 
 
@@ -126,34 +157,41 @@ def _run(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: T
     takeover = takeover_of(self)
     if takeover.formulas is None and not torch.compiler.is_compiling():
         takeover.formulas = _formulas(self)
-    takes = (takeover.fused or takeover.unfused) and hidden_states.dim() == 2
-    prepared = prepare((hidden_states, *_operands(self)), True) if takes else None
-    if prepared is not None and not (prepared[0] and is_exporting()):
-        differentiates, operands = prepared
-        case, gate = (operands[0].dtype, differentiates), None
-        if case in takeover.unfused:
-            gate = self._apply_gate if self.has_gate else self.act_fn
-        for it in (takeover.formulas or ()) if case in takeover.fused else ():
-            if it.guard(self, it.constants):
-                gate = it.activation, "concat"
-        if gate is not None:
-            out = layer(operands, top_k_index, top_k_weights, gate, differentiates, takeover.how)
-            return out.to(hidden_states.dtype)
-    return None
+    if not takeover.served or hidden_states.dim() != 2:
+        return None
+    up, down = weights_of(self)
+    if up is None or down is None or (prepared := prepare_layer(hidden_states, (up, down), True)) is None:
+        return None
+    (differentiates, x, (up, down)), how = prepared, takeover.how
+    differentiates = differentiates or (top_k_weights.requires_grad and torch.is_grad_enabled())
+    if differentiates and (is_exporting() or not isinstance(up.matrix, Tensor)):
+        return None
+    case, gate = (x.dtype, differentiates), None
+    if case in takeover.unfused:
+        gate = self._apply_gate if self.has_gate else self.act_fn
+    for it in takeover.formulas or ():
+        fused = takeover.fused
+        served = can_fuse(how, x, up, down, it.activation, differentiates) if fused is None else case in fused
+        if served and it.guard(self, it.constants):
+            gate = it.activation
+            break
+    if gate is None:
+        return None
+    return layer(x, up, down, top_k_index, top_k_weights, gate, differentiates, how).to(hidden_states.dtype)
 
 
-def _register(registry: Any) -> None:
-    if hasattr(registry, "ALL_EXPERTS_FUNCTIONS"):
+def _register(home: Any) -> None:
+    if registry := getattr(home, _REGISTRIES[home.__name__], None):
         # A pickled model may name any of these.
-        for name in (NAME, *(f"{NAME} over {stock}" for stock in ("eager", *registry.ALL_EXPERTS_FUNCTIONS))):
-            registry.ALL_EXPERTS_FUNCTIONS.register(name, forward)
+        for name in (NAME, *(f"{NAME} over {it}" for it in ("eager", *registry) if not it.startswith(NAME))):
+            registry.register(name, forward)
 
 
 class _OnImport:
-    """A finder that waits for the registry's module, since to import it here would take seconds."""
+    """A finder that waits for the registries' modules, since to import them here would take seconds."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _REGISTRY else None
+        spec = PathFinder.find_spec(name, path) if name in _REGISTRIES else None
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -165,7 +203,7 @@ class _OnImport:
         return spec
 
 
-if _REGISTRY in sys.modules:
-    _register(sys.modules[_REGISTRY])
-else:
+for _home in filter(None, map(sys.modules.get, _REGISTRIES)):
+    _register(_home)
+if not sys.modules.keys() >= _REGISTRIES.keys():
     sys.meta_path.insert(0, _OnImport())

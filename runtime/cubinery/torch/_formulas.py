@@ -12,12 +12,13 @@ import random
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import permutations
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from cubinery.torch._gates import Gate
 from cubinery.torch._interpreter import Guard, Interpreter, Unproven
 
 #: Close together where activations bend, and then out to the end of fp16's range.
@@ -25,6 +26,8 @@ _SIZES = (*(step / 4 + 0.01 for step in range(24)), *(2.0**power for power in ra
 _SAMPLES = (*_SIZES, *(-size for size in _SIZES))
 #: The two forms of GELU differ by 5e-4.
 _TOLERANCE = 1e-8
+#: Of a projection, for each layout: the parts that are the gate's and the up's.
+_COLUMNS: dict[str, tuple] = {"concat": (0, 1), "interleaved": ("even", "odd")}
 
 
 def _sigmoid(x: float) -> float:
@@ -69,11 +72,24 @@ class Formula(NamedTuple):
     constants: tuple
 
 
+class GateFormula(NamedTuple):
+    """What an experts module does between its projections, while `guard(module, constants)` holds."""
+
+    activation: Gate
+    guard: Guard
+    constants: tuple
+
+
+_Found = TypeVar("_Found", Formula, GateFormula)
+
+
 class _Tensor:
     """Stands for a tensor: what a few of its elements would be."""
 
-    def __init__(self, samples: Iterable[float], call: _Call | None = None) -> None:
+    def __init__(self, samples: Iterable[float], call: _Call | None = None, bounds: frozenset = frozenset()) -> None:
         self._samples = tuple(samples)
+        #: The magnitudes at which it, or what it was made from, was clamped.
+        self._bounds = bounds
         #: Set for as long as this is the very output of that call.
         self._call = call
 
@@ -81,6 +97,12 @@ class _Tensor:
         if name not in _METHODS:
             raise Unproven(f"uses a tensor's {name}")
         return partial(_METHODS[name], self)
+
+    def __getitem__(self, key: Any) -> _Tensor:
+        for column, starts in enumerate(((None, 0), (1,))):
+            if self._call and any(key == (..., slice(start, None, 2)) for start in starts):
+                return _Tensor(self._call.outputs[_COLUMNS["interleaved"][column]])
+        raise Unproven("indexes a tensor, other than a projection by its even and odd columns")
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise Unproven("depends on a tensor's values")
@@ -91,8 +113,8 @@ class _Tensor:
 class _Call:
     def __init__(self, name: Any, given: tuple[float, ...], number: int) -> None:
         self.name, self.given = name, given
-        #: The samples of its whole output, and of its halves.
-        self.outputs = {half: _shuffled(f"{number} {half}") for half in (None, 0, 1)}
+        #: The samples of its whole output, of its halves, and of its even and odd columns.
+        self.outputs = {part: _shuffled(f"{number} {part}") for part in (None, 0, 1, "even", "odd")}
 
 
 def _shuffled(seed: str) -> tuple[float, ...]:
@@ -104,10 +126,11 @@ def _map(function: Callable[..., float], *operands: Any, inplace: bool = False) 
         if not isinstance(operand, _Tensor) and type(operand) not in (int, float):
             raise Unproven("computes with something that is neither a number nor made from its input")
     columns = [it._samples if isinstance(it, _Tensor) else (it,) * len(_SAMPLES) for it in operands]
-    result = _Tensor(map(function, *columns))
+    bounds = frozenset().union(*(it._bounds for it in operands if isinstance(it, _Tensor)))
+    result = _Tensor(map(function, *columns), bounds=bounds)
     if not inplace:
         return result
-    operands[0]._samples, operands[0]._call = result._samples, None
+    vars(operands[0]).update(vars(result))
     return operands[0]
 
 
@@ -125,6 +148,13 @@ def _chunk(input: _Tensor, chunks: int, dim: int = 0) -> tuple[_Tensor, _Tensor]
     return _Tensor(input._call.outputs[0]), _Tensor(input._call.outputs[1])
 
 
+def _clamp(input: _Tensor, min: Any = None, max: Any = None) -> _Tensor:
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+    result = _map(lambda *three: sorted(three)[1], input, low, high)
+    result._bounds |= {abs(low), abs(high)} - {math.inf}
+    return result
+
+
 def _dropout(input: _Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> _Tensor:
     if training and p:
         raise Unproven("applies dropout")
@@ -134,6 +164,7 @@ def _dropout(input: _Tensor, p: float = 0.5, training: bool = True, inplace: boo
 _METHODS: dict[str, Callable] = {
     **{"sigmoid": _unary(_sigmoid), "relu": _unary(_GATES["reglu"]), "tanh": _unary(math.tanh)},
     **{"erf": _unary(math.erf), "square": _unary(lambda x: x * x), "chunk": _chunk, "contiguous": lambda input: input},
+    "clamp": _clamp,
     **{name: _binary(getattr(operator, name)) for name in ("add", "sub", "mul", "pow")},
 }
 _FUNCTIONS: dict[Any, Callable] = {
@@ -155,22 +186,28 @@ def prove(cls: type, module: nn.Module, gated: bool = True) -> tuple[Formula, ..
     return _in_both_modes(partial(_follow, cls, module, gated))
 
 
-def prove_gate(module: nn.Module, method: str) -> tuple[Formula, ...]:
-    """Those of a method that takes the gate's columns and then the up's."""
+def prove_gate(module: nn.Module, method: str) -> tuple[GateFormula, ...]:
+    """Those of a method that takes the output of a projection with the gate's columns and the up's."""
 
-    def follow(training: bool) -> Formula:
+    def follow(training: bool) -> GateFormula:
         interpreter, both = Interpreter(_FUNCTIONS, lambda *call: None, training), _Call("", (), 0)
         result = interpreter.run(None, method, module, _Tensor(both.outputs[None], both))
-        if not isinstance(result, _Tensor) or not (
-            gate := _recognise(_GATES, result._samples, *map(both.outputs.__getitem__, (0, 1)))
-        ):
-            raise Unproven(f"computes none of {', '.join(_GATES)}")
-        return Formula("", "", None, gate, 0, *interpreter.guard())
+        # The samples show a clamp only within their range.
+        if isinstance(result, _Tensor) and len(result._bounds) < 2 and all(0 < it < 2**15 for it in result._bounds):
+            limit = min(result._bounds, default=math.inf)
+            for layout, (gates, ups) in _COLUMNS.items():
+                g = tuple(min(it, limit) for it in both.outputs[gates])
+                u = tuple(max(-limit, min(it, limit)) for it in both.outputs[ups])
+                oai = {"swiglu_oai": _ACTIVATIONS["quick_gelu"]}, result._samples, g, tuple(it + 1 for it in u)
+                if name := _recognise(_GATES, result._samples, g, u) or _recognise(*oai):
+                    gate = Gate(name, layout, float(limit) if result._bounds else None)
+                    return GateFormula(gate, *interpreter.guard())
+        raise Unproven("computes none of the kernels' gates")
 
     return _in_both_modes(follow)
 
 
-def _in_both_modes(follow: Callable[[bool], Formula]) -> tuple[Formula, ...]:
+def _in_both_modes(follow: Callable[[bool], _Found]) -> tuple[_Found, ...]:
     """In evaluation and in training. Raises `Unproven` if neither has a formula."""
     found, failure = [], None
     for training in (False, True):
@@ -195,6 +232,11 @@ def _recognise(
     return None
 
 
+def _expect_no_clamp(value: Any) -> None:
+    if isinstance(value, _Tensor) and value._bounds:
+        raise Unproven("uses a tensor's clamp")
+
+
 def _follow(cls: type, module: nn.Module, gated: bool, training: bool) -> Formula:
     calls: list[_Call] = []
 
@@ -203,11 +245,12 @@ def _follow(cls: type, module: nn.Module, gated: bool, training: bool) -> Formul
             return None
         if keywords or len(arguments) != 1 or not isinstance(arguments[0], _Tensor):
             raise Unproven(f"passes {name} something other than one tensor")
+        _expect_no_clamp(arguments[0])
         calls.append(_Call(name, arguments[0]._samples, len(calls)))
         return _Tensor(calls[-1].outputs[None], calls[-1])
 
     interpreter, x = Interpreter(_FUNCTIONS, call_child, training), _Tensor(_SAMPLES)
-    result = interpreter.run(cls, "forward", module, x)
+    _expect_no_clamp(result := interpreter.run(cls, "forward", module, x))
     if not gated and len(calls) == 1 and isinstance(result, _Tensor):
         # As BERT has it: the second projection is in another module.
         calls.append(_Call(None, result._samples, 1))

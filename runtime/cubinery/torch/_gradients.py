@@ -1,35 +1,22 @@
-"""The forward and backward GEMMs of the modules. They need the layouts `kkn`, `knn` and `mnn`."""
+"""The forward and backward GEMMs of the dense modules. They need the layouts `kkn`, `knn` and `mnn`."""
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cubinery import library
 from cubinery._device import torch_private
 from cubinery._traced import projections
 from cubinery._traced.alignment import new_aligned, realigning
 from cubinery.errors import ArgumentError
+from cubinery.torch._gates import GATES
 from cubinery.torch._operands import dense
 
-_aten, _dispatch_modes = torch.ops.aten, torch_private.dispatch_modes()
-
-#: For each gate: the function of g, and from an incoming gradient and g, the gradient of g.
-GATES = {
-    "swiglu": (F.silu, _aten.silu_backward),
-    "geglu": (partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward, approximate="tanh")),
-    "reglu": (F.relu, lambda grad, g: grad * (g > 0)),
-    "glu": (torch.sigmoid, lambda grad, g: _aten.sigmoid_backward(grad, g.sigmoid())),
-}
-
-
-def expect_gate(activation: str) -> None:
-    if activation not in GATES:
-        raise ArgumentError(f"activation is {activation!r}; it must be one of {', '.join(GATES)}")
+_dispatch_modes = torch_private.dispatch_modes()
 
 
 class Settings(NamedTuple):
@@ -46,29 +33,45 @@ class Settings(NamedTuple):
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """As `Linear` and `GatedMLP` hold them, and their pickles."""
+        """As the modules hold them, and their pickles."""
         return {"_library_name": self.library_name, "_batch_invariant": self.batch_invariant}
 
 
 def multiply(name: str, invariant: bool, op: str, a: Tensor, b: Any, **options: Any) -> Any:
     """An operation of the library with this name. An operand that is misaligned is copied."""
-    if torch.compiler.is_dynamo_compiling() or type(a) is not Tensor or _dispatch_modes():
+    if is_dynamo_compiling() or type(a) is not Tensor or _dispatch_modes():
         return projections.call(name, invariant, op, a, b, options)
     if invariant:
         options["batch_invariant"] = True
-    return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, **options)
+    return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, options)
+
+
+def library_of(name: str) -> Any:
+    """For our small kernels. Dynamo cannot follow the look-up, and their operator needs only the name."""
+    return _Named(name) if is_dynamo_compiling() else library.named(name)
+
+
+class _Named:
+    def __init__(self, name: str) -> None:
+        self._name = name
 
 
 def rows(x: Tensor) -> Tensor:
     """As a matrix that is contiguous in its last dimension."""
-    return dense(x if x.dim() == 2 else x.flatten(0, -2) if x.dim() > 2 else x[None])
+    rank = x.dim()
+    return dense(x if rank == 2 else x.flatten(0, -2) if rank > 2 else x[None])
 
 
 def weight_gradient(name: str, grad: Tensor, x: Tensor, weight: Tensor, **groups: Any) -> Tensor:
     """From rows of the output's gradient and of the input. It is laid out as the weight is."""
-    if weight.stride(-1) != 1 and weight.stride(-2) == 1:
+    if is_transposed(weight):
         return multiply(name, False, "gemm", x.mT, grad.mT, **groups).mT
     return multiply(name, False, "gemm", grad.mT, x.mT, **groups)
+
+
+def is_transposed(weight: Tensor) -> bool:
+    strides = weight.stride()
+    return strides[-1] != 1 and strides[-2] == 1
 
 
 def expect_first_derivative() -> None:
@@ -89,33 +92,37 @@ class LinearFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
-        (x, weight), name, grad = ctx.saved_tensors, ctx.name, rows(grad)
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        (x, weight), name, wants = ctx.saved_tensors, ctx.name, ctx.needs_input_grad
+        grad = rows(grad)
         return (
-            multiply(name, False, "gemm", grad, weight.mT).reshape_as(x) if wants_x else None,
-            weight_gradient(name, grad, rows(x), weight) if wants_weight else None,
-            grad.sum(0) if wants_bias else None,
+            multiply(name, False, "gemm", grad, weight.mT).view_as(x) if wants[0] else None,
+            weight_gradient(name, grad, rows(x), weight) if wants[1] else None,
+            grad.sum(0) if wants[2] else None,
             None,
             None,
         )
 
 
-def gate_and_preact(
-    x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str, invariant: bool
+def activated(
+    x: Tensor, first: Tensor, up: Tensor | None, bias: Tensor | None, activation: str, name: str, invariant: bool
 ) -> tuple[Tensor, Tensor]:
-    preact = new_aligned(x, (*x.shape[:-1], 2 * gate.shape[0]), x.dtype)
+    """An MLP's hidden values, and those before the activation. Without `up`, a gate has both halves in `first`."""
+    preact = new_aligned(x, (*x.shape[:-1], first.shape[0] * (1 if up is None else 2)), x.dtype)
     options = {"activation": activation, "rowvec_bias": bias, "preact_out": preact}
-    return multiply(name, invariant, "gemm_gated", x, (gate, up), **options), preact
+    if activation not in GATES:
+        return multiply(name, invariant, "gemm_act", x, first, **options), preact
+    b = first if up is None else (first, up)
+    return multiply(name, invariant, "gemm_gated", x, b, gate_layout="concat", **options), preact
 
 
 class GateFunction(torch.autograd.Function):
-    """`bias` holds the gate's and then the up's."""
+    """A gated MLP up to its down projection. `bias` holds the gate's and then the up's."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, gate: Tensor, up: Tensor, bias: Tensor | None, activation: str, name: str, invariant: bool
     ) -> Tensor:
-        out, preact = gate_and_preact(x, gate, up, bias, activation, name, invariant)
+        out, preact = activated(x, gate, up, bias, activation, name, invariant)
         ctx.activation, ctx.name = activation, name
         ctx.save_for_backward(x, gate, up, preact)
         return out
@@ -123,18 +130,56 @@ class GateFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
-        (x, gate, up, preact), gemm = ctx.saved_tensors, partial(multiply, ctx.name, False, "gemm")
-        grad = rows(grad)
-        wants_x, wants_gate, wants_up, wants_bias = ctx.needs_input_grad[:4]
-        function, backward = GATES[ctx.activation]
-        g, u = rows(preact).chunk(2, -1)
-        of_g, of_u = dense(backward(grad * u, g)), dense(grad * function(g))
-        return (
-            (gemm(of_g, gate.mT) + gemm(of_u, up.mT)).reshape(x.shape) if wants_x else None,
-            gemm(of_g.mT, rows(x).mT) if wants_gate else None,
-            gemm(of_u.mT, rows(x).mT) if wants_up else None,
-            torch.cat((of_g.sum(0), of_u.sum(0))) if wants_bias else None,
-            None,
-            None,
-            None,
-        )
+        (x, gate, up, preact), (function, backward) = ctx.saved_tensors, GATES[ctx.activation]
+        grad, (g, u) = rows(grad), rows(preact).chunk(2, -1)
+        halves = dense(backward(grad * u, g)), dense(grad * function(g))
+        return *_first_gradients(ctx, x, (gate, up), halves), None, None, None
+
+
+class MLPFunction(torch.autograd.Function):
+    """A whole MLP, as `activated` takes it. The activation's derivative is in the epilogue of a backward GEMM."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        first: Tensor,
+        up: Tensor | None,
+        bias: Tensor | None,
+        down: Tensor,
+        down_bias: Tensor | None,
+        activation: str,
+        name: str,
+        invariant: bool,
+    ) -> Tensor:
+        hidden, preact = activated(x, first, up, bias, activation, name, invariant)
+        ctx.activation, ctx.name = activation, name
+        ctx.save_for_backward(x, first, up, down, preact, hidden if down.requires_grad else None)
+        return multiply(name, invariant, "gemm", hidden, down, rowvec_bias=down_bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        expect_first_derivative()
+        (x, first, up, down, preact, hidden), name, wants = ctx.saved_tensors, ctx.name, ctx.needs_input_grad
+        grad, before = rows(grad), (None,) * 4
+        if any(wants[:4]):
+            op, layout = ("gemm_dgated", {"gate_layout": "concat"}) if ctx.activation in GATES else ("gemm_dact", {})
+            both = multiply(name, False, op, grad, down.mT, preact=rows(preact), activation=ctx.activation, **layout)
+            weights, parts = ((first,), (both,)) if up is None else ((first, up), both.chunk(2, -1))
+            before = _first_gradients(ctx, x, weights, parts)
+        of_down = weight_gradient(name, grad, rows(hidden), down) if wants[4] else None
+        return *before, of_down, grad.sum(0) if wants[5] else None, None, None, None
+
+
+def _first_gradients(ctx: Any, x: Tensor, weights: tuple, parts: tuple) -> tuple:
+    """Of x, the first weight, the up weight and their bias, from the gradients of each weight's outputs."""
+    name, wants, of_x, of_weights = ctx.name, ctx.needs_input_grad, None, [None, None]
+    by_token = rows(x) if wants[1] or wants[2] else x
+    for at, (weight, part) in enumerate(zip(weights, parts, strict=True)):
+        if wants[0]:
+            term = multiply(name, False, "gemm", part, weight.mT)
+            of_x = term if of_x is None else of_x.add_(term)
+        if wants[1 + at]:
+            of_weights[at] = weight_gradient(name, part, by_token, weight)
+    of_bias = torch.cat([it.sum(0) for it in parts]) if wants[3] else None
+    return None if of_x is None else of_x.view_as(x), *of_weights, of_bias

@@ -16,6 +16,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from cubinery._device.torch_private import is_unhooked
+
 _CONSTANTS = (type(None), bool, int, float, str)
 #: With these, code could act beyond its stand-ins, or catch their refusals.
 _FORBIDDEN = {
@@ -30,17 +32,6 @@ Guard = Callable[[nn.Module, tuple], bool]
 
 class Unproven(Exception):
     """The code does something that is not understood. The message continues "its forward ..."."""
-
-
-def is_unhooked(module: nn.Module) -> bool:
-    """Whether calling a module is the same as calling its class's `forward`, but for the global hooks."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
 
 
 class Interpreter:

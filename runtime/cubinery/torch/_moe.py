@@ -1,151 +1,213 @@
-"""A mixture-of-experts layer from two grouped GEMMs. Nothing is read by the host, and every sum has a fixed order."""
+"""A mixture-of-experts layer from two grouped GEMMs. Nothing is read by the host, and every sum has a fixed order.
+
+The rows of the slots that have no expert are never written, so whatever reads them must keep the rows apart.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cubinery._device.torch_private import is_exporting
 from cubinery._traced.alignment import new_aligned
-from cubinery._traced.operators import is_exporting
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch import _gradients
-from cubinery.torch._gradients import GATES, Settings, expect_first_derivative, expect_gate, weight_gradient
-from cubinery.torch._operands import dense, prepare
+from cubinery.torch._gates import EXPERT_GATES, Gate, expect_gate
+from cubinery.torch._gradients import Settings, expect_first_derivative, is_transposed, weight_gradient
+from cubinery.torch._operands import dense
+from cubinery.torch._routing import Routing, combine, route
+from cubinery.torch._served import has_kernel
+from cubinery.torch._weights import Weight, prepare_layer, project
 
 _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+#: From so many rows on, a copy of their tokens costs less than a GEMM loses by gathering them.
+MANY_ROWS = 512
 
 
-class Routing(NamedTuple):
-    """A *slot* is one of a token's choices. Sorted by expert, each is a row; those with no expert come last."""
-
-    offsets: Tensor
-    #: For each row, its slot and its token.
-    slots: Tensor
-    tokens: Tensor
-    #: `(tokens, choices)`: each slot's row, or one past the last if it has no expert.
-    rows: Tensor
-
-
-def route(expert_ids: Tensor, experts: int) -> Routing:
-    ids = expert_ids.flatten().long()
-    absent, count = (ids < 0) | (ids >= experts), len(ids)
-    by_expert, slots = ids.masked_fill(absent, experts).int().sort(stable=True)
-    bounds = torch.arange(experts + 1, dtype=torch.int32, device=ids.device)
-    rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(count, device=ids.device))
-    return Routing(
-        offsets=torch.searchsorted(by_expert, bounds, out_int32=True),
-        slots=slots,
-        tokens=(slots // expert_ids.shape[1]).int(),
-        rows=rows.masked_fill_(absent, count).view(expert_ids.shape),
-    )
-
-
-def _by_slot(how: Settings, a: Tensor, w: Tensor, bias: Tensor | None, offsets: Tensor, rows: Tensor) -> Tensor:
-    """The grouped product as `(tokens, choices, n)`, with zeros for the slots that have no expert."""
-    out = new_aligned(a, (len(a) + 1, w.shape[1]), a.dtype)
-    out[-1].zero_()
-    _gradients.multiply(*how, "gemm", a, w, out=out[:-1], rowvec_bias=bias, cu_seqlens_m=offsets)
-    return out[rows]
-
-
-def _group_sums(name: str, grad: Tensor, offsets: Tensor) -> Tensor:
-    ones = grad.new_ones(len(grad), 8)
-    return _gradients.multiply(name, False, "gemm", grad.mT, ones.mT, cu_seqlens_k=offsets)[..., 0]
-
-
-def _expand(
-    x: Tensor, w: Tensor, bias: Tensor | None, routing: Routing, gate: tuple | None, how: Settings, **more: Any
-) -> Tensor:
-    multiply = partial(_gradients.multiply, *how, rowvec_bias=bias, cu_seqlens_m=routing.offsets, a_idx=routing.tokens)
+def _expand(how: Settings, x: Tensor, up: Weight, routing: Routing, gate: Gate | None, **more: Any) -> Any:
+    """Gathers each row's token, and applies its expert's first weight and the gate."""
+    if up.is_quantized or _gathers(how, x, up, gate, "preact_out" in more, routing.tokens.shape[0]):
+        more["a_idx"] = routing.tokens
+    else:
+        x = _gathered(x.detach(), routing)
     if gate is None:
-        return multiply("gemm", x, w)
-    return multiply("gemm_gated", x, w, activation=gate[0], gate_layout=gate[1], **more)
+        return project(how, "gemm", x, up, cu_seqlens_m=routing.offsets, **more)
+    return project(how, "gemm_gated", x, up, cu_seqlens_m=routing.offsets, **gate.options, **more)
+
+
+def _gathers(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, rows: int) -> bool:
+    """Whether the GEMM does. A library that has only one of the two forms uses it for any number of rows."""
+    if how.batch_invariant or rows < MANY_ROWS:
+        return _has(how, x, up, gate, trains, "m+gather") or not _has(how, x, up, gate, trains, "m")
+    return not _has(how, x, up, gate, trains, "m") and _has(how, x, up, gate, trains, "m+gather")
+
+
+def _has(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, ragged: str) -> bool:
+    keys = (("op", "gemm"),) if gate is None else (("op", "gemm_gated"), *gate.keys)
+    terms = (*(() if gate is None else gate.terms), *("rowvec_bias",) * (up.bias is not None), *("preact",) * trains)
+    layout = "knn" if is_transposed(up.matrix) else "kkn"
+    return has_kernel(how[0], how[1], x.dtype, *keys, ("ragged", ragged), ("layout", layout), ("epilogue", terms))
+
+
+def _contract(how: Settings, hidden: Any, down: Weight, routing: Routing, weights: Tensor) -> Tensor:
+    """Applies each row's second weight, and adds up each token's rows."""
+    return combine(how[0], project(how, "gemm", hidden, down, cu_seqlens_m=routing.offsets), routing.rows, weights)
+
+
+def _grouped(name: str, a: Tensor, b: Tensor, routing: Routing) -> Tensor:
+    return _gradients.multiply(name, False, "gemm", a, b, cu_seqlens_m=routing.offsets)
+
+
+def _gathered(x: Tensor, routing: Routing) -> Tensor:
+    return dense(x.index_select(0, routing.tokens))
+
+
+def _group_sums(name: str, grad: Tensor, factors: Tensor, routing: Routing) -> Tensor:
+    """Of each group's rows, times their factors."""
+    columns = factors.to(grad.dtype)[:, None].repeat(1, 8)
+    return _gradients.multiply(name, False, "gemm", grad.mT, columns.mT, cu_seqlens_k=routing.offsets)[..., 0]
+
+
+def _expand_gradients(name: str, wants: tuple, grad: Tensor, x: Tensor, up: Weight, routing: Routing) -> tuple:
+    """Of x, the first weight and its bias, from that of the rows before the gate."""
+    of_x = of_matrix = of_bias = None
+    if wants[0]:
+        by_row = _grouped(name, grad, up.widened(x.dtype).mT, routing)
+        of_x = combine(name, by_row, routing.rows, torch.ones_like(routing.rows, dtype=x.dtype))
+    if wants[1]:
+        of_matrix = weight_gradient(name, grad, _gathered(x, routing), up.matrix, cu_seqlens_k=routing.offsets)
+    if wants[2]:
+        of_bias = _group_sums(name, grad, torch.ones_like(routing.tokens), routing)
+    return of_x, of_matrix, of_bias
+
+
+def _contract_gradients(
+    name: str, wants: tuple, by_row: Any, weighted: Any, dots: Tensor, factors: Tensor, down: Weight, routing: Routing
+) -> tuple:
+    """Of the second weight, its bias and the routing weights.
+
+    For each row, `by_row` has its token's gradient, `weighted` its hidden values times its routing weight in `factors`,
+    and `dots` what these add to that weight's gradient. `dots` ends with a zero.
+    """
+    of_matrix = weight_gradient(name, by_row, weighted, down.matrix, cu_seqlens_k=routing.offsets) if wants[0] else None
+    of_bias = _group_sums(name, by_row, factors, routing) if wants[1] else None
+    if wants[2] and down.bias is not None:
+        places = torch.arange(len(factors), dtype=torch.int32, device=factors.device)
+        experts = torch.bucketize(places, routing.offsets[1:-1], right=True)
+        dots = dots + torch.nn.functional.pad((by_row * down.bias[experts]).sum(-1, dtype=torch.float32), (0, 1))
+    return of_matrix, of_bias, dots[routing.rows] if wants[2] else None
+
+
+class _Layer(torch.autograd.Function):
+    """With the gate and its derivative in epilogues. Of the rows, it keeps only those before the gate."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, how: Settings, *tensors: Any) -> Tensor:
+        x, w_up, up_bias, w_down, down_bias, weights, *routed = tensors
+        routing, ctx.gate, ctx.name = Routing(*routed), gate, how[0]
+        preact = new_aligned(x, (routing.tokens.shape[0], w_up.shape[1]), x.dtype)
+        hidden = _expand(how, x, Weight(w_up, up_bias), routing, gate, preact_out=preact)
+        ctx.save_for_backward(preact, x, w_up, w_down, down_bias, weights, *routed)
+        return _contract(how, dense(hidden), Weight(w_down, down_bias), routing, weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        expect_first_derivative()
+        preact, x, w_up, w_down, down_bias, weights, *routed = ctx.saved_tensors
+        routing, name, wants = Routing(*routed), ctx.name, ctx.needs_input_grad[2:]
+        by_row, factors = _gathered(grad, routing), routing.by_row(weights)
+        weighted = new_aligned(x, (len(factors), w_down.shape[2]), x.dtype) if wants[3] else None
+        dots = factors.new_zeros(len(factors) + 1)
+        terms = {"colvec_scale": factors, "postact_out": weighted, "colvec_reduce_out": dots[:-1] if wants[5] else None}
+        groups = {"cu_seqlens_m": routing.offsets, **ctx.gate.options}
+        of_preact = _gradients.multiply(name, False, "gemm_dgated", by_row, w_down.mT, preact=preact, **terms, **groups)
+        later = _contract_gradients(
+            name, wants[3:], by_row, weighted, dots, factors, Weight(w_down, down_bias), routing
+        )
+        del by_row, weighted, terms
+        return None, None, *_expand_gradients(name, wants, of_preact, x, Weight(w_up), routing), *later, *[None] * 3
 
 
 class _Expand(torch.autograd.Function):
-    """Gathers each row's token, and applies its expert's first weight and the gate."""
+    """Up to a gate that torch applies."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, w: Tensor, bias: Any, gate: tuple | None, how: Settings, *routed: Tensor
-    ) -> Tensor:
-        routing = Routing(*routed)
-        preact = None if gate is None else new_aligned(x, (len(routing.tokens), w.shape[1]), x.dtype)
-        out = _expand(x, w, bias, routing, gate, how, preact_out=preact)
-        ctx.gate, ctx.name = gate, how[0]
-        ctx.save_for_backward(x, w, preact, *routed)
-        return out
+    def forward(ctx: Any, how: Settings, x: Tensor, matrix: Tensor, bias: Any, scale: Any, *routed: Tensor) -> Tensor:
+        ctx.name = how[0]
+        ctx.save_for_backward(x, matrix, scale, *routed)
+        return _expand(how, x, Weight(matrix, bias, scale), Routing(*routed), None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
-        x, w, preact, offsets, _, tokens, rows = ctx.saved_tensors
-        if ctx.gate is not None:
-            (function, backward), concat = GATES[ctx.gate[0]], ctx.gate[1] == "concat"
-            g, u = preact.chunk(2, -1) if concat else (preact[:, ::2], preact[:, 1::2])
-            grad = torch.stack((backward(grad * u, g), grad * function(g)), 1 if concat else 2).flatten(1)
-        grad, (wants_x, wants_w, wants_bias) = dense(grad), ctx.needs_input_grad[:3]
-        return (
-            _by_slot(Settings(ctx.name, False), grad, w.mT, None, offsets, rows).sum(1) if wants_x else None,
-            weight_gradient(ctx.name, grad, dense(x[tokens]), w, cu_seqlens_k=offsets) if wants_w else None,
-            _group_sums(ctx.name, grad, offsets) if wants_bias else None,
-            *[None] * 6,
-        )
+        (x, matrix, scale, *routed), wants = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        found = _expand_gradients(ctx.name, wants, dense(grad), x, Weight(matrix, None, scale), Routing(*routed))
+        return None, *found, *[None] * 4
 
 
 class _Contract(torch.autograd.Function):
-    """Applies each row's second weight, and puts the rows back in the order of the slots."""
+    """From there on."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, w: Tensor, bias: Any, how: Settings, *routed: Tensor) -> Tensor:
-        offsets, slots, _, rows = routed
-        ctx.name = how[0]
-        ctx.save_for_backward(hidden, w, offsets, slots)
-        return _by_slot(how, hidden, w, bias, offsets, rows)
+    def forward(ctx: Any, how: Settings, *tensors: Any) -> Tensor:
+        (hidden, scale, matrix, bias, weights, *routed), ctx.name = tensors, how[0]
+        ctx.save_for_backward(*tensors)
+        return _contract(how, hidden, Weight(matrix, bias, scale), Routing(*routed), weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
-        (hidden, w, offsets, slots), name = ctx.saved_tensors, ctx.name
-        grad, (wants_hidden, wants_w, wants_bias) = dense(grad.flatten(0, 1)[slots]), ctx.needs_input_grad[:3]
-        return (
-            _gradients.multiply(name, False, "gemm", grad, w.mT, cu_seqlens_m=offsets) if wants_hidden else None,
-            weight_gradient(name, grad, hidden, w, cu_seqlens_k=offsets) if wants_w else None,
-            _group_sums(name, grad, offsets) if wants_bias else None,
-            *[None] * 5,
-        )
+        hidden, scale, matrix, bias, weights, *routed = ctx.saved_tensors
+        routing, down, wants = Routing(*routed), Weight(matrix, bias, scale), ctx.needs_input_grad[3:]
+        by_row, factors = _gathered(grad, routing), routing.by_row(weights)
+        of_hidden = _grouped(ctx.name, by_row, down.widened(grad.dtype).mT, routing)
+        dots = torch.nn.functional.pad((of_hidden.float() * hidden).sum(-1), (0, 1))
+        weighted = dense((hidden * factors[:, None]).to(hidden.dtype)) if wants[0] else None
+        later = _contract_gradients(ctx.name, wants, by_row, weighted, dots, factors, down, routing)
+        return None, (of_hidden * factors[:, None]).to(hidden.dtype), None, *later, *[None] * 3
 
 
 def layer(
-    operands: tuple,
+    x: Tensor,
+    up: Weight,
+    down: Weight,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    gate: tuple[str, str] | Callable[[Tensor], Tensor],
+    gate: Gate | Callable[[Tensor], Tensor],
     differentiates: bool,
     how: Settings,
 ) -> Tensor:
-    """`operands` are x, both weights and both biases. `gate` is an activation and a layout, or a function of rows.
+    """A `Gate` runs in an epilogue, and a function of rows in torch."""
+    routing = route(how[0], expert_ids, up.matrix.shape[0])
+    if isinstance(gate, Gate) and not differentiates:
+        hidden = _expand(how, x, up, routing, gate, then=down)
+        return _contract(how, dense(hidden) if isinstance(hidden, Tensor) else hidden, down, routing, expert_weights)
+    if isinstance(gate, Gate) and not up.is_quantized:
+        return _Layer.apply(gate, how, x, *up[:2], *down[:2], expert_weights, *routing)
+    function = gate.in_torch if isinstance(gate, Gate) else gate
+    if not differentiates:
+        return _contract(
+            how, dense(function(_expand(how, x, up, routing, None)).to(x.dtype)), down, routing, expert_weights
+        )
+    up, down = up.frozen_if_quantized(), down.frozen_if_quantized()
+    hidden = dense(function(_Expand.apply(how, x, *up, *routing)).to(x.dtype))
+    return _Contract.apply(how, hidden, down.scale, *down[:2], expert_weights, *routing)
 
-    The rows of the slots that have no expert are never written, so whatever reads them must keep the rows apart.
-    """
-    x, w_up, w_down, up_bias, down_bias = operands
-    routing, fused = route(expert_ids, len(w_up)), gate if isinstance(gate, tuple) else None
-    if differentiates:
-        hidden = _Expand.apply(x, w_up, up_bias, fused, how, *routing)
-    else:
-        hidden = _expand(x, w_up, up_bias, routing, fused, how)
-    hidden = dense(hidden if isinstance(gate, tuple) else gate(hidden).to(x.dtype))
-    if differentiates:
-        outputs = _Contract.apply(hidden, w_down, down_bias, how, *routing)
-    else:
-        outputs = _by_slot(how, hidden, w_down, down_bias, routing.offsets, routing.rows)
-    weights = expert_weights.masked_fill(routing.rows == len(hidden), 0)
-    return (outputs * weights[..., None]).sum(1).to(x.dtype)
+
+def can_fuse(how: Settings, x: Tensor, up: Weight, down: Weight, gate: Gate, differentiates: bool) -> bool:
+    """Whether the library has the kernels with this gate in their epilogues. Those for quantised weights, it must."""
+    if up.is_quantized:
+        return True
+    if not (_has(how, x, up, gate, differentiates, "m+gather") or _has(how, x, up, gate, differentiates, "m")):
+        return False
+    terms = "epilogue", (*gate.terms, "colvec_scale", "postact", "colvec_reduce")
+    keys = ("op", "gemm_dgated"), ("ragged", "m"), ("layout", "kkn" if is_transposed(down.matrix) else "knn")
+    return not differentiates or has_kernel(how[0], False, x.dtype, *keys, *gate.keys, terms)
 
 
 def moe(
@@ -157,6 +219,7 @@ def moe(
     *,
     activation: str = "swiglu",
     gate_layout: str = "concat",
+    limit: float | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     library: Library | None = None,
@@ -167,6 +230,9 @@ def moe(
     `x` is `(..., hidden)`, `w_gate_up` `(experts, 2 · inner, hidden)` and `w_down` `(experts, hidden, inner)`; the
     biases are `(experts, 2 · inner)` and `(experts, hidden)`. `expert_ids` and `expert_weights` are `(..., choices)`.
     An id outside the range, as for an expert on another GPU, adds nothing. Every float tensor has a gradient.
+
+    `activation`, `gate_layout` and `limit` are as in `gemm_gated`. Torch applies a gate for which `library` has no
+    kernel.
     """
     given = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down, "expert_ids": expert_ids}
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
@@ -190,13 +256,22 @@ def moe(
             raise ArgumentError(f"{name} has the shape {tuple(given[name].shape)}; with the others it must be {shape}")
     if expert_ids.dtype not in _ID_TYPES:
         raise ArgumentError(f"expert_ids is {expert_ids.dtype}; it must be of an integer type")
-    expect_gate(activation)
+    if not expert_weights.is_floating_point():
+        raise ArgumentError(f"expert_weights is {expert_weights.dtype}; it must be of a floating-point type")
+    expect_gate(activation, EXPERT_GATES)
+    if gate_layout not in ("concat", "interleaved"):
+        raise ArgumentError(f"gate_layout is {gate_layout!r}; it must be one of concat, interleaved")
+    if limit is not None and not (isinstance(limit, (int, float)) and 0 < limit < math.inf):
+        raise ArgumentError(f"limit is {limit!r}; it must be a positive number, or None")
 
-    prepared = prepare((x.flatten(0, -2) if x.dim() > 1 else x[None], w_gate_up, w_down, *biases.values()), False)
+    stored = Weight(w_gate_up, gate_up_bias), Weight(w_down, down_bias)
+    prepared = prepare_layer(x.flatten(0, -2) if x.dim() > 1 else x[None], stored, False)
     assert prepared is not None
-    differentiates, operands = prepared
+    differentiates, tokens, (up, down) = prepared
+    differentiates = differentiates or (expert_weights.requires_grad and torch.is_grad_enabled())
     if differentiates and is_exporting():
         raise ArgumentError("an exported program would lose the gradients of moe. Export under torch.no_grad().")
-    ids, weights = (it.reshape(len(operands[0]), slots[-1]) for it in (expert_ids, expert_weights))
-    how = Settings.of(library, batch_invariant)
-    return layer(operands, ids, weights, (activation, gate_layout), differentiates, how).reshape(x.shape)
+    ids, weights = (it.reshape(tokens.shape[0], slots[-1]) for it in (expert_ids, expert_weights))
+    how, gate = Settings.of(library, batch_invariant), Gate(activation, gate_layout, limit and float(limit))
+    chosen = gate if can_fuse(how, tokens, up, down, gate, differentiates) else gate.in_torch
+    return layer(tokens, up, down, ids, weights, chosen, differentiates, how).reshape(x.shape)

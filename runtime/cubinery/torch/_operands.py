@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from cubinery import tracing
 from cubinery._device import torch_private
@@ -14,7 +15,8 @@ from cubinery.errors import ArgumentError
 #: Any other class, such as a sharded or a quantised tensor, has a meaning of its own for `F.linear`.
 PLAIN_TENSORS = (Tensor, nn.Parameter, *torch_private.fake_classes())
 _transforms_are_active, _forward_ad = torch_private.transforms_are_active(), torch_private.forward_ad()
-_HALVES = (torch.bfloat16, torch.float16)
+_any_autocast, _jit_tracer = torch_private.any_autocast(), torch_private.jit_tracer()
+_HALVES, _STRIDED, _Parameter = (torch.bfloat16, torch.float16), torch.strided, nn.Parameter
 
 
 def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
@@ -22,6 +24,8 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
 
     With `optional`, None if the call is one for torch.
     """
+    if (wants_gradient := _as_usual(tensors)) is not None:
+        return wants_gradient and torch.is_grad_enabled(), tensors
     x, wants_gradient = tensors[0], False
     if optional and not isinstance(x, Tensor):
         return None
@@ -48,6 +52,24 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
     return wants_gradient and torch.is_grad_enabled(), tensors
 
 
+def _as_usual(tensors: tuple) -> bool | None:
+    """Whether a tensor requires a gradient, in the usual call, which needs nothing done; else None. It saves time."""
+    x = tensors[0]
+    if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cuda or (dtype := x.dtype) not in _HALVES:
+        return None
+    if _any_autocast() or _transforms_are_active() or _forward_ad._current_level >= 0 or _jit_tracer() or x.is_nested:
+        return None
+    if x.layout is not _STRIDED or not x.is_contiguous() or x.shape[-1] == 1:
+        return None
+    wants_gradient = x.requires_grad
+    for it in tensors[1:]:
+        if it is not None:
+            if type(it) is not _Parameter or it.dtype is not dtype or not it.is_cuda or it.layout is not _STRIDED:
+                return None
+            wants_gradient = wants_gradient or it.requires_grad
+    return wants_gradient
+
+
 def dense(x: Tensor) -> Tensor:
     """Contiguous in its last dimension. A single column is padded, or it would count as contiguous in its rows."""
     if x.shape[-1] == 1:
@@ -63,7 +85,7 @@ def _autocasts(tensor: Tensor) -> bool:
 def on_device(x: Tensor) -> bool:
     if x.is_cuda or not tracing.recordings:
         return x.is_cuda
-    return torch.compiler.is_dynamo_compiling() or tracing.diverts(x) or tracing.runs_on_cpu(x)
+    return is_dynamo_compiling() or tracing.diverts(x) or tracing.runs_on_cpu(x)
 
 
 def _is_ordinary(x: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Whether a library has the kernels that a layer needs. The layer says which: it is run on meta tensors."""
+"""Whether a library has the kernels that a layer needs."""
 
 from __future__ import annotations
 
@@ -12,13 +12,19 @@ from typing import Any
 import torch
 
 from cubinery import tracing
+from cubinery._device import torch_private
+from cubinery._device.arrays import dtype_name
 from cubinery._gemm import selection
 from cubinery._spec import architectures
+from cubinery._spec.variant import Variant
 from cubinery._store import discovery
 from cubinery._store.artifact import Index
+from cubinery._user.small import RecordedSmallCall
+from cubinery.config import Config
 from cubinery.errors import ArtifactError
-from cubinery.library import DEFAULT, Library
+from cubinery.library import DEFAULT, Library, named
 from cubinery.torch._gradients import Settings
+from cubinery.torch._weights import Form
 
 #: The operands' type, and whether autograd must see the call.
 Cases = tuple[tuple[torch.dtype, bool], ...]
@@ -26,26 +32,36 @@ EVERY_CASE: Cases = tuple(product((torch.bfloat16, torch.float16), (False, True)
 
 
 class Kernels:
-    """Those of one library. While calls are only recorded, it has every kernel."""
+    """Those of one library. A layer says which it needs: it is run on meta tensors.
+
+    While calls are only recorded, a library has every kernel.
+    """
 
     def __init__(self, library: Library | None, how: Settings) -> None:
         self._library, self.how = library, how
         self._known: dict[tuple, Cases] = {}
 
     @cached_property
-    def _candidates(self) -> list[selection.Candidate]:
+    def _indexes(self) -> list[Index]:
         with suppress(ArtifactError):
             if self._library not in (None, DEFAULT) or "_opened" in vars(DEFAULT):
-                return selection.candidates_of((self._library or DEFAULT).indexes)
+                return (self._library or DEFAULT).indexes
             # The default library looks once, at its first call, and the kernels may be installed by then.
-            return selection.candidates_of([Index.read(Path(it)) for it in discovery.folders()])
+            return [Index.read(Path(it)) for it in discovery.folders()]
         return []
+
+    @cached_property
+    def _candidates(self) -> list[selection.Candidate]:
+        return selection.candidates_of(self._indexes)
 
     def cases(self, probe: Callable[..., torch.Tensor], *options: Hashable) -> Cases:
         """Those in which every call of `probe(empty, differentiates, how, *options)` is served, and of its backward.
 
         `empty` makes the probe's tensors from their shapes.
         """
+        if any(isinstance(it, Form) and it.scales == "packed" for it in options):
+            # Nothing else can run such a weight, so a missing kernel is left to be an error.
+            return tuple(it for it in EVERY_CASE if not it[1])
         if tracing.recordings:
             return EVERY_CASE
         if (key := (probe, *options)) not in self._known:
@@ -65,8 +81,30 @@ class Kernels:
             out = probe(empty, differentiates, self.how, *options)
             if differentiates:
                 out.backward(torch.empty_like(out))
-        # The GPU is not known yet, so it could be any that the library is for.
-        gpus = {architectures.capability(it.variant.arch) for it in self._candidates}
-        return all(
-            selection.fitting(self._candidates, it._problem.requests, it.config, gpu) for it in calls for gpu in gpus
+        gemms = [it for it in calls if not isinstance(it, RecordedSmallCall)]
+        # The other small kernels have torch to fall back on.
+        quantizers = [it for it in calls if isinstance(it, RecordedSmallCall) and it.op == "quantize_fp8"]
+        return all(self.has(it._problem.requests, it.config) for it in gemms) and all(
+            any(not it.refusal(index, gpu) for index in self._indexes) for it in quantizers for gpu in self._gpus
         )
+
+    def has(self, requests: tuple[Variant, ...], config: Config) -> bool:
+        return bool(self._gpus) and all(selection.fitting(self._candidates, requests, config, it) for it in self._gpus)
+
+    @cached_property
+    def _gpus(self) -> set[tuple[int, int]]:
+        """The GPU is not known yet, so it could be any that the library is for."""
+        return {architectures.capability(it.variant.arch) for it in self._candidates}
+
+
+@torch_private.constant_for_dynamo
+def has_kernel(name: str, invariant: bool, dtype: torch.dtype, *keys: tuple[str, Any]) -> bool:
+    """For a kernel that a layer can do without: whether the library of this name has the variant with these keys."""
+    if tracing.recordings:
+        return True
+    known = vars(library := named(name)).setdefault("_has_kernel", {})
+    if (found := known.get(key := (invariant, dtype, keys))) is None:
+        request = Variant.create(dtype=dtype_name(dtype), **dict(keys))
+        config = Config(split_k=1) if invariant else Config()
+        found = known[key] = Kernels(library, Settings(name, invariant)).has((request,), config)
+    return found

@@ -20,7 +20,16 @@ def twin(ids: Tensor, offsets: Tensor, tokens: Tensor, rows: Tensor, choices: in
 
 def check(kernel: Any) -> None:
     """The last cases give a warp more than 32 slots."""
-    cases = (1, 1, 1), (1, 8, 128), (37, 3, 5), (128, 8, 1023), (4096, 8, 128), (4099, 2, 8), (16385, 8, 33), (99999, 6, 2)
+    cases = (
+        (1, 1, 1),
+        (1, 8, 128),
+        (37, 3, 5),
+        (128, 8, 1023),
+        (4096, 8, 128),
+        (4099, 2, 8),
+        (16385, 8, 33),
+        (99999, 6, 2),
+    )
     for count, choices, experts in cases:
         ids = torch.randint(-1, experts + 1, (count * choices,), device="cuda")
         ids[5::97] += 2**32
