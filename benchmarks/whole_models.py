@@ -26,8 +26,8 @@ DEVICE = "cuda"
 #: Tokens in the cache of each sequence that is decoded.
 CONTEXT = 1024
 ROUNDS, ROUND_SECONDS = 5, 0.03
-#: Of a result's norm. It catches a wrong model, and the tests judge the accuracy: a token may choose another expert.
-TOLERANCE = 0.25
+#: Of a result's norm. It leaves room for FP8 and catches a wrong model; the tests judge the accuracy.
+TOLERANCE = 0.2
 Step = Callable[[], Tensor]
 
 
@@ -185,18 +185,39 @@ def twin(model: Any, experts: str | None = None) -> Any:
     return made
 
 
+@torch.no_grad()
+def expect_alike(stock: Any, ours: Any) -> None:
+    """A choice between two close experts would differ with the last bits, so ours is given the stock model's."""
+    choices: list[tuple] = []
+    hooks = [
+        it.register_forward_pre_hook(hook)
+        for model, hook in (
+            (stock, lambda module, given: choices.append(given[1:])),
+            (ours, lambda module, given: (given[0], *choices.pop(0))),
+        )
+        for name, it in model.named_modules()
+        if name.endswith(".experts")
+    ]
+    for size in (1, 16, 1024):
+        if isinstance(stock, nn.Sequential):
+            expected, found = map(partial(nn.Module.__call__, input=_random(size, 256)), (stock, ours))
+        else:
+            x = _ids(stock, 1, size) if stock.main_input_name == "input_ids" else _random(min(size, 16), 3, 224, 224)
+            expected, found = (it(x).logits for it in (stock, ours))
+        if not (error := float((found.float() - expected).norm() / expected.float().norm())) < TOLERANCE:
+            raise SystemExit(f"the converted model's result is off by {error:.3f} of its norm")
+    for hook in hooks:
+        hook.remove()
+
+
 def contenders(stock: Any, ours: nn.Module, work: Work) -> dict[str, Step]:
     has_experts = hasattr(getattr(stock, "config", None), "num_experts_per_tok")
-    models = {it: twin(stock, it) for it in work.experts} if has_experts else {"torch": stock}
-    steps, results = {}, {}
+    models, steps = {it: twin(stock, it) for it in work.experts} if has_experts else {"torch": stock}, {}
     for name, model in {**models, "cubinery": ours}.items():
         torch.manual_seed(1)
         with suppress(*[torch.OutOfMemoryError] * (name == "batched_mm")):
-            step = work.step(model)
-            results[name], steps[name] = step().float(), step
-    expected = next(iter(results.values()))
-    if not (error := float((results["cubinery"] - expected).norm() / expected.norm())) < TOLERANCE:
-        raise SystemExit(f"the converted model's result is off by {error:.3f} of its norm")
+            (step := work.step(model))()
+            steps[name] = step
     return steps
 
 
@@ -226,6 +247,7 @@ def measure(name: str, only: str) -> Iterator[str]:
     ours = convert(MODELS[name].quantize(twin(stock)))
     if (covered := coverage(ours)).fraction < 0.99:
         raise SystemExit(str(covered))
+    expect_alike(stock, ours)
     for work in (it for it in MODELS[name].work if only in it):
         times = race(contenders(stock, ours, WORK[work]))
         mine, peer = times.pop("cubinery"), min(times, key=times.__getitem__)

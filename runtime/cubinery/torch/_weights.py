@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cubinery._quantize import quantize_fp8
 from cubinery._spec.block_scales import SCALE_BLOCK, blocks
@@ -91,7 +92,7 @@ def prepare_layer(x: Any, weights: tuple, optional: bool) -> tuple[bool, Tensor,
     if (prepared := prepare(given, optional)) is None:
         return None
     differentiates, found = prepared
-    if found is not given:
+    if is_dynamo_compiling() or found is not given:
         weights = tuple([Weight(*found[at : at + 2]) for at in range(1, len(found), 2)])
     return differentiates, found[0], weights
 
