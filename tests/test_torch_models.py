@@ -31,8 +31,12 @@ FUSED |= {
 }
 
 
+def gemms(calls):
+    return [it for it in calls if it.op.startswith("gemm")]
+
+
 def activations(calls):
-    return {it._problem.requests[0].activation for it in calls} - {None}
+    return {it._problem.requests[0].activation for it in gemms(calls)} - {None}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -170,7 +174,7 @@ def test_a_later_convert_adds_batch_invariance_and_does_not_remove_it(name, trac
     for options in ({"batch_invariant": True}, {}):
         traced_calls.clear()
         outcome(convert(model, **options), False)
-        assert {it._problem.batch_invariant for it in traced_calls} == {True}
+        assert {it._problem.batch_invariant for it in gemms(traced_calls)} == {True}
 
 
 def llama_mlp(base=LlamaMLP):
@@ -210,7 +214,7 @@ def test_the_implementation_can_be_asked_for_by_name(traced_calls):
     ours = copy.deepcopy(stock)
     ours.set_experts_implementation("cubinery")
     torch.testing.assert_close(outcome(ours, False), outcome(stock, False), rtol=0.05, atol=0.05)
-    assert [it.op for it in traced_calls] == ["gemm_gated", "gemm"] * 2
+    assert [it.op for it in traced_calls] == ["route", "gemm_gated", "gemm", "combine"] * 2
 
 
 def test_it_is_registered_when_transformers_is_imported_later():
@@ -261,5 +265,5 @@ def test_every_experts_class_of_transformers_is_right_or_left_alone(traced_calls
             traced_calls.clear()
             for found, want in zip(results(convert(copy.deepcopy(stock))), expected, strict=True):
                 assert (found.float() - want.float()).norm() <= 0.05 * want.float().norm(), name
-            ran[traced_calls[0].op if traced_calls else None].add(name)
+            ran[gemms(traced_calls)[0].op if traced_calls else None].add(name)
     assert len(ran["gemm_gated"]) >= 40 and "GptOssExperts" in ran["gemm"] and len(ran[None]) <= 4, ran

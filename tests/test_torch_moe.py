@@ -30,10 +30,12 @@ def test_any_leading_dimensions(lead, choices):
     expect_right(inputs(lead, choices=choices))
 
 
-def test_inference_takes_two_launches(traced_calls):
+@pytest.mark.parametrize(("tokens", "form"), [(37, "m+gather"), (200, "m")])
+def test_inference_takes_four_kernels_and_copies_many_tokens(tokens, form, traced_calls):
     with torch.no_grad():
-        moe(**inputs())
-    assert [(it.op, it.entry["ragged"]) for it in traced_calls] == [("gemm_gated", "m+gather"), ("gemm", "m")]
+        moe(**inputs((tokens,)))
+    calls = [(it.op, it.entry.get("ragged")) for it in traced_calls]
+    assert calls == [("route", None), ("gemm_gated", form), ("gemm", "m"), ("combine", None)]
 
 
 def test_one_compiled_graph_trains_on_any_number_of_tokens():

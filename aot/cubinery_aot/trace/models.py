@@ -5,7 +5,7 @@ Its `forward` would need inputs of its own kind, and values where it branches. A
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -49,15 +49,34 @@ def _on_meta(name: str) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise BuildError(f"cannot read the config of {name}: {error}") from None
-    if getattr(config, "quantization_config", None):
-        raise BuildError(f"{name} is a quantised checkpoint, whose layers `cubinery.torch.convert` does not take over.")
+    quantize = _quantizer(name, getattr(config, "quantization_config", None))
     classes = (getattr(transformers, it, None) for it in config.architectures or ())
     build = cls._from_config if (cls := next(filter(None, classes), None)) else transformers.AutoModel.from_config
     try:
         with torch.device("meta"):
-            return build(config, dtype=_dtype(config))
+            return quantize(build(config, dtype=_dtype(config)))
     except Exception as error:
         raise BuildError(f"transformers cannot make {name} from its config: {error!r}") from None
+
+
+def _quantizer(name: str, stated: dict[str, Any] | None) -> Callable[[nn.Module], nn.Module]:
+    """What gives a model its checkpoint's FP8 layers. Those of compressed-tensors need the same kernels as these."""
+    if not stated:
+        return lambda model: model
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    groups = list((stated.get("config_groups") or {}).values())
+    formats = [it.get(key) or {} for it in groups for key in ("weights", "input_activations")]
+    if stated.get("quant_method") == "fp8":
+        block, left = stated.get("weight_block_size"), stated.get("modules_to_not_convert") or []
+    elif formats and all((it.get("type"), it.get("num_bits")) == ("float", 8) for it in formats):
+        # transformers widens such experts as it loads them.
+        block, left = formats[0].get("block_structure"), [*(stated.get("ignore") or []), ".*experts"]
+    else:
+        raise BuildError(f"{name} is a quantised checkpoint, whose layers `cubinery.torch.convert` does not take over.")
+    settings = transformers.FineGrainedFP8Config()
+    settings.weight_block_size, left = block, [it.removeprefix("re:") for it in (*left, "lm_head")]
+    return partial(replace_with_fp8_linear, modules_to_not_convert=left, quantization_config=settings)
 
 
 def _inputs(module: Any, dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...]]:

@@ -46,9 +46,12 @@ def has(library: str, name: str, params: tuple) -> bool:
 
 def _run(call: str, read: list, written: list, integers: Sequence[int]) -> None:
     (library, name, params, given), tensors = _parse(call), iter(read)
-    small.kernel(Operations.named(library), name, params)(
-        *(next(tensors) if it else None for it in given), *written, *integers
-    )
+    arguments = (*(next(tensors) if it else None for it in given), *written, *integers)
+    if tracing.small_twin and tracing.runs_on_cpu(written[0]):
+        small.record(name, params)
+        tracing.small_twin(name, params, arguments)
+    else:
+        small.kernel(Operations.named(library), name, params)(*arguments)
 
 
 def _fake(call: str, *_: list) -> None:

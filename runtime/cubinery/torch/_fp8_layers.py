@@ -22,7 +22,7 @@ FINEGRAINED = "transformers.integrations.finegrained_fp8"
 
 def scaled(matrix: Tensor, bias: Tensor | None, scale: Tensor, block: Any) -> Weight | None:
     """`block` is the layer's own account of what shares a scale, or None for a row or the whole matrix."""
-    if block is not None or matrix.dtype != FP8 or type(matrix) not in PLAIN_TENSORS or matrix.shape[-1] % 16:
+    if matrix.dtype != FP8 or type(matrix) not in PLAIN_TENSORS or matrix.shape[-1] % 16:
         return None
     if block is not None:
         return Weight(matrix, bias, scale) if tuple(block) == (SCALE_BLOCK, SCALE_BLOCK) else None

@@ -1,0 +1,110 @@
+"""`convert` on FP8 checkpoints, with torch in place of each launch."""
+
+import copy
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+from checkpoint_support import CHECKPOINTS, SIZES, expect_alike, quantized  # noqa: E402
+from cubinery import tracing  # noqa: E402
+from cubinery.torch import convert, coverage  # noqa: E402
+from model_support import make, outcome  # noqa: E402
+
+
+def expect_same_state(found, expected):
+    assert sorted(found) == sorted(expected)
+    assert all(
+        torch.equal(it.flatten().view(torch.uint8), expected[key].flatten().view(torch.uint8))
+        for key, it in found.items()
+    )
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_a_checkpoint_runs_in_fp8_and_keeps_its_tensors(kind, traced_calls):
+    model, plain = CHECKPOINTS[kind]()
+    before = copy.deepcopy(model.state_dict())
+    assert coverage(convert(model)).fraction > 0.99, str(coverage(model))
+    outcome(model, False)
+    wide = [it.n for it in traced_calls if it.op.startswith("gemm") and it.entry["dtype"] != "e4m3"]
+    assert wide == [model.config.vocab_size]
+    if "blocks" in kind:
+        ops = [it.op for it in traced_calls]
+        assert ops[ops.index("gemm_gated") + 1] == "gemm"
+    expect_alike(model, plain)
+    expect_same_state(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("kind", ["blocks, experts", "blocks", "rows"])
+def test_a_pickle_and_a_compiled_model_give_the_same(kind, traced_calls, tmp_path):
+    model = convert(CHECKPOINTS[kind]()[0])
+    torch.save(model, tmp_path / "model.pt")
+    want, other = outcome(model, False), torch.load(tmp_path / "model.pt", weights_only=False)
+    assert torch.equal(outcome(other, False), want)
+    torch._dynamo.reset()
+    other.model.layers[0].mlp.compile(fullgraph=True, backend="aot_eager")
+    assert torch.equal(outcome(other, False), want)
+
+
+def test_torch_widens_the_weights_for_a_call_that_the_kernels_do_not_take(traced_calls, monkeypatch):
+    model, plain = CHECKPOINTS["blocks"]()
+    convert(model)
+    monkeypatch.setattr(tracing, "cpu_twin", None)
+    torch.testing.assert_close(outcome(model, False), outcome(plain, False), rtol=0.03, atol=0.03)
+
+
+def test_other_blocks_are_left_with_the_reason(traced_calls):
+    model = CHECKPOINTS["blocks, experts"]()[0]
+    layer = model.model.layers[0]
+    layer.self_attn.q_proj.block_size = layer.mlp.experts.block_size = (64, 64)
+    reasons = {it.name.rpartition(".")[2]: it.reason for it in coverage(convert(model)).rows}
+    assert "format" in reasons["q_proj"] and "128x128" in reasons["experts"] and reasons["k_proj"] is None
+
+
+@pytest.fixture(params=["channel", "block"])
+def compressed(request, tmp_path):
+    """A folder as llm-compressor writes it, and the bf16 model with its numbers."""
+    pytest.importorskip("compressed_tensors")
+    plain, block, state = make("LlamaForCausalLM", **SIZES), (128, 128) if request.param == "block" else None, {}
+    for key, weight in plain.state_dict().items():
+        values, scales = quantized(weight, block) if "proj" in key else (weight, None)
+        state |= {key: values} if scales is None else {key: values, f"{key}_scale": scales.bfloat16().contiguous()}
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    inputs = {"strategy": "group", "group_size": 128} if block else {"strategy": "token"}
+    group = {"targets": ["Linear"], "input_activations": {**fp8, **inputs, "dynamic": True}}
+    group["weights"] = {**fp8, "strategy": request.param, "block_structure": block}
+    config = copy.deepcopy(plain.config)
+    config.quantization_config = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    config.quantization_config |= {
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"0": group},
+    }
+    config.save_pretrained(tmp_path)
+    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    return tmp_path, plain
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+
+
+def test_compressed_tensors_stay_in_fp8(compressed, traced_calls):
+    folder, plain = compressed
+    model = convert(load(folder))
+    assert coverage(model).fraction == 1, str(coverage(model))
+    expect_alike(model, plain)
+    assert any(it.entry.get("dtype") == "e4m3" for it in traced_calls)
+    model.save_pretrained(folder / "again")
+    expect_same_state(*(load_file(it / "model.safetensors") for it in (folder / "again", folder)))
+
+
+def test_compressed_tensors_are_all_left_if_one_is(compressed, traced_calls):
+    folder, plain = compressed
+    model = convert(load(folder), skip=["q_proj"])
+    assert [it.name for it in coverage(model).rows if not it.reason] == ["lm_head"]
+    found, want = outcome(model, False), outcome(plain, False)
+    assert (found - want).norm() < 0.13 * want.norm()
