@@ -97,7 +97,7 @@ def entries(project):
     return {line.partition(": ")[2] for line in project.manifest.read_text().partition("kernels:\n")[2].splitlines()}
 
 
-def test_a_script_can_generate_on_cpu_tensors_and_its_config_alone_gives_the_same_manifest(project):
+def test_a_script_can_generate_on_cpu_tensors_and_its_config_alone_gives_those_entries_too(project):
     pytest.importorskip("transformers")
     project.manifest.unlink()
     Path("model.py").write_text(GENERATE)
@@ -106,10 +106,12 @@ def test_a_script_can_generate_on_cpu_tensors_and_its_config_alone_gives_the_sam
         "{op: gemm, dtype: bf16}",
         "{op: gemm, dtype: bf16, ragged: m}",
         "{op: gemm_gated, dtype: bf16, gate_layout: concat, ragged: m+gather}",
+        '{entry: "cubinery:route", configs: [{}]}',
+        '{entry: "cubinery:combine", configs: [{"dtype": "bf16", "weights_dtype": "fp32"}]}',
     }
     assert entries(project) == expected
     assert "mlp.gate is left to torch" in project.run("trace", "--model", "mixtral", "-o", "kernels.yaml").stderr
-    assert entries(project) == expected
+    assert entries(project) > expected
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -127,7 +129,10 @@ def test_a_manifest_from_a_config_serves_the_model(name, train, project):
         f"for trains in (False, {train}): m.outcome(model.train(trains), trains)"
     )
     from_config = project.data("trace", "--model", "model", *["--train"] * train)["entries"]
-    assert from_config == project.data("trace", "model.py")["entries"]
+    from_script = project.data("trace", "model.py")["entries"]
+    # The script has too few tokens for the experts' first GEMM that does not gather.
+    assert all(it in from_config for it in from_script)
+    assert all(it.get("ragged") == "m" for it in from_config if it not in from_script)
 
 
 @pytest.mark.parametrize(

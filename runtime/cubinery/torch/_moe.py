@@ -26,8 +26,8 @@ from cubinery.torch._served import has_kernel
 from cubinery.torch._weights import Weight, prepare_layer, project
 
 _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-#: From so many rows on, a copy of their tokens costs less than a GEMM loses by gathering them.
-MANY_ROWS = 512
+#: From so many rows for each expert on, a copy of their tokens costs less than a GEMM loses by gathering them.
+MANY_ROWS = 64
 
 
 def _expand(how: Settings, x: Tensor, up: Weight, routing: Routing, gate: Gate | None, **more: Any) -> Any:
@@ -43,7 +43,7 @@ def _expand(how: Settings, x: Tensor, up: Weight, routing: Routing, gate: Gate |
 
 def _gathers(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, rows: int) -> bool:
     """Whether the GEMM does. A library that has only one of the two forms uses it for any number of rows."""
-    if how.batch_invariant or rows < MANY_ROWS:
+    if how.batch_invariant or rows < MANY_ROWS * up.matrix.shape[0]:
         return _has(how, x, up, gate, trains, "m+gather") or not _has(how, x, up, gate, trains, "m")
     return not _has(how, x, up, gate, trains, "m") and _has(how, x, up, gate, trains, "m+gather")
 
