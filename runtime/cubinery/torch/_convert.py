@@ -86,7 +86,7 @@ def convert(
         if is_unquantized(module):
             changes.append(partial(_become_linear, module, how))
         elif isinstance(module, (Linear, GatedMLP)):
-            changes.append(partial(vars(module).update, settings(module).attributes))
+            changes.append(partial(module.__dict__.update, settings(module).attributes))
         elif projection_of(module):
             changes += _as_projection(module, kernels)
         elif "forward" in vars(module) or any(id(it) in skipped for it in module.children()):
@@ -130,7 +130,7 @@ def stored_weight(module: Any) -> Weight | None:
     """Of a linear layer of any kind, whatever hooks it has."""
     if type(module) in (nn.Linear, Linear) and not _fp8_layers.is_compressed(module):
         return Weight(module.weight, module.bias)
-    return (kind := projection_of(module)) and kind._weight(module)
+    return kind._weight(module) if (kind := projection_of(module)) else None
 
 
 def _skipped(model: nn.Module, names: Sequence[str]) -> set[int]:

@@ -164,9 +164,9 @@ def _dropout(input: _Tensor, p: float = 0.5, training: bool = True, inplace: boo
 _METHODS: dict[str, Callable] = {
     **{"sigmoid": _unary(_sigmoid), "relu": _unary(_GATES["reglu"]), "tanh": _unary(math.tanh)},
     **{"erf": _unary(math.erf), "square": _unary(lambda x: x * x), "chunk": _chunk, "contiguous": lambda input: input},
-    "clamp": _clamp,
     **{name: _binary(getattr(operator, name)) for name in ("add", "sub", "mul", "pow")},
 }
+_METHODS["clamp"] = _clamp
 _FUNCTIONS: dict[Any, Callable] = {
     **{getattr(home, name): it for name, it in _METHODS.items() for home in (torch, F) if hasattr(home, name)},
     F.silu: _unary(_GATES["swiglu"]),

@@ -81,7 +81,7 @@ def shallow_copy(module: nn.Module) -> Any:
     return made
 
 
-def redirect(module: nn.Module, is_old: Callable[[Any], bool]) -> None:
+def redirect(module: Any, is_old: Callable[[Any], bool]) -> None:
     """A wrapper that replaced `forward`, as accelerate's hooks do, keeps the old method. It gets the class's."""
     for key, it in list(vars(module).items()):
         if (
