@@ -4,11 +4,10 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from cubinery._device import arrays, streams
+from cubinery._device import arrays, streams, torch_private
 from cubinery._device.arrays import Array
 from cubinery._device.frameworks import is_cupy, is_torch
 from cubinery.errors import ArgumentError
@@ -40,9 +39,7 @@ def torch_dtype(name: str) -> Any:
 
 
 def _torch_maker(name: str, array: Array) -> Callable[[tuple, tuple], Any]:
-    torch = sys.modules["torch"]
-    device = torch.device("cuda", array.device)
-    return partial(torch.empty_strided, dtype=torch_dtype(array.dtype), device=device)
+    return torch_private.empty_strided(torch_dtype(array.dtype), array.device)
 
 
 def _refuse(name: str, array: Array, cause: str = "cubinery allocates only for torch tensors and CuPy arrays") -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,16 @@ def current_stream() -> Callable[[int], int]:
     """From a device's number to a handle. Making a `Stream` object costs as much as the launch."""
     cuda = sys.modules["torch"].cuda
     return _find("_C._cuda_getCurrentRawStream", lambda device: cuda.current_stream(device).cuda_stream)
+
+
+def empty_strided(dtype: Any, ordinal: int) -> Callable[[tuple, tuple], Any]:
+    """From a shape and strides. Inductor's way skips the dispatcher, but serves only the current device."""
+    torch = sys.modules["torch"]
+    public = partial(torch.empty_strided, dtype=dtype, device=torch.device("cuda", ordinal))
+    direct, current = _find("_C._dynamo.guards._empty_strided_cuda"), _find("_C._cuda_getDevice")
+    if not (direct and current and torch.cuda.is_initialized()):
+        return public
+    return lambda shape, strides: direct(shape, strides, dtype) if current() == ordinal else public(shape, strides)
 
 
 def increment_version() -> Callable[[Sequence[Any]], None]:
@@ -46,11 +56,6 @@ def dispatch_modes() -> Callable[[], int]:
 def jit_tracer() -> Callable[[], Any]:
     """It is true under `torch.jit.trace`. Dynamo cannot follow it."""
     return _find("_C._get_tracing_state", sys.modules["torch"].jit.is_tracing)
-
-
-def any_autocast() -> Callable[[], bool]:
-    """Without it, the caller asks about its own device."""
-    return _find("_C._is_any_autocast_enabled", lambda: True)
 
 
 def is_exporting() -> bool:

@@ -132,8 +132,8 @@ class GateFunction(torch.autograd.Function):
         expect_first_derivative()
         (x, gate, up, preact), (function, backward) = ctx.saved_tensors, GATES[ctx.activation]
         grad, (g, u) = rows(grad), rows(preact).chunk(2, -1)
-        halves = dense(backward(grad * u, g)), dense(grad * function(g))
-        return *_first_gradients(ctx, x, (gate, up), halves), None, None, None
+        both = torch.cat((backward(grad * u, g), grad * function(g)), -1)
+        return *_first_gradients(ctx, x, gate, up, both), None, None, None
 
 
 class MLPFunction(torch.autograd.Function):
@@ -165,21 +165,21 @@ class MLPFunction(torch.autograd.Function):
         if any(wants[:4]):
             op, layout = ("gemm_dgated", {"gate_layout": "concat"}) if ctx.activation in GATES else ("gemm_dact", {})
             both = multiply(name, False, op, grad, down.mT, preact=rows(preact), activation=ctx.activation, **layout)
-            weights, parts = ((first,), (both,)) if up is None else ((first, up), both.chunk(2, -1))
-            before = _first_gradients(ctx, x, weights, parts)
+            before = _first_gradients(ctx, x, first, up, both)
         of_down = weight_gradient(name, grad, rows(hidden), down) if wants[4] else None
         return *before, of_down, grad.sum(0) if wants[5] else None, None, None, None
 
 
-def _first_gradients(ctx: Any, x: Tensor, weights: tuple, parts: tuple) -> tuple:
-    """Of x, the first weight, the up weight and their bias, from the gradients of each weight's outputs."""
-    name, wants, of_x, of_weights = ctx.name, ctx.needs_input_grad, None, [None, None]
-    by_token = rows(x) if wants[1] or wants[2] else x
-    for at, (weight, part) in enumerate(zip(weights, parts, strict=True)):
-        if wants[0]:
-            term = multiply(name, False, "gemm", part, weight.mT)
-            of_x = term if of_x is None else of_x.add_(term)
-        if wants[1 + at]:
-            of_weights[at] = weight_gradient(name, part, by_token, weight)
-    of_bias = torch.cat([it.sum(0) for it in parts]) if wants[3] else None
-    return None if of_x is None else of_x.view_as(x), *of_weights, of_bias
+def _first_gradients(ctx: Any, x: Tensor, first: Tensor, up: Tensor | None, grad: Tensor) -> tuple:
+    """Of x, the first weight, the up weight and their bias, from rows of the gradient before the activation."""
+    name, wants, of_x, of_first, of_up = ctx.name, ctx.needs_input_grad, None, None, None
+    if wants[0] and up is None:
+        of_x = multiply(name, False, "gemm", grad, first.mT).view_as(x)
+    elif wants[0] and up is not None:
+        of_gate, of_rest = grad.chunk(2, -1)
+        of_x = multiply(name, False, "gemm", dense(of_gate), first.mT)
+        of_x = of_x.add_(multiply(name, False, "gemm", dense(of_rest), up.mT)).view_as(x)
+    if wants[1] or wants[2]:
+        of_first = weight_gradient(name, grad, rows(x), first)
+        of_first, of_up = (of_first, None) if up is None else of_first.chunk(2)
+    return of_x, of_first, of_up, grad.sum(0) if wants[3] else None

@@ -15,8 +15,10 @@ from cubinery.errors import ArgumentError
 #: Any other class, such as a sharded or a quantised tensor, has a meaning of its own for `F.linear`.
 PLAIN_TENSORS = (Tensor, nn.Parameter, *torch_private.fake_classes())
 _transforms_are_active, _forward_ad = torch_private.transforms_are_active(), torch_private.forward_ad()
-_any_autocast, _jit_tracer = torch_private.any_autocast(), torch_private.jit_tracer()
-_HALVES, _STRIDED, _Parameter = (torch.bfloat16, torch.float16), torch.strided, nn.Parameter
+_HALVES = (torch.bfloat16, torch.float16)
+#: Guards that recognise the usual calls in a tenth of the time, by their number of tensors and `optional`.
+_usual: dict[tuple[int, bool], tuple] = {}
+_MOST_USUAL = 16
 
 
 def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
@@ -24,9 +26,13 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
 
     With `optional`, None if the call is one for torch.
     """
-    if (wants_gradient := _as_usual(tensors)) is not None:
-        return wants_gradient and torch.is_grad_enabled(), tensors
-    x, wants_gradient = tensors[0], False
+    x, is_eager = tensors[0], not is_dynamo_compiling() and _forward_ad._current_level < 0
+    if is_eager:
+        given = [it for it in tensors if it is not None]
+        for check, wants_gradient in _usual.get((len(given), optional), ()):
+            if check(*given) and x.size(-1) != 1:
+                return wants_gradient and torch.is_grad_enabled(), tensors
+    wants_gradient = False
     if optional and not isinstance(x, Tensor):
         return None
     autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
@@ -49,25 +55,20 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
         tensors = tuple(it if it is None or it.dim() < 2 else dense(it) for it in tensors)
     elif x.stride()[-1] != 1:
         tensors = (dense(tensors[0]), *tensors[1:])
+    elif is_eager and autocast is None:
+        _remember(tensors, optional, wants_gradient)
     return wants_gradient and torch.is_grad_enabled(), tensors
 
 
-def _as_usual(tensors: tuple) -> bool | None:
-    """Whether a tensor requires a gradient, in the usual call, which needs nothing done; else None. It saves time."""
-    x = tensors[0]
-    if is_dynamo_compiling() or type(x) is not Tensor or not x.is_cuda or (dtype := x.dtype) not in _HALVES:
-        return None
-    if _any_autocast() or _transforms_are_active() or _forward_ad._current_level >= 0 or _jit_tracer() or x.is_nested:
-        return None
-    if x.layout is not _STRIDED or not x.is_contiguous() or x.shape[-1] == 1:
-        return None
-    wants_gradient = x.requires_grad
-    for it in tensors[1:]:
-        if it is not None:
-            if type(it) is not _Parameter or it.dtype is not dtype or not it.is_cuda or it.layout is not _STRIDED:
-                return None
-            wants_gradient = wants_gradient or it.requires_grad
-    return wants_gradient
+def _remember(tensors: tuple, optional: bool, wants_gradient: bool) -> None:
+    """A call that needed nothing done. The guard covers all that `prepare` asked, but the width and forward mode."""
+    given = [it for it in tensors if it is not None]
+    if all(type(it) in (Tensor, nn.Parameter) and it.is_cuda and it.layout == torch.strided for it in given):
+        shapes, strides = ([[None] * it.dim() for it in given] for _ in range(2))
+        strides[0][-1] = 1  # type: ignore[call-overload]
+        if check := torch_private.tensor_guard(given, shapes, strides):
+            key = len(given), optional
+            _usual[key] = ((check, wants_gradient), *_usual.get(key, ())[: _MOST_USUAL - 1])
 
 
 def dense(x: Tensor) -> Tensor:

@@ -97,9 +97,7 @@ def prepare_layer(x: Any, weights: tuple, optional: bool) -> tuple[bool, Tensor,
     return differentiates, found[0], weights
 
 
-def project(
-    how: Settings, op: str, x: Any, weight: Weight, up: Any = None, then: Any = None, **options: Any
-) -> Any:
+def project(how: Settings, op: str, x: Any, weight: Weight, up: Any = None, then: Any = None, **options: Any) -> Any:
     """An operation with a weight, or with a gate's pair. The result is in FP8 for a `then` that has blocks."""
     b, bias, scale = weight
     if up is not None:
