@@ -193,7 +193,7 @@ def prove_gate(module: nn.Module, method: str) -> tuple[GateFormula, ...]:
         interpreter, both = Interpreter(_FUNCTIONS, lambda *call: None, training), _Call("", (), 0)
         result = interpreter.run(None, method, module, _Tensor(both.outputs[None], both))
         # The samples show a clamp only within their range.
-        if isinstance(result, _Tensor) and len(result._bounds) < 1 and all(0 < it < 2**15 for it in result._bounds):
+        if isinstance(result, _Tensor) and len(result._bounds) < 2 and all(0 < it < 2**15 for it in result._bounds):
             limit = min(result._bounds, default=math.inf)
             for layout, (gates, ups) in _COLUMNS.items():
                 g = tuple(min(it, limit) for it in both.outputs[gates])

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from cubinery._device.torch_private import is_exporting
-from cubinery._spec.operations import OPERATIONS
 from cubinery._traced.alignment import new_aligned
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
@@ -188,7 +187,7 @@ def layer(
     if isinstance(gate, Gate) and not differentiates:
         hidden = _expand(how, x, up, routing, gate, then=down)
         return _contract(how, dense(hidden) if isinstance(hidden, Tensor) else hidden, down, routing, expert_weights)
-    if isinstance(gate, Gate) and not up.is_quantized and "gemm_dgated" in OPERATIONS:
+    if isinstance(gate, Gate) and not up.is_quantized:
         return _Layer.apply(gate, how, x, *up[:2], *down[:2], expert_weights, *routing)
     function = gate.in_torch if isinstance(gate, Gate) else gate
     if not differentiates:

@@ -16,7 +16,6 @@ from cubinery._device import torch_private
 from cubinery._device.arrays import dtype_name
 from cubinery._gemm import selection
 from cubinery._spec import architectures
-from cubinery._spec.operations import OPERATIONS
 from cubinery._spec.variant import Variant
 from cubinery._store import discovery
 from cubinery._store.artifact import Index
@@ -101,8 +100,6 @@ class Kernels:
 @torch_private.constant_for_dynamo
 def has_kernel(name: str, invariant: bool, dtype: torch.dtype, *keys: tuple[str, Any]) -> bool:
     """For a kernel that a layer can do without: whether the library of this name has the variant with these keys."""
-    if dict(keys)["op"] not in OPERATIONS or "limit" in dict(keys).get("epilogue", ()):
-        return False
     if tracing.recordings:
         return True
     known = vars(library := named(name)).setdefault("_has_kernel", {})
