@@ -11,7 +11,7 @@ from cubinery._device.views import ALIGNMENT, padded
 from cubinery.errors import ArgumentError
 
 
-def realigning(call: Callable[..., Any], a: torch.Tensor, b: Any, keywords: dict[str, Any]) -> Any:
+def realigning(call: Callable[..., Any], a: torch.Tensor, b: Any, **keywords: Any) -> Any:
     """If the call is refused, it is repeated with copies of the operands that need them."""
     try:
         return call(a, b, **keywords)

@@ -175,7 +175,7 @@ def _define(operation: Operation, writes: bool) -> None:
             if up in given:
                 given[key] = given[key], given.pop(up)
         a, b = given.pop("a"), given.pop("b")
-        return realigning(method, a, b, given) if given.pop("realign", False) else method(a, b, **given)
+        return realigning(method, a, b, **given) if given.pop("realign", False) else method(a, b, **given)
 
     library = list(parameters).index("library")
 

@@ -49,7 +49,7 @@ def _expanded(b: Tensor, up: Any, bias: Any, activation: Any, invariant: bool) -
 
 def _run(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool) -> Tensor:
     op, b, options = _expanded(b, up, bias, activation, invariant)
-    return realigning(getattr(Operations.named(library), op), a, b, options)
+    return realigning(getattr(Operations.named(library), op), a, b, **options)
 
 
 def _fake(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool) -> Tensor:

@@ -43,7 +43,7 @@ def multiply(name: str, invariant: bool, op: str, a: Tensor, b: Any, **options: 
         return projections.call(name, invariant, op, a, b, options)
     if invariant:
         options["batch_invariant"] = True
-    return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, options)
+    return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, **options)
 
 
 def library_of(name: str) -> Any:

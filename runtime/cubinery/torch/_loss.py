@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cubinery._device import torch_private
+from cubinery._device.torch_private import is_exporting
 from cubinery._traced import operators
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
@@ -109,7 +110,7 @@ def linear_cross_entropy(
     differentiates, (x, weight) = prepared
     if x.dtype not in (torch.bfloat16, torch.float16) or weight.dtype != x.dtype:
         raise ArgumentError(f"x is {x.dtype} and weight {weight.dtype}; both must be bf16 or fp16, or use autocast")
-    if differentiates and operators.is_exporting():
+    if differentiates and is_exporting():
         raise ArgumentError("an exported program would lose the loss's gradients. Export under torch.no_grad().")
     if padding := -x.shape[1] % 8:
         x, weight = F.pad(x, (0, padding)), F.pad(weight, (0, padding))
