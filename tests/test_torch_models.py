@@ -23,7 +23,7 @@ from model_support import ARCHITECTURES, converted_and_as_close_to_fp32, make, o
 
 #: What each model's inference must fuse. Whisper's activation is in the middle of its layers' `forward`.
 FUSED = dict.fromkeys(ARCHITECTURES, "swiglu")
-FUSED |= {"Gemma3ForCausalLM": "geglu", "GPT2LMHeadModel": "gelu_tanh_approx", "GptOssForCausalLM": None}
+FUSED |= {"Gemma3ForCausalLM": "geglu", "GPT2LMHeadModel": "gelu_tanh_approx", "GptOssForCausalLM": "swiglu_oai"}
 FUSED |= {
     "BertForMaskedLM": "gelu_erf",
     "ViTForImageClassification": "gelu_erf",
@@ -266,4 +266,4 @@ def test_every_experts_class_of_transformers_is_right_or_left_alone(traced_calls
             for found, want in zip(results(convert(copy.deepcopy(stock))), expected, strict=True):
                 assert (found.float() - want.float()).norm() <= 0.05 * want.float().norm(), name
             ran[gemms(traced_calls)[0].op if traced_calls else None].add(name)
-    assert len(ran["gemm_gated"]) >= 40 and "GptOssExperts" in ran["gemm"] and len(ran[None]) <= 4, ran
+    assert len(ran["gemm_gated"]) >= 40 and "GptOssExperts" in ran["gemm_gated"] and len(ran[None]) <= 4, ran

@@ -79,7 +79,11 @@ def test_the_llama_example_traces_with_no_gpu(project):
     pytest.importorskip("transformers")
     project.run("trace", ROOT / "examples/llama/llama.py", "-o", "llama.yaml", "--", "--meta", "--layers", "1")
     found = {(variant.op, variant.layout, variant.epilogue) for variant in manifest.read("llama.yaml").variants}
-    assert found == {*(("gemm", layout, ()) for layout in ("kkn", "knn", "mnn")), ("gemm_gated", "kkn", ("preact",))}
+    assert found == {
+        *(("gemm", layout, ()) for layout in ("kkn", "knn", "mnn")),
+        ("gemm_gated", "kkn", ("preact",)),
+        ("gemm_dgated", "knn", ()),
+    }
 
 
 GENERATE = """
