@@ -27,6 +27,11 @@ kernels:
   input_grad: {op: gemm, layout: knn}
   conv1d: {op: gemm, layout: knn, epilogue: rowvec_bias, configs: *few}
   weight_grad: {op: gemm, layout: mnn}
+  input_grad_fp16:  # And Conv1D.
+    extends: conv1d
+    dtype: fp16
+    configs: [{swap_ab: true, cluster: 1x1, tile: 16x64x128}, {tile: [64x64x128, 128x256]}, {tile: 128x128, pingpong: true}]
+  weight_grad_fp16: {extends: weight_grad, dtype: fp16, configs: [{tile: [64x64, 128x256]}, {tile: 128x128, pingpong: true}]}
   weight_grad_sum: {op: gemm, layout: mnn, out_dtype: fp32, epilogue: add_to_output}
 
   gelu: {op: gemm_act, activation: gelu_tanh_approx, epilogue: rowvec_bias}
@@ -35,11 +40,19 @@ kernels:
   swiglu_fp16: {op: gemm_gated, activation: swiglu, gate_layout: concat, dtype: fp16, configs: *few_gated}
   swiglu: {op: gemm_gated, activation: swiglu, gate_layout: [interleaved, concat]}
   swiglu_training: {extends: swiglu, gate_layout: concat, epilogue: colvec_scale+preact}
+  geglu_training: {extends: geglu, epilogue: preact, configs: &training [{tile: 128x128, pingpong: true}]}
+  gelu_training: {extends: gelu, activation: [gelu_tanh_approx, gelu_erf], epilogue: rowvec_bias+preact, configs: *training}
 
   # A fused RMSNorm: the first GEMM sums the squares, and the next one, `linear` or `swiglu_training`, scales its rows.
   residual_norm: {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
 
   moe_up: {op: gemm_gated, activation: swiglu, gate_layout: concat, ragged: m+gather, epilogue: preact}
+  moe_up_many:  # For many tokens, which `moe` copies to their rows first.
+    extends: moe_up
+    ragged: m
+    configs: [{tile: [64x128x128, 128x256]}, {tile: 128x192, pingpong: true}]
+  moe_route: {entry: "cubinery:route"}
+  moe_combine: {entry: "cubinery:combine", params: {dtype: [bf16], weights_dtype: [bf16, fp32]}}
   moe_linear: {op: gemm, ragged: [m, m+gather]}
   moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
   moe_biased: {extends: moe_input_grad, epilogue: rowvec_bias, tile: [16x64x256, 64x128x128, 128x256]}
@@ -51,6 +64,7 @@ kernels:
     layout: knn
     epilogue: rowvec_bias+preact+limit
     tile: [16x64x256, 64x128x128, 128x256]
+  moe_clamped_up_many: {extends: moe_clamped_up, ragged: m, tile: 128x256}
 
   # The gradient of a down projection's input, with the derivative of the activation before it.
   gelu_grad:

@@ -115,7 +115,7 @@ def test_a_script_can_generate_on_cpu_tensors_and_its_config_alone_gives_those_e
     }
     assert entries(project) == expected
     assert "mlp.gate is left to torch" in project.run("trace", "--model", "mixtral", "-o", "kernels.yaml").stderr
-    assert entries(project) > expected
+    assert all("combine" in it for it in expected - entries(project)) and '"fp32"' in project.manifest.read_text()
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -134,9 +134,9 @@ def test_a_manifest_from_a_config_serves_the_model(name, train, project):
     )
     from_config = project.data("trace", "--model", "model", *["--train"] * train)["entries"]
     from_script = project.data("trace", "model.py")["entries"]
-    # The script has too few tokens for the experts' first GEMM that does not gather.
-    assert all(it in from_config for it in from_script)
-    assert all(it.get("ragged") == "m" for it in from_config if it not in from_script)
+    # The script has too few tokens for the experts' first GEMM that does not gather, and one type of routing weights.
+    assert [it for it in from_script if it not in from_config] == []
+    assert all(it.get("ragged") == "m" or "combine" in it["entry"] for it in from_config if it not in from_script)
 
 
 @pytest.mark.parametrize(

@@ -95,4 +95,6 @@ def _inputs(module: Any, dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...
             yield (x,)
         else:
             choices = getattr(module.config, "num_experts_per_tok", None) or 2
-            yield x, torch.empty(tokens, choices, dtype=torch.int64, device="meta"), empty(tokens, choices)
+            ids = torch.empty(tokens, choices, dtype=torch.int64, device="meta")
+            # A router gives its weights in one type or the other.
+            yield from ((x, ids, empty(tokens, choices, dtype=it)) for it in (dtype, torch.float32))
