@@ -32,6 +32,10 @@ DOUBT = 0.25
 _LARGEST = "128x256x64 c2x1"
 _LARGEST_OF = {
     "FP8": "128x256x128 c2x1",
+    "FP8 blocks": "128x256x128 c2x1",
+    "FP8 blocks gated": "128x256x128 c2x1",
+    "FP8 blocks grouped": "128x256x128 c1x1",
+    "FP8 blocks grouped gated": "128x256x128 c1x1",
     "ragged m": "128x256x64 c1x1",
     "gathered m": "128x256x64 c1x1",
     "ragged k": "128x256x64 c1x1 dynamic",

@@ -114,13 +114,24 @@ def fit(tier: Tier, measurements: list[Measurement], steps: int) -> dict[str, st
     return {name: " ".join(f"{value:.3g}" for value in factors[at]) for name, at in names.items()}
 
 
+def _format(trait: str) -> str:
+    return trait.partition(" in format ")[2]
+
+
 def store(measurements: list[Measurement], steps: int) -> None:
     regimes: dict[str, list[Measurement]] = {}
     for it in measurements:
         work = cost.work(it.shape.request, *it.selected_sizes)
         regimes.setdefault(cost.regime(work.m, work.k), []).append(it)
     rough = {f"rough, {name}": fit(ROUGH, regimes[name], steps // 2) for name in sorted(regimes)}
-    document = {"gpu": measurements[0].gpu.name, "fine": fit(FINE, measurements, steps), **rough}
+    fitted, kept = {"fine": fit(FINE, measurements, steps), **rough}, rates.stored()
+    # A format whose traits are its own keeps its factors, unless the sweeps have it.
+    swept = set(map(_format, fitted["fine"]))
+    document: dict[str, Any] = {"gpu": measurements[0].gpu.name}
+    for tier in (it for it in kept if it != "gpu"):
+        document[tier] = {name: it for name, it in kept[tier].items() if _format(name) not in swept} | fitted.get(
+            tier, {}
+        )
     Path(rates.FACTORS).write_text(json.dumps(document, indent=0) + "\n")
     rates.stored.cache_clear()
     rates._factors.cache_clear()

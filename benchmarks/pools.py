@@ -12,7 +12,7 @@ from cubinery._store.tuning import Shape
 from cubinery_aot.bench import race
 from cubinery_aot.tune import operands
 
-#: For the results and for bf16 inputs; for inputs of each other type. A dozen processes must fit on one GPU.
+#: For the results and for bf16 and e4m3 inputs; for inputs of each other type. A dozen processes must fit on one GPU.
 LARGE_POOL, SMALL_POOL = 1_500_000_000, 300_000_000
 MOST_SETS = 1200
 
@@ -34,7 +34,7 @@ class Pools:
             return []
         start, rotating = 0, {}
         for name, value in options.items():
-            if name in ("out", "preact_out"):
+            if name in ("out", "preact_out", "out_scale"):
                 options[name] = self._results[start:].view(value.dtype).as_strided(value.shape, value.stride())
                 start += -(-value.untyped_storage().nbytes() // 1024) * 1024
             elif torch.is_tensor(value) and value.dtype == torch.int32:
@@ -64,7 +64,7 @@ class Pools:
 
 
 def _pool_bytes(dtype: torch.dtype) -> int:
-    return LARGE_POOL if dtype == torch.bfloat16 else SMALL_POOL
+    return LARGE_POOL if dtype in (torch.bfloat16, torch.float8_e4m3fn) else SMALL_POOL
 
 
 def _indices(name: str, shape: Shape) -> torch.Tensor:

@@ -100,6 +100,8 @@ def tasks(kinds: Sequence[Variant], seed: int) -> Iterator[Task]:
             continue
         if (kind.gate_layout and sizes[2] < 256) or (kind.block_scaled and min(sizes[2:]) < 256):
             continue
+        if kind.b_scale and (sizes[2] % (256 if kind.gate_layout else 64) or sizes[3] % 128 or min(sizes[2:]) < 256):
+            continue
         terms = [term for term in kind.epilogue if term not in NULLABLE_TERMS or draw.random() < 0.5]
         request = Variant.create(**{**kind.keys(), "epilogue": terms})
         yield Task(kind, Shape(request, *sizes), held_out)

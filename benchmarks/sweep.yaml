@@ -174,6 +174,32 @@ x-block_scaled: &block_scaled
   - {cluster: 2x1, tile: [128x256]}
   - {swap_ab: true, tile: [16x64x256, 64x128x256]}
   - {swap_ab: true, split_k: 2, tile: [16x64x256, 32x64x256]}
+x-fp8_blocks: &fp8_blocks
+  - {tile: [16x32x256, 32x32x256, 64x16x256, 64x32x256, 64x48x256, 64x64x256, 64x80x256, 64x96x256, 64x128x256, 64x192,
+      128x48x256, 128x64x256, 128x80, 128x96, 128x112, 128x128, 128x160, 128x192, 128x256, 192x128]}
+  - {cluster: 2x1, tile: [64x64x256, 128x96, 128x128, 128x160, 128x192, 128x224, 128x256]}
+  - {cluster: 1x2, tile: [64x32x256, 128x128, 192x128, 256x96, 256x128]}
+  - {pingpong: true, tile: [64x128x256]}
+  - {split_k: 2, tile: [64x32x256, 64x64x256, 128x64x256, 128x128]}
+  - {split_k: 4, tile: [64x64x256, 128x128]}
+  - {swap_ab: true, tile: [8x64x256, 16x64x256, 32x64x256, 48x64x256, 16x128x256, 48x128, 96x128]}
+  - {swap_ab: true, split_k: [2, 4], tile: [8x64x256, 32x64x256]}
+  - {swap_ab: true, split_k: [3, 8], tile: [16x64x256]}
+  - {scheduler: stream_k, cluster: 2x1, tile: [128x256]}
+x-fp8_blocks_gated: &fp8_blocks_gated
+  - {tile: [16x32x256, 16x64x256, 64x32x256, 64x64x256, 64x128x256, 64x256, 128x128, 128x192]}
+  - {cluster: 2x1, tile: [128x256]}
+  - {split_k: 4, tile: [64x64x256]}
+  - {swap_ab: true, tile: [16x128x256]}
+x-fp8_blocks_grouped: &fp8_blocks_grouped
+  - {tile: [64x64x256, 64x128x256, 64x256, 128x128, 128x192, 128x256, 192x128]}
+  - {cluster: 1x2, tile: [128x256]}
+  - {cluster: 2x1, tile: [128x256]}
+  - {swap_ab: true, tile: [16x64x256, 32x128x256, 48x256, 96x128]}
+x-fp8_blocks_gathered: &fp8_blocks_gathered
+  - {tile: [16x256, 64x256, 128x256]}
+  - {cluster: 2x1, tile: [128x256]}
+  - {split_k: [2, 4], tile: [16x256]}
 
 kernels:
   forward: {op: gemm, configs: *forward}
@@ -195,3 +221,7 @@ kernels:
   moe_weight_grad: {op: gemm, ragged: k, layout: mnn, configs: *ragged_k}
   mxfp8: {op: gemm_amax, dtype: e4m3, out_dtype: bf16, configs: *block_scaled}
   nvfp4: {op: gemm_amax, dtype: e2m1, sf_dtype: e4m3, out_dtype: bf16, configs: *block_scaled}
+  block_fp8: {op: gemm, dtype: e4m3, b_scale: 128x128, configs: *fp8_blocks}
+  block_fp8_swiglu: {extends: block_fp8, op: gemm_gated, gate_layout: concat, configs: *fp8_blocks_gated}
+  block_fp8_moe: {extends: block_fp8, ragged: m, configs: *fp8_blocks_grouped}
+  block_fp8_moe_up: {extends: block_fp8_swiglu, ragged: m+gather, epilogue: out_scale, configs: *fp8_blocks_gathered}

@@ -12,6 +12,7 @@ from cubinery._device import views
 from cubinery._device.arrays import item_bytes
 from cubinery._launch.binding import SCRATCH_ALIGNMENT
 from cubinery._spec import limits
+from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery._spec.formats import per_unit
 from cubinery._spec.operations import TERMS
 from cubinery._spec.signature import Argument, Signature
@@ -126,9 +127,10 @@ class Arguments:
                 checks.append(_refuse(f"{n} >= 0 && {int(4 * columns)} * {n} != 4 * {own}", rule))
         if v.operation.paired and "n" in self._symbols:
             checks.append(_refuse(f"{self._symbol('n')} > 0 && {self._symbol('n')} % 2", "n must be even"))
-        if v.ragged_axis:
-            total = self._symbol(v.ragged_axis)
-            checks.append(_refuse(f"{total} > {views.MAX_RAGGED_EXTENT}", f"{v.ragged_axis} goes up to 2**30"))
+        if v.grouped:
+            axis = v.ragged_axis or "m"
+            checks.append(_refuse(f"{self._symbol(axis)} > {views.MAX_RAGGED_EXTENT}", f"{axis} goes up to 2**30"))
+        checks += self._block_scale_checks(v)
         if v.gathers:
             picked = self._symbol("a_rows" if v.ragged_axis == "m" else "a_cols")
             checks.append(_refuse(f"!{picked} && {self._symbol(v.ragged[0])}", "a has nothing for a_idx to pick"))
@@ -146,6 +148,26 @@ class Arguments:
         real = "x->out.data" if v.operation.columns else "x->workspace"
         operands = sorted(names.intersection(("a", "b", "b_up")))
         return [*sorted(checks), *(f"if (is_empty(&x->{it}, 3)) x->{it}.data = {real};" for it in operands)]
+
+    def _block_scale_checks(self, v: Variant) -> Iterator[str]:
+        def blocks(extent: str) -> str:
+            return f"({extent} + {SCALE_BLOCK - 1}) / {SCALE_BLOCK}"
+
+        if v.has("out_scale"):
+            wrong = f"x->out_scale.shape[2] != {blocks('x->out.shape[2]')}"
+            yield _refuse(wrong, "out_scale needs a column for every 128 of out")
+        if v.b_scale:
+            rows = "x->b.shape[1]"
+            yield _refuse(
+                f"x->a_scale.shape[2] != {blocks('x->a.shape[2]')}", "the scales need a column for every 128 of k"
+            )
+            # Both halves of a concatenated gate can be given the one array that has the scales of both.
+            extents = [rows, *[f"2 * {rows}"] * v.halves_b]
+            counts = list(map(blocks, extents)) + extents * (v.b_scale == "1x128")
+            if v.b_scale == "128x128" and len(counts) == 2:
+                counts[1] = f"({rows} % {SCALE_BLOCK} ? -1 : {counts[1]})"
+            wrong = " && ".join(f"x->b_scale.shape[1] != {count}" for count in counts)
+            yield _refuse(wrong, f"b_scale does not have the rows of {v.b_scale} blocks of b")
 
     def _absent(self, argument: Argument) -> Iterator[str]:
         name = self._fields[argument]

@@ -53,7 +53,7 @@ def work(request: Variant, l: int, m: int, n: int, k: int) -> Work:
     if axis == "m":
         batches = max(1, l * -math.expm1(-m / l))
         return Work(batches, m / batches, n, k, misaligned / 2, m * n / (m * n + _L2_VALUES), True)
-    return Work(l, m, n, k, misaligned / 2, l * m * n / (l * m * n + _L2_VALUES), False)
+    return Work(l, m, n, k, misaligned / 2, l * m * n / (l * m * n + _L2_VALUES), request.masked)
 
 
 def regime(m: float, k: int) -> str:

@@ -100,7 +100,11 @@ def _pace(variant: Variant) -> tuple[float, float]:
     rows, cols = _mma_sides(variant)
     # An MMA reads both operands from shared memory, which bounds a narrow one.
     multiply = depth * rows * max(cols, (cols + 64) / 2) / 3.5e6
-    if not variant.block_scaled:
+    if variant.b_scale:
+        # A warpgroup waits for each sum and adds it up, which only other warpgroups can hide.
+        alone = variant.pingpong or rows < 128
+        multiply = multiply / 2 + depth / 128 * (0.06 if alone else 0.02) * max(1, rows * cols / 16384)
+    elif not variant.block_scaled:
         multiply *= BITS[variant.dtype] / 16
     elif variant.swap_ab:
         multiply += depth * tile_n / 2.6e4
@@ -163,8 +167,9 @@ def traits(variant: Variant, request: Variant) -> list[str]:
     side = "swapped" if variant.swap_ab else "unswapped"
     cluster, split = "cluster {}x{}".format(*variant.cluster), f"split {variant.split_k or 1}"
     found = ["all", style, side, cluster, split, f"{side} {style} of {variant.tile[bool(variant.swap_ab)]}"]
-    kinds = [it for it in (variant.op, variant.layout, variant.ragged) if it not in ("gemm", "kkn", "none")]
-    if BITS[variant.dtype] < 16 and not variant.block_scaled:
+    ragged = "m" if variant.masked or variant.indexed else variant.ragged
+    kinds = [it for it in (variant.op, variant.layout, ragged) if it not in ("gemm", "kkn", "none")]
+    if BITS[variant.dtype] < 16 and not variant.block_scaled and not variant.b_scale:
         kinds.append(f"{BITS[variant.dtype]} bits {variant.accumulate}")
     if {"c", "add_to_output"} & set(request.epilogue):
         kinds.append("with C")
@@ -177,7 +182,8 @@ def traits(variant: Variant, request: Variant) -> list[str]:
     if variant.provider == "native":
         tiling = "tile {}x{}x{}".format(*variant.tile) + f" {cluster} {split} {side} {style}"
         found += [tiling, f"{tiling}, {' '.join(kinds)}"][: 1 + bool(kinds)]
-    return found
+    # Its main loop is another, so its factors are too, and a sweep of it alone can fit them.
+    return [f"{it} in format FP8 blocks" for it in found] if variant.b_scale else found
 
 
 def rough(variant: Variant, request: Variant, device: Device, regime: str) -> tuple[float, ...]:

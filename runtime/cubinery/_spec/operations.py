@@ -161,6 +161,7 @@ _TERMS = (
         rules=(
             Rule(lambda v: v.out_dtype == "e4m3", "with out_scale the output is e4m3, not {v.out_dtype}"),
             Rule(lambda v: v.layout[2] == "n", "with out_scale the output must be contiguous in n"),
+            Rule(lambda v: not v.packed, "out_scale does not combine with a packed weight; use quantize_fp8"),
         ),
     ),
     Term("sum_sq", "sum_sq_out", "m", role="result", implied=True, partials="partials"),

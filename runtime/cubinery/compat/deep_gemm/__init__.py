@@ -24,7 +24,7 @@ Operand = Any
 _RECIPES = (None, (1, 128, 128), (1, 1, 128), (1, 128), (128, 128))
 #: What every call gets while `set_num_sms` limits it.
 _limit: dict[str, Any] = {}
-_settings = {"tc_util": 100, "pdl": True}
+_settings = {"tc_util": 100, "pdl": True, "compile_mode": 0}
 
 
 def _all_sms() -> int:
@@ -48,9 +48,10 @@ def _setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     return lambda: _settings[name], lambda value: _settings.update({name: value})
 
 
-# These are only remembered. Our launches always use programmatic dependent launch, and the whole tensor cores.
+# These are only remembered. Our launches always use programmatic dependent launch, and nothing is compiled.
 get_tc_util, set_tc_util = _setting("tc_util")
 get_pdl, set_pdl = _setting("pdl")
+get_compile_mode, set_compile_mode = _setting("compile_mode")
 
 
 def _transposed(operand: Operand) -> Operand:
