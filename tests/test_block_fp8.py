@@ -10,6 +10,7 @@ from cubinery import ArgumentError, Config, NoKernelError
 from cubinery._gemm import dispatcher
 from cubinery._spec.variant import Variant
 from stand_in import Array
+from test_export_c import c, exported, tensor  # noqa: F401
 
 torch = pytest.importorskip("torch")
 
@@ -28,18 +29,13 @@ kernels:
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def folder(tmp_path_factory):
     pytest.importorskip("cutlass")
     root = tmp_path_factory.mktemp("block_fp8")
     (root / "kernels.yaml").write_text(MANIFEST)
     build = [sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache", "--check-plans", "--trials", "100"]
     subprocess.run(build, cwd=root, check=True)
     return root / "artifacts"
-
-
-@pytest.fixture
-def lib(built, gpu):
-    return cubinery.load(built)
 
 
 def masked_call(lib, **options):
@@ -79,6 +75,28 @@ def test_pairs_of_scales_reach_the_kernel_at_any_number_of_tokens(lib, gpu, monk
         )
         assert all(gpu.launches[-1].holds("<Q", it.address) for it in (*scales, a_scale, out_scale))
         monkeypatch.setattr(dispatcher, "Problem", None)
+
+
+def test_exported_c_gives_the_same_bytes_and_checks_the_scales(lib, gpu, c):  # noqa: F811
+    shapes = {
+        "a": (40, 256),
+        "b": (512, 256),
+        "out": (40, 256),
+        "a_scale": (40, 2),
+        "b_scale": (4, 2),
+        "out_scale": (40, 2),
+    }
+    arrays = {name: Array(*it, dtype="fp32" if "scale" in name else "e4m3") for name, it in shapes.items()}
+    lib.gemm_gated(**arrays, gate_layout="concat", stream=7)
+    given = {name: tensor(it, 1, *shapes[name]) for name, it in arrays.items()}
+    halves = {name: tensor(arrays["b"], 1, 256, 256, offset=at) for name, at in (("b", 0), ("b_up", 256 * 256))}
+    given |= {**halves, "b_up_scale": given["b_scale"]}
+    assert not c.launch("gated", **given) and c.launches == gpu.launches
+    short = tensor(arrays["b_scale"], 1, 1, 2)
+    assert "b_scale does not have the rows" in c.launch("gated", **given | {"b_scale": short, "b_up_scale": short})
+    assert "out_scale needs a column" in c.launch(
+        "gated", **given | {"out_scale": tensor(arrays["out_scale"], 1, 40, 1)}
+    )
 
 
 @pytest.mark.parametrize(

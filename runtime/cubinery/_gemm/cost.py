@@ -94,7 +94,7 @@ def fine(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
     span_m, span_n, span_k, resident = grid
     l, m, n, k, is_misaligned, spilled, _, extra_parts = work
     rows, cols, steps, waves = counts
-    last = l * rows * cols - waves * resident
+    last = (l * rows * cols - 0.5) % resident + 0.5
     fixed = launch + ramp * steps / (steps + 2) + edge_k * (steps - k / span_k) + prepare * l * n * k
     fixed = fixed + join * (extra_parts > 0) + join_part * extra_parts
     outside_m, outside_n = rows * span_m - m, cols * span_n - n
