@@ -38,7 +38,12 @@ class Operations(Dispatcher):
         accumulate: str = "exact", batch_invariant: bool = False,
         config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
-        """`alpha · (a @ b.mT) · colvec_scale · rowvec_scale + beta · c + rowvec_bias + colvec_bias`."""
+        """`alpha · (a @ b.mT) · colvec_scale · rowvec_scale + beta · c + rowvec_bias + colvec_bias`.
+
+        FP8 operands can have fp32 scales for their blocks: `a_scale` is `(..., m, ceil(k / 128))`, and `b_scale`
+        `(..., ceil(n / 128) or n, ceil(k / 128))`. With `masked_m`, int32 `(l,)`, only so many rows of each batch are
+        used and written, and `expected_m` is their typical number.
+        """
 
     @_operation
     def gemm_act(
@@ -53,7 +58,10 @@ class Operations(Dispatcher):
         accumulate: str = "exact", batch_invariant: bool = False,
         config: Config | None = None, stream: Any = None, workspace: Tensor = None,
     ) -> Tensor:
-        """An activation of `gemm`'s formula, whose own value goes to `preact_out` if that is given."""
+        """An activation of `gemm`'s formula, whose own value goes to `preact_out` if that is given.
+
+        With `out_scale`, fp32 `(..., m, ceil(n / 128))`, the output is e4m3, and its blocks' scales are written there.
+        """
 
     @_operation
     def gemm_gated(
@@ -70,7 +78,8 @@ class Operations(Dispatcher):
     ) -> Tensor:
         """A gate over `gemm`'s formula, with half as many columns.
 
-        `gate_layout` is "interleaved" by default, and "concat" when `b` is the pair `(w_gate, w_up)`. With a
+        `gate_layout` is "interleaved" by default, and "concat" when `b` is the pair `(w_gate, w_up)`. Then
+        `b_scale` is a pair too. `out_scale` is as in `gemm_act`. With a
         `limit`, the gate is first clamped to at most that, and the up to within ±`limit`.
         """
 
