@@ -1,0 +1,74 @@
+"""The order of `cubinery._spec.packing` in torch, on any device. Bytes are `(matrices, packing.nbytes)`."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cubinery._spec.packing import CHUNK_K, FACTOR_BYTES, PACKED, PANEL_K, RECORD_ROWS, Packing
+
+
+def joined(nibbles: Tensor) -> Tensor:
+    """Two to a byte along the last dimension, the first in the low half."""
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def split(data: Tensor) -> Tensor:
+    return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def code_rows(data: Tensor, packing: Packing) -> Tensor:
+    """A view, `(matrices, n, row_bytes)`."""
+    return data[:, : packing.n * packing.row_bytes].unflatten(1, (packing.n, packing.row_bytes))
+
+
+def pack_codes(codes: Tensor) -> Tensor:
+    """From `(..., k)` to a row's bytes."""
+    chunks = -(-codes.shape[-1] // CHUNK_K)
+    padded = F.pad(codes, (0, -codes.shape[-1] % CHUNK_K))
+    return joined(padded.unflatten(-1, (chunks, 4, 4, 2)).movedim(-3, -1).flatten(-4))
+
+
+def unpack_codes(rows: Tensor, k: int) -> Tensor:
+    chunks = 2 * rows.shape[-1] // CHUNK_K
+    return split(rows).unflatten(-1, (chunks, 4, 2, 4)).movedim(-1, -3).flatten(-4)[..., :k]
+
+
+def factors(data: Tensor, packing: Packing) -> Tensor:
+    """A view, `(matrices, 1)` in fp32."""
+    return data[:, packing.scales_offset - FACTOR_BYTES :][:, :4].view(torch.float32)
+
+
+def _records(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, int]:
+    """Views of each record's scales and zero points, and the number of groups in a panel."""
+    panels = data[:, packing.scales_offset :][:, : packing.panels * packing.panel_bytes]
+    records = panels.unflatten(1, (packing.panels, packing.records, -1))
+    groups = PANEL_K // (packing.group or PANEL_K)
+    size = RECORD_ROWS * groups * PACKED[packing.format].scale_bytes
+    return records[..., :size], records[..., size:], groups
+
+
+def write_scales(data: Tensor, packing: Packing, scales: Tensor, zeros: Tensor | None) -> None:
+    """Both are integers `(matrices, n, groups)`, of the stored width. All that follows the codes is written."""
+    data[:, packing.n * packing.row_bytes :].zero_()
+    scale_bytes, zero_bytes, groups = _records(data, packing)
+
+    def by_record(values: Tensor) -> Tensor:
+        padding = (0, packing.panels * groups - values.shape[2], 0, packing.records * RECORD_ROWS - packing.n)
+        values = F.pad(values, padding) if any(padding) else values
+        return values.unflatten(2, (-1, groups)).unflatten(1, (-1, RECORD_ROWS)).movedim(3, 1)
+
+    scale_bytes.view(scales.dtype).unflatten(3, (RECORD_ROWS, groups)).copy_(by_record(scales))
+    if zeros is not None:
+        zero_bytes.copy_(joined(by_record(zeros).flatten(3)))
+
+
+def read_scales(data: Tensor, packing: Packing, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The inverse of `write_scales`, with the groups that pad the last panel."""
+    scale_bytes, zero_bytes, groups = _records(data, packing)
+
+    def by_row(values: Tensor) -> Tensor:
+        return values.unflatten(3, (RECORD_ROWS, groups)).movedim(1, 3).flatten(3).flatten(1, 2)[:, : packing.n]
+
+    return by_row(scale_bytes.view(dtype)), by_row(split(zero_bytes)) if packing.zeros else None
