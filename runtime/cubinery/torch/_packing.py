@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cubinery._spec import code_layouts
 from cubinery._spec.packing import CHUNK_K, FACTOR_BYTES, PACKED, PANEL_K, RECORD_ROWS, Packing
+
+#: So many codes at a time are spread out to a byte each.
+_SLAB = 2**24
+
+
+class Codes(NamedTuple):
+    values: Tensor
+    #: One of `code_layouts`.
+    layout: int
 
 
 def joined(nibbles: Tensor) -> Tensor:
@@ -16,6 +28,11 @@ def joined(nibbles: Tensor) -> Tensor:
 
 def split(data: Tensor) -> Tensor:
     return torch.stack((data & 15, data >> 4), -1).flatten(-2)
+
+
+def unshuffled(nibbles: Tensor) -> Tensor:
+    """From AWQ's order within a word, along the last dimension."""
+    return nibbles.unflatten(-1, (nibbles.shape[-1] // 8, 2, 4)).mT.flatten(-3)
 
 
 def code_rows(data: Tensor, packing: Packing) -> Tensor:
@@ -35,6 +52,21 @@ def unpack_codes(rows: Tensor, k: int) -> Tensor:
     return split(rows).unflatten(-1, (chunks, 4, 2, 4)).movedim(-1, -3).flatten(-4)[..., :k]
 
 
+def write_codes(stored: Tensor, order: Tensor | None, rows: Tensor, layout: int, k: int) -> None:
+    """What the packing kernel does. `stored` has each matrix's bytes, and `rows` are the `code_rows`."""
+    n, step = rows.shape[1], max(1, _SLAB // max(8 * k, 1)) * 8
+    for matrix in range(len(rows) if rows.numel() and not rows.is_meta else 0):
+        for first in range(0, n, step):
+            if layout == code_layouts.GPTQ:
+                codes = split(stored[matrix].view(-1, n, 4)[:, first : first + step].transpose(0, 1).flatten(1))
+            elif layout == code_layouts.AWQ:
+                codes = unshuffled(split(stored[matrix].view(k, -1)[:, first // 2 : (first + step) // 2])).T
+            else:
+                codes = stored[matrix].view(n, -1)[first : first + step]
+                codes = split(codes)[:, :k] if layout == code_layouts.ROWS else codes
+            rows[matrix, first : first + step] = pack_codes(codes if order is None else codes[:, order[matrix]])
+
+
 def factors(data: Tensor, packing: Packing) -> Tensor:
     """A view, `(matrices, 1)` in fp32."""
     return data[:, packing.scales_offset - FACTOR_BYTES :][:, :4].view(torch.float32)
@@ -43,7 +75,7 @@ def factors(data: Tensor, packing: Packing) -> Tensor:
 def _records(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, int]:
     """Views of each record's scales and zero points, and the number of groups in a panel."""
     panels = data[:, packing.scales_offset :][:, : packing.panels * packing.panel_bytes]
-    records = panels.unflatten(1, (packing.panels, packing.records, -1))
+    records = panels.unflatten(1, (packing.panels, packing.records, packing.panel_bytes // packing.records))
     groups = PANEL_K // (packing.group or PANEL_K)
     size = RECORD_ROWS * groups * PACKED[packing.format].scale_bytes
     return records[..., :size], records[..., size:], groups
@@ -57,7 +89,7 @@ def write_scales(data: Tensor, packing: Packing, scales: Tensor, zeros: Tensor |
     def by_record(values: Tensor) -> Tensor:
         padding = (0, packing.panels * groups - values.shape[2], 0, packing.records * RECORD_ROWS - packing.n)
         values = F.pad(values, padding) if any(padding) else values
-        return values.unflatten(2, (-1, groups)).unflatten(1, (-1, RECORD_ROWS)).movedim(3, 1)
+        return values.unflatten(2, (packing.panels, groups)).unflatten(1, (packing.records, RECORD_ROWS)).movedim(3, 1)
 
     scale_bytes.view(scales.dtype).unflatten(3, (RECORD_ROWS, groups)).copy_(by_record(scales))
     if zeros is not None:

@@ -1,0 +1,308 @@
+"""A 4-bit weight, in the order that the kernels read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from cubinery import _small, tracing
+from cubinery._gemm.packed import expect_current
+from cubinery._spec.packing import Packed, Packing
+from cubinery.errors import ArgumentError
+from cubinery.library import DEFAULT, Library
+from cubinery.torch import _layouts, _packing
+from cubinery.torch._quantize import _unpack_e2m1
+
+#: For each type of scale: its own dtype, and the narrowest that holds the weights.
+_DTYPES = {
+    "bf16": (torch.bfloat16, torch.bfloat16),
+    "fp16": (torch.float16, torch.float16),
+    "e8m0": (torch.float8_e8m0fnu, torch.bfloat16),
+    "e4m3": (torch.float8_e4m3fn, torch.float32),
+}
+
+
+class PackedWeight(Packed):
+    """A 4-bit weight `(..., n, k)`, which the operations take as `b` beside bf16 or fp16 activations.
+
+    Make one with a `from_` method, once, on any device. On a GPU that runs the packing kernel of `library`, by default
+    the installed one; without that kernel, torch packs it more slowly. The arguments are not kept.
+
+    The size of an int4 group follows from the scales' shape. `group_size` is needed only if the last group is short and
+    the number of groups divides k all the same.
+    """
+
+    def __init__(self, data: Tensor, packing: str, order: Tensor | None = None, order_digest: int = 0) -> None:
+        """From the attributes of another, as a module keeps them. What they hold is private."""
+        #: With activation order, column i of what is packed is the weight's column `order[..., i]`.
+        self.data, self.packing, self.order, self.order_digest = data, packing, order, order_digest
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        *,
+        group_size: int | None = None,
+        library: Library | None = None,
+    ) -> PackedWeight:
+        """`(codes - zeros) * scales`, in groups of 32, 64, 128 or all of k.
+
+        `codes` is uint8 `(..., n, k)` from 0 to 15, and `scales` bf16 or fp16 `(..., n, k / group)`. `zeros` is uint8
+        like the scales, and 8 if absent.
+        """
+        return cls._pack(_layouts.of_codes(codes, scales, zeros, group_size), library)
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        *,
+        checkpoint_format: str = "gptq",
+        group_size: int | None = None,
+        library: Library | None = None,
+    ) -> PackedWeight:
+        """From int32 `(..., k / 8, n)`, int32 `(..., k / group, n / 8)`, 16-bit `(..., k / group, n)` and `(..., k)`.
+
+        `checkpoint_format` is the config's: "gptq" stores each zero point less 1, and "gptq_v2" as it is. If `g_idx`
+        is out of order, each call first copies the activations into that order.
+        """
+        return cls._pack(_layouts.of_gptq(qweight, qzeros, scales, g_idx, checkpoint_format, group_size), library)
+
+    @classmethod
+    def from_awq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        *,
+        group_size: int | None = None,
+        library: Library | None = None,
+    ) -> PackedWeight:
+        """AWQ's "gemm" version: int32 `(..., k, n / 8)`, int32 `(..., k / group, n / 8)`, 16-bit `(..., k / group, n)`."""
+        return cls._pack(_layouts.of_awq(qweight, qzeros, scales, group_size), library)
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: Tensor,
+        weight_scale: Tensor,
+        weight_zero_point: Tensor | None = None,
+        weight_g_idx: Tensor | None = None,
+        weight_shape: Tensor | Sequence[int] | None = None,
+        weight_global_scale: Tensor | None = None,
+        *,
+        group_size: int | None = None,
+        library: Library | None = None,
+    ) -> PackedWeight:
+        """From a layer's tensors, under their names in the checkpoint.
+
+        `weight_packed` is int32 `(..., n, k / 8)` for "pack-quantized", with zero points as int32
+        `(..., n / 8, k / group)`. It is uint8 `(..., n, k / 2)` for MXFP4 and for NVFP4, whose global scale divides.
+        """
+        extras = weight_zero_point, weight_g_idx, weight_shape, weight_global_scale
+        return cls._pack(_layouts.of_compressed_tensors(weight_packed, weight_scale, *extras, group_size), library)
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Tensor, scales: Tensor, *, library: Library | None = None) -> PackedWeight:
+        """From pairs of e2m1, uint8 `(..., n, k / 32, 16)` or `(..., n, k / 2)`, and e8m0 bytes `(..., n, k / 32)`."""
+        return cls._pack(_layouts.of_mxfp4(blocks, scales), library)
+
+    @classmethod
+    def from_nvfp4(
+        cls, values: Tensor, scales: Tensor, global_scale: float | Tensor, *, library: Library | None = None
+    ) -> PackedWeight:
+        """`values * scales * global_scale`: pairs of e2m1, uint8 `(..., n, k / 2)`, and e4m3 `(..., n, k / 16)`.
+
+        `global_scale` is a number, or a tensor with one for each matrix. ModelOpt calls it `weight_scale_2`.
+        """
+        return cls._pack(_layouts.of_nvfp4(values, scales, global_scale), library)
+
+    @classmethod
+    def _pack(cls, source: _layouts.Source, library: Library | None) -> PackedWeight:
+        packing, count, (values, layout) = source.packing, math.prod(source.lead), source.codes
+        data = values.new_empty((count, packing.nbytes), dtype=torch.uint8)
+
+        def stacked(tensor: Tensor | None) -> Any:
+            return None if tensor is None else tensor.reshape(count, packing.n, source.scales.shape[-1])
+
+        stored = values.contiguous().view(-1).view(torch.uint8).view(count, values.nbytes // max(count, 1))
+        order = None if source.order is None else source.order.view(count, packing.k)
+        rows, library = _packing.code_rows(data, packing), library or DEFAULT
+        launches = data.is_cuda or tracing.diverts(data) or tracing.runs_on_cpu(data)
+        if rows.numel() and launches and _small.has(library, "pack_codes", {}):
+            _small.launch(library, "pack_codes", {}, (stored, order), (rows,), (layout, packing.k))
+        else:
+            _packing.write_codes(stored, order, rows, layout, packing.k)
+        bits = source.scales.detach().view(torch.int16 if source.scales.element_size() == 2 else torch.uint8)
+        _packing.write_scales(data, packing, stacked(bits), stacked(source.zeros))
+        if source.factor is not None:
+            _packing.factors(data, packing).copy_(source.factor)
+        return cls(data.view(*source.lead, packing.nbytes), str(packing), source.order, _digest(source.order))
+
+    @classmethod
+    def stack(cls, weights: Sequence[PackedWeight]) -> PackedWeight:
+        """One weight `(len(weights), ..., n, k)` from some that are packed alike, such as a layer's experts."""
+        if not weights:
+            raise ArgumentError("weights is empty; stack needs at least one")
+        first = weights[0]
+        for other in weights:
+            _expect_alike(first, other)
+        orders, order = [it.order for it in weights], None
+        if any(it is not None for it in orders):
+            plain = torch.arange(first.shape[-1], dtype=torch.int32, device=first.device).expand(*first.shape[:-2], -1)
+            order = torch.stack([plain if it is None else it for it in orders])
+        return cls(torch.stack([it.data for it in weights]), first.packing, order, _digest(order))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.data.shape[:-1], *Packing.parse(self.packing)[1:3]))
+
+    @property
+    def format(self) -> str:
+        """Its `b_dtype` in a manifest: int4, mxfp4 or nvfp4."""
+        return Packing.parse(self.packing).format
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What `dequantize` gives by default: the scales' type for int4, bf16 for MXFP4 and fp32 for NVFP4."""
+        return _DTYPES[Packing.parse(self.packing).scale_dtype][1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes if self.order is None else self.data.nbytes + self.order.nbytes
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> PackedWeight:
+        """The same weight on another device."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise ArgumentError(f"device is {device!r}; a packed weight can only be moved. Call dequantize(dtype).")
+        data, order = (it if it is None else it.to(device, non_blocking=non_blocking) for it in (self.data, self.order))
+        assert data is not None
+        return PackedWeight(data, self.packing, order, self.order_digest)
+
+    def cuda(self, device: torch.device | str | int | None = None) -> PackedWeight:
+        return self.to("cuda" if device is None else device)
+
+    def cpu(self) -> PackedWeight:
+        return self.to("cpu")
+
+    def __getitem__(self, index: int | slice) -> PackedWeight:
+        """Some of the matrices, along the first dimension. They share this weight's memory."""
+        if self.data.dim() == 1 or not isinstance(index, (int, slice)):
+            raise ArgumentError(f"{self!r} takes only an int or a slice, and only for a dimension before n and k")
+        order = None if self.order is None else self.order[index]
+        # Rows of equal orders stay equal, and a digest of their values would wait for the GPU.
+        digest = 0 if order is None else hash((self.order_digest, *range(len(self.data))[_as_slice(index)]))
+        return PackedWeight(self.data[index], self.packing, order, digest)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense weight `(..., n, k)`. Each value is computed in fp32, and rounded once to `dtype`."""
+        expect_current(packing := Packing.parse(self.packing))
+        data, (n, k) = self.data.reshape(-1, packing.nbytes), packing[1:3]
+        dense = data.new_empty((len(data), n, k), dtype=dtype or self.dtype)
+
+        def spread(groups: Tensor) -> Tensor:
+            return groups.float().repeat_interleave(packing.group, -1)[..., :k] if packing.group else groups.float()
+
+        for at in range(len(data)):
+            one = data[at : at + 1]
+            codes = _packing.unpack_codes(_packing.code_rows(one, packing), k)
+            scales, zeros = _packing.read_scales(one, packing, _DTYPES[packing.scale_dtype][0])
+            if packing.format == "int4":
+                values = codes.float().sub_(8 if zeros is None else spread(zeros))
+            else:
+                values = _unpack_e2m1(_packing.joined(codes))
+            values *= spread(scales)
+            if packing.format == "nvfp4":
+                values *= _packing.factors(one, packing)
+            columns = slice(None) if self.order is None else self.order.reshape(-1, k)[at]
+            dense[at, :, columns] = values[0].to(dense.dtype)
+        return dense.view(self.shape)
+
+    def __repr__(self) -> str:
+        packing = Packing.parse(self.packing)
+        notes = [f"group_size={packing.group or -1}", f"scales={packing.scale_dtype}", *["zeros"] * packing.zeros]
+        notes += ["activation order"] * (self.order is not None)
+        return f"PackedWeight({packing.format}, shape={tuple(self.shape)}, {', '.join(notes)}, device={self.device})"
+
+    def _as_arguments(self, arguments: tuple, keywords: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        keywords = {**keywords, "packing": self.packing}
+        b = arguments[1] if len(arguments) > 1 else keywords["b"]
+        data: Any = self.data
+        if isinstance(b, (tuple, list)):
+            for half in b:
+                _expect_alike(self, half)
+                if half.order_digest != self.order_digest:
+                    raise ArgumentError("the gate and up weights differ in activation order; multiply by each in turn")
+            data = tuple([half.data for half in b])
+        if len(arguments) > 1:
+            arguments = (arguments[0], data, *arguments[2:])
+        else:
+            keywords["b"] = data
+        if self.order is not None and arguments:
+            arguments = (_reordered(arguments[0], self.order, keywords), *arguments[1:])
+        elif self.order is not None and "a" in keywords:
+            keywords["a"] = _reordered(keywords["a"], self.order, keywords)
+        return arguments, keywords
+
+
+def _as_slice(index: int | slice) -> slice:
+    return index if isinstance(index, slice) else slice(index, index + 1 or None)
+
+
+def _expect_alike(first: PackedWeight, other: Any) -> None:
+    if not isinstance(other, PackedWeight) or other.packing != first.packing or other.data.shape != first.data.shape:
+        found = repr(other) if isinstance(other, PackedWeight) else f"a {type(other).__name__}"
+        raise ArgumentError(f"one weight is {first!r} and another {found}; they must be packed alike")
+
+
+def _digest(order: Tensor | None) -> int:
+    """With it, a call compares two orders and does not wait for the GPU."""
+    return 0 if order is None else hash(tuple(order.flatten().tolist())) or 1
+
+
+def _reordered(a: Any, order: Tensor, keywords: dict[str, Any]) -> Any:
+    """A's columns in each matrix's order. Operands that do not fit are left for the call to refuse."""
+    if not isinstance(a, Tensor) or keywords.get("stream") is not None:
+        raise ArgumentError("a weight with activation order needs a as a torch tensor, on torch's current stream")
+    offsets, rows = keywords.get("cu_seqlens_m"), keywords.get("a_idx")
+    if a.shape[-1:] != order.shape[-1:] or a.device != order.device or order.dim() > 2:
+        return a
+    if order.dim() == 1:
+        return a.index_select(-1, order)
+    if offsets is None:
+        fits = a.dim() == 2 or a.shape[:-2] == order.shape[:1]
+        return a.expand(len(order), -1, -1).take_along_dim(order[:, None].long(), -1) if fits else a
+    if a.dim() != 2 or tuple(offsets.shape) != (len(order) + 1,):
+        return a
+    # A token that several experts share is needed in the order of each.
+    a = a if rows is None else a.index_select(0, rows.clamp(0, len(a) - 1))
+    positions = torch.arange(a.shape[0], dtype=torch.int32, device=a.device)
+    keywords["a_idx"] = None if rows is None else positions
+    return a.gather(1, order[torch.bucketize(positions, offsets[1:-1], right=True)].long())
+
+
+torch.serialization.add_safe_globals([PackedWeight])
+_pytree.register_pytree_node(
+    PackedWeight,
+    lambda it: ([it.data, it.order], [it.packing, it.order_digest]),
+    lambda tensors, rest: PackedWeight((found := list(tensors))[0], rest[0], found[1], rest[1]),
+    serialized_type_name="cubinery.torch.PackedWeight",
+    flatten_with_keys_fn=lambda it: (
+        [(_pytree.GetAttrKey(name), getattr(it, name)) for name in ("data", "order")],
+        [it.packing, it.order_digest],
+    ),
+)
