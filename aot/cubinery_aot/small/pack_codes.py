@@ -122,7 +122,8 @@ def build() -> tuple[Any, tuple]:
     ) -> None:
         source, size, n = stored.iterator.toint(), Int64(stored.shape[1]), Int32(rows.shape[1])
         lines = select(layout == GPTQ, k >> 3, select(layout == AWQ, k, n))
-        line_bytes, columns = size // Int64(select(lines > 0, lines, 1)), order.iterator.toint()
+        line_bytes = size // Int64(select(lines > 0, lines, 1))
+        columns = select(order.shape[0] > 0, order.iterator.toint(), 0)
         excess = columns | Int64(k & CHUNK_K - 1) | source & 15 | select(layout <= ROWS, line_bytes & 15, 0)
         target = rows.iterator.toint(), Int64(rows.stride[0])
         p = _Parameters(source, size, line_bytes, columns, *target, n, k, layout, select(excess == 0, 1, 0))

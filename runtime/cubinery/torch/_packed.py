@@ -136,7 +136,7 @@ class PackedWeight(Packed):
             return None if tensor is None else tensor.reshape(count, packing.n, source.scales.shape[-1])
 
         stored = values.contiguous().view(-1).view(torch.uint8).view(count, values.nbytes // max(count, 1))
-        order = None if source.order is None else source.order.view(count, packing.k)
+        order = data.new_empty((0, 1), dtype=torch.int32) if source.order is None else source.order.view(count, -1)
         rows, library = _packing.code_rows(data, packing), library or DEFAULT
         launches = data.is_cuda or tracing.diverts(data) or tracing.runs_on_cpu(data)
         if rows.numel() and launches and _small.has(library, "pack_codes", {}):
@@ -148,20 +148,6 @@ class PackedWeight(Packed):
         if source.factor is not None:
             _packing.factors(data, packing).copy_(source.factor)
         return cls(data.view(*source.lead, packing.nbytes), str(packing), source.order, _digest(source.order))
-
-    @classmethod
-    def stack(cls, weights: Sequence[PackedWeight]) -> PackedWeight:
-        """One weight `(len(weights), ..., n, k)` from some that are packed alike, such as a layer's experts."""
-        if not weights:
-            raise ArgumentError("weights is empty; stack needs at least one")
-        first = weights[0]
-        for other in weights:
-            _expect_alike(first, other)
-        orders, order = [it.order for it in weights], None
-        if any(it is not None for it in orders):
-            plain = torch.arange(first.shape[-1], dtype=torch.int32, device=first.device).expand(*first.shape[:-2], -1)
-            order = torch.stack([plain if it is None else it for it in orders])
-        return cls(torch.stack([it.data for it in weights]), first.packing, order, _digest(order))
 
     @property
     def shape(self) -> torch.Size:

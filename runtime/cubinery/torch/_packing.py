@@ -52,8 +52,8 @@ def unpack_codes(rows: Tensor, k: int) -> Tensor:
     return split(rows).unflatten(-1, (chunks, 4, 2, 4)).movedim(-1, -3).flatten(-4)[..., :k]
 
 
-def write_codes(stored: Tensor, order: Tensor | None, rows: Tensor, layout: int, k: int) -> None:
-    """What the packing kernel does. `stored` has each matrix's bytes, and `rows` are the `code_rows`."""
+def write_codes(stored: Tensor, order: Tensor, rows: Tensor, layout: int, k: int) -> None:
+    """What the packing kernel does. `stored` has each matrix's bytes, and `order` its columns or no rows."""
     n, step = rows.shape[1], max(1, _SLAB // max(8 * k, 1)) * 8
     for matrix in range(len(rows) if rows.numel() and not rows.is_meta else 0):
         for first in range(0, n, step):
@@ -64,7 +64,7 @@ def write_codes(stored: Tensor, order: Tensor | None, rows: Tensor, layout: int,
             else:
                 codes = stored[matrix].view(n, -1)[first : first + step]
                 codes = split(codes)[:, :k] if layout == code_layouts.ROWS else codes
-            rows[matrix, first : first + step] = pack_codes(codes if order is None else codes[:, order[matrix]])
+            rows[matrix, first : first + step] = pack_codes(codes[:, order[matrix]] if len(order) else codes)
 
 
 def factors(data: Tensor, packing: Packing) -> Tensor:

@@ -1,0 +1,115 @@
+"""Modules that hold 4-bit weights. On the CPU, and for a gradient, torch multiplies by a dense copy of one matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cubinery.errors import ArgumentError
+from cubinery.torch import _experts
+from cubinery.torch._extensions import Extension, Projection
+from cubinery.torch._gradients import Settings
+from cubinery.torch._operands import dense, prepare
+from cubinery.torch._packed import PackedWeight
+from cubinery.torch._routing import combine, route
+from cubinery.torch._weights import Weight, project
+
+
+def hold(module: nn.Module, name: str, weight: PackedWeight) -> None:
+    """As integer buffers, which move with the module, and which a change of its dtype leaves alone."""
+    module.register_buffer(f"{name}_packed", weight.data)
+    module.register_buffer(f"{name}_order", weight.order)
+    setattr(module, f"_{name}_packing", (weight.packing, weight.order_digest))
+
+
+def held(module: Any, name: str) -> PackedWeight:
+    buffers, (packing, digest) = module._buffers, getattr(module, f"_{name}_packing")
+    return PackedWeight(buffers[f"{name}_packed"], packing, buffers[f"{name}_order"], digest)
+
+
+def _in_torch(x: Tensor, matrix: PackedWeight, bias: Tensor | None) -> Tensor:
+    return F.linear(x, matrix.dequantize(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def _taken(x: Tensor, *others: Tensor | None) -> Tensor | None:
+    """The input as the kernels take it, or None if the call is one for torch."""
+    wants_gradient = torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in (x, *others))
+    return None if wants_gradient or (prepared := prepare((x,), True)) is None else prepared[1][0]
+
+
+class PackedLinear(Projection):
+    """A linear layer with a `PackedWeight` of `(out_features, in_features)`. Its bias is a frozen parameter."""
+
+    _own_class: Any = None
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
+        super().__init__()
+        if not isinstance(weight, PackedWeight) or len(weight.shape) != 2:
+            raise ArgumentError(f"weight is {weight!r:.80}; it must be a PackedWeight of two dimensions")
+        self.out_features, self.in_features = weight.shape
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ArgumentError(f"bias has the shape {tuple(bias.shape)}; it must be ({self.out_features},)")
+        hold(self, "weight", weight)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
+
+    __reduce_ex__ = nn.Module.__reduce_ex__
+
+    @property
+    def weight(self) -> PackedWeight:
+        return held(self, "weight")
+
+    def _weight(self) -> Weight:
+        return Weight(held(self, "weight"), self._parameters["bias"])
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self._weight()
+        if (x := _taken(input, weight.bias)) is None:
+            return _in_torch(input, weight.matrix, weight.bias)
+        if weight.bias is not None and weight.bias.dtype != x.dtype:
+            weight = Weight(weight.matrix, weight.bias.to(x.dtype))
+        return project(Settings(self._library_name, self._batch_invariant), "gemm", x, weight).contiguous()
+
+    def extra_repr(self) -> str:
+        return f"{self.weight!r}, bias={self.bias is not None}"
+
+
+class PackedExperts(Extension):
+    """transformers' experts. A gate and an up that cannot be one weight stay two, and torch applies the gate."""
+
+    #: The names of what `hold` has put here: one or two first weights, and the second.
+    _held: tuple[str, ...] = ()
+
+    def _weights(self) -> tuple[Weight, ...]:
+        biases = [self._parameters.get(f"{name}_bias") for name in self._held]
+        return tuple([Weight(held(self, name), bias) for name, bias in zip(self._held, biases, strict=True)])
+
+    def _gate(self: Any, parts: list[Tensor]) -> Tensor:
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return self._apply_gate(joined) if self.has_gate else self.act_fn(joined)
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
+        [tokens, ids, factors], [*ups, down] = (*arguments, *keywords.values()), self._weights()
+        if (x := _taken(tokens, factors, down.bias)) is None:
+            return self._in_torch(tokens, ids, factors)
+        if len(ups) == 1 and (out := _experts.run(self, tokens, ids, factors)) is not None:
+            return out
+        how = Settings(self._library_name, self._batch_invariant)
+        routing = route(how.library_name, ids, down.matrix.shape[0])
+        parts = [project(how, "gemm", x, up, cu_seqlens_m=routing.offsets, a_idx=routing.tokens) for up in ups]
+        rows = project(how, "gemm", dense(self._gate(parts).to(x.dtype)), down, cu_seqlens_m=routing.offsets)
+        return combine(how.library_name, rows, routing.rows, factors).to(tokens.dtype)
+
+    def _in_torch(self, tokens: Tensor, ids: Tensor, factors: Tensor) -> Tensor:
+        [*ups, down], out = self._weights(), torch.zeros_like(tokens, dtype=torch.float32)
+        for expert in filter(range(down.matrix.shape[0]).__contains__, ids.unique().tolist()):
+
+            def apply(x: Tensor, weight: Weight) -> Tensor:
+                return _in_torch(x, weight.matrix[expert], None if weight.bias is None else weight.bias[expert])
+
+            token, slot = torch.where(ids == expert)
+            rows = apply(self._gate([apply(tokens[token], up) for up in ups]), down)
+            out = out.index_add(0, token, rows.float() * factors[token, slot, None])
+        return out.to(tokens.dtype)
