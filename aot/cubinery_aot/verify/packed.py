@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -42,9 +41,11 @@ class Quantized(NamedTuple):
             values = formats.decode(self.codes, "e2m1")[..., ::2]
         return formats.rounded(values * spread(self.scales), dtype) * (1 if self.factors is None else self.factors)
 
-    def pack(self, cut: Callable[[torch.Tensor], torch.Tensor] = lambda it: it, batched: bool = True) -> PackedWeight:
-        """`cut` picks the rows of `(l, n, ...)`. Unless `batched`, the weight is the first matrix."""
-        codes, scales, zeros = (it if it is None else cut(it)[slice(None) if batched else 0] for it in self[2:5])
+    def pack(self, rows: slice | torch.Tensor = slice(None), batched: bool = True) -> PackedWeight:
+        """Unless `batched`, the weight is the first matrix."""
+        # Torch cannot index its one-byte floats.
+        bits = self.scales if self.format == "int4" else self.scales.view(torch.uint8)
+        codes, scales, zeros = (it if it is None else it[:, rows][slice(None) if batched else 0] for it in (self.codes, bits, self.zeros))
         assert codes is not None and scales is not None
         if self.format == "int4":
             return PackedWeight.from_codes(codes, scales, zeros, group_size=self.group or -1)
