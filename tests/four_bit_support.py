@@ -91,3 +91,23 @@ def checkpoints(model, method, root):
     config = json.loads((packed / "config.json").read_text())
     (packed / "config.json").write_text(json.dumps({**config, "quantization_config": settings}))
     return packed, dense
+
+
+CHECKPOINTS = [
+    *(("LlamaForCausalLM", method) for method in ("gptq", "ordered", "compressed")),
+    ("Qwen2ForCausalLM", "awq"),
+    ("Phi3ForCausalLM", "modelopt"),
+    *(("Qwen3MoeForCausalLM", method) for method in ("gptq", "ordered", "compressed")),
+    *(("MixtralForCausalLM", method) for method in ("awq", "modelopt")),
+    ("GptOssForCausalLM", "mxfp4"),
+]
+
+
+def assert_as_close_to_fp32(model, dense):
+    """As the stock model is, with the dense folder's weights in the same type."""
+    stock = type(model).from_pretrained(dense, dtype=model.dtype, experts_implementation="eager").to(model.device)
+    tokens = torch.randint(3, 128, (4, 24), generator=torch.Generator().manual_seed(1)).to(model.device)
+    with torch.no_grad():
+        ours, theirs, want = model(tokens).logits, stock(tokens).logits, stock.float()(tokens).logits
+    # Both are noise from roundings, so either may be the larger by a little.
+    assert (ours - want).norm() <= 1.25 * (theirs - want).norm()

@@ -92,7 +92,7 @@ def test_a_weight_is_saved_moved_and_indexed():
     ("name", "key", "change", "message"),
     [
         ("gptq/groups", "qweight", torch.Tensor.long, r"qweight is torch.int64 .* int32 of shape \(..., k / 8, n\)"),
-        ("gptq/groups", "qweight", torch.t, r"scales is .* \(..., k / group, n\)|qzeros"),
+        ("gptq/groups", "scales", torch.t, r"scales is .* \(..., k / group, n\), here \(any, 32\)"),
         ("gptq/groups", "qzeros", lambda it: it[:, :2], r"qzeros is .* here \(2, 4\)"),
         ("gptq/groups", "scales", torch.Tensor.float, "scales is torch.float32 .* bfloat16 or float16"),
         ("gptq/groups", "g_idx", torch.zeros_like, "each of the groups 0 to 1 for 128 columns"),
@@ -137,7 +137,7 @@ def test_calls_are_traced_with_their_format_and_shapes(traced_calls):
     gate, up = (x.double() @ weight.dequantize().double().mT).unbind()
     close(cubinery.gemm_gated(x, (weight[0], weight[1]), activation="reglu"), gate.relu() * up)
     assert cubinery.gemm_gated(x.to("meta"), weight[0].to("meta")).shape == (5, 16)
-    assert traced_calls[0].entry["entry"] == "cubinery:pack_codes"
+    assert traced_calls[0].op == "pack_codes"
     assert traced_calls[1].entry == {"op": "gemm", "dtype": "bf16", "b_dtype": "mxfp4"}
     assert [(it.l, it.m, it.n, it.k) for it in traced_calls[1:]] == [(2, 5, 32, 96), (1, 5, 64, 96), (1, 5, 32, 96)]
 

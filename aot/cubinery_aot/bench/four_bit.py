@@ -40,7 +40,9 @@ class _Int4:
             made.torch_form = packed, torch.stack((scales.T, torch.zeros_like(scales.T)), -1)
         if "Humming" in names:
             settings = {"dtype": "uint4", "group_size": _GROUP}
-            layer = import_module("humming.layer").HummingLayer(n, k, settings, torch_dtype=scales.dtype).to(codes.device)
+            layer = (
+                import_module("humming.layer").HummingLayer(n, k, settings, torch_dtype=scales.dtype).to(codes.device)
+            )
             words = (codes[:, 0::2] | codes[:, 1::2] << 4).view(torch.int32)
             layer.load_from_tensors({"weight": words, "weight_scale": scales})
             layer.transform()
@@ -98,7 +100,9 @@ class FourBitContests(Contests):
         options.update({"a_idx": tokens, "gate_layout": "concat"} if gated else {})
 
         def make() -> tuple:
-            ours = PackedWeight.from_mxfp4(self._bytes(0, 256, p.l, p.n, p.k // 2), self._bytes(119, 122, p.l, p.n, p.k // 32))
+            ours = PackedWeight.from_mxfp4(
+                self._bytes(0, 256, p.l, p.n, p.k // 2), self._bytes(119, 122, p.l, p.n, p.k // 32)
+            )
             return self.random(p.m if gated else len(slots), p.k), ours.data[: len(used)], ours, [ours.dequantize()]
 
         def expected(x: Tensor, data: Tensor, ours: PackedWeight, dense: list[Tensor]) -> Tensor:

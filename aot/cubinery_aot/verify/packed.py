@@ -45,7 +45,9 @@ class Quantized(NamedTuple):
         """Unless `batched`, the weight is the first matrix."""
         # Torch cannot index its one-byte floats.
         bits = self.scales if self.format == "int4" else self.scales.view(torch.uint8)
-        codes, scales, zeros = (it if it is None else it[:, rows][slice(None) if batched else 0] for it in (self.codes, bits, self.zeros))
+        codes, scales, zeros = (
+            it if it is None else it[:, rows][slice(None) if batched else 0] for it in (self.codes, bits, self.zeros)
+        )
         assert codes is not None and scales is not None
         if self.format == "int4":
             return PackedWeight.from_codes(codes, scales, zeros, group_size=self.group or -1)
@@ -70,7 +72,9 @@ def draw(variant: Variant, form: int, l: int, n: int, k: int, size: float, gener
         dtype = variant.dtype if own_type else {"bf16": "fp16", "fp16": "bf16"}[variant.dtype]
         # Scales of the other type are rounded to the activations', so these are exact in both.
         scales = formats.rounded(spread * (size / 6), variant.dtype if own_type else "bf16")
-        return Quantized(format, group, nibbles(l, n, k), formats.encode(scales, dtype), nibbles(*shape) if has_zeros else None)
+        return Quantized(
+            format, group, nibbles(l, n, k), formats.encode(scales, dtype), nibbles(*shape) if has_zeros else None
+        )
     if format == "mxfp4":
         exponents = ((spread * (size / 3)).log2().round() + 127).to(torch.uint8)
         return Quantized(format, group, nibbles(l, n, k), exponents.view(torch.float8_e8m0fnu))

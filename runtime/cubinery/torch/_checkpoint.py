@@ -46,7 +46,9 @@ def _settings(folder: Path) -> dict[str, Any]:
     for name, method in _SETTINGS_FILES.items():
         if (folder / name).exists():
             return {"quant_method": method, **_json(folder / name)}
-    raise ArgumentError(f"{folder / 'config.json'} has no quantization_config. Load it with transformers, and convert it.")
+    raise ArgumentError(
+        f"{folder / 'config.json'} has no quantization_config. Load it with transformers, and convert it."
+    )
 
 
 def _unsupported(method: str, settings: dict[str, Any]) -> str | None:
@@ -58,7 +60,10 @@ def _unsupported(method: str, settings: dict[str, Any]) -> str | None:
     for it in (settings, *schemes, *overrides):
         if (bits := it.get("bits", it.get("w_bit", it.get("num_bits", 4)))) != 4:
             return f"weights of {bits} bits"
-    if method == "awq" and str(version := settings.get("version") or settings.get("format") or "gemm").lower() != "gemm":
+    if (
+        method == "awq"
+        and str(version := settings.get("version") or settings.get("format") or "gemm").lower() != "gemm"
+    ):
         return f"AWQ's version {version!r}, and not 'gemm'"
     if settings.get("is_marlin_format") or settings.get("transform_config") or settings.get("rotation"):
         return "weights that are rotated, or in Marlin's order"
@@ -70,7 +75,9 @@ class Checkpoint:
         from safetensors import SafetensorError, safe_open
 
         self.settings = _settings(folder)
-        self.method = str(self.settings.get("quant_method", "modelopt" if "quant_algo" in self.settings else None)).lower()
+        self.method = str(
+            self.settings.get("quant_method", "modelopt" if "quant_algo" in self.settings else None)
+        ).lower()
         if what := _unsupported(self.method, self.settings):
             raise ArgumentError(f"{folder} has {what}; cubinery loads only plain 4-bit weights")
         paths = sorted(folder.glob("*.safetensors"))
@@ -124,7 +131,9 @@ class Checkpoint:
         rows = next((gate[end].shape[self._parts[end] or 0] for end in (".scales", ".weight_scale") if end in gate), 0)
         if rows % 8 or not all(torch.equal(gate[end], up[end]) for end in shared):
             return None
-        found = {end: gate[end] if end in shared else torch.cat((gate[end], up[end]), self._parts[end] or 0) for end in gate}
+        found = {
+            end: gate[end] if end in shared else torch.cat((gate[end], up[end]), self._parts[end] or 0) for end in gate
+        }
         if ".weight_shape" in found:
             found[".weight_shape"] = found[".weight_shape"] * found[".weight_shape"].new_tensor([2, 1])
         return found
@@ -139,7 +148,9 @@ class Checkpoint:
         if self.method in ("gptq", "awq") and not self.settings.get("dynamic"):
             options["group_size"] = self.settings.get("group_size", self.settings.get("q_group_size"))
         if self.method == "gptq":
-            options["checkpoint_format"] = self.settings.get("checkpoint_format") or self.settings.get("format") or "gptq"
+            options["checkpoint_format"] = (
+                self.settings.get("checkpoint_format") or self.settings.get("format") or "gptq"
+            )
         make: Any = {
             "gptq": PackedWeight.from_gptq,
             "awq": PackedWeight.from_awq,

@@ -96,7 +96,9 @@ def _order(name: str, groups: Tensor | None, source: Source) -> Tensor | None:
 
 def _int4(codes: Codes, shape: tuple, name: str, scales: Tensor, zeros: Tensor | None, group: int | None) -> Source:
     *lead, n, k = shape
-    packing = Packing("int4", n, k, _group(name, k, scales.shape[-1], group), dtype_name(scales.dtype), zeros is not None)
+    packing = Packing(
+        "int4", n, k, _group(name, k, scales.shape[-1], group), dtype_name(scales.dtype), zeros is not None
+    )
     return Source(packing, tuple(lead), codes, scales, zeros)
 
 

@@ -98,8 +98,12 @@ def _sources(checkpoint: Checkpoint, skeleton: Any) -> dict[str, Sources]:
         half, expert = 0, None
         if converter := next((it for it in converters if pattern in it.source_patterns), None):
             number = re.search(r"experts\.(\d+)\.", key)
-            if not number or not all(type(it) in (loading.MergeModulelist, loading.Concatenate) for it in converter.operations):
-                raise ArgumentError(f"transformers rearranges {key} as it loads it, which a packed weight does not allow")
+            if not number or not all(
+                type(it) in (loading.MergeModulelist, loading.Concatenate) for it in converter.operations
+            ):
+                raise ArgumentError(
+                    f"transformers rearranges {key} as it loads it, which a packed weight does not allow"
+                )
             half, expert = converter.source_patterns.index(pattern), int(number[1])
         if name not in parameters:
             raise ArgumentError(f"the checkpoint has the 4-bit weight {weight}, and {type(skeleton).__name__} has none")

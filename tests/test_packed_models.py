@@ -1,0 +1,76 @@
+"""`from_pretrained` on small checkpoints, against the dense model with the same numbers."""
+
+import copy
+import json
+
+import pytest
+
+from cubinery import ArgumentError
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+from cubinery.torch import PackedWeight, coverage, from_pretrained  # noqa: E402
+from four_bit_support import CHECKPOINTS, assert_as_close_to_fp32, checkpoints  # noqa: E402
+from model_support import make  # noqa: E402
+
+
+@pytest.mark.parametrize(("name", "method"), CHECKPOINTS)
+def test_a_checkpoint_runs_through_the_calls_and_is_never_dense(name, method, tmp_path, traced_calls, monkeypatch):
+    packed, dense = checkpoints(make(name, moe_intermediate_size=64, num_hidden_layers=1), method, tmp_path)
+    widened, dequantize, seen = [], PackedWeight.dequantize, []
+    with monkeypatch.context() as patch:
+        patch.setattr(PackedWeight, "dequantize", lambda it, *rest: widened.append(it) or dequantize(it, *rest))
+        hook = torch.nn.modules.module.register_module_parameter_registration_hook(lambda *it: seen.append(it[2]))
+        model = from_pretrained(packed, device="cpu")
+        hook.remove()
+    assert not widened
+    # Only the embeddings and the head are dense; gpt-oss also leaves its attention so.
+    large = {it.shape for it in seen if not it.is_meta and it.untyped_storage().nbytes() > 2 * 4 * 192}
+    assert large <= {(128, 64), *([(64, 64), (32, 64)] if method == "mxfp4" else ())}
+
+    assert_as_close_to_fp32(model, dense)
+    formats = {it.entry.get("b_dtype") for it in traced_calls}
+    assert {"modelopt": "nvfp4", "mxfp4": "mxfp4"}.get(method, "int4") in formats
+    fuses = any(it.op == "gemm_gated" for it in traced_calls)
+    assert fuses == (method != "ordered" and (method, name) != ("modelopt", "MixtralForCausalLM"))
+    assert coverage(model).fraction > 0.98
+    assert model.generate(torch.tensor([[5, 6]]), max_new_tokens=2, min_new_tokens=2).shape == (1, 4)
+
+
+def test_torch_runs_a_copy_of_the_model_on_the_cpu_and_gives_gradients(tmp_path):
+    packed, dense = checkpoints(make("MixtralForCausalLM", num_hidden_layers=1), "awq", tmp_path)
+    model = copy.deepcopy(from_pretrained(packed, device="cpu"))
+    assert_as_close_to_fp32(model, dense)
+    inputs = torch.randn(1, 3, 64).bfloat16().requires_grad_()
+    got, want = (
+        torch.autograd.grad(it(inputs_embeds=inputs).logits.float().square().sum(), inputs)[0]
+        for it in (model, type(model).from_pretrained(dense))
+    )
+    assert (got - want).norm() < 0.03 * want.norm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "drop", "message"),
+    [
+        ({"bits": 8}, "", "weights of 8 bits"),
+        ({"quant_method": "bitsandbytes"}, "", "quant_method 'bitsandbytes'"),
+        ({"quant_method": "awq", "version": "gemv"}, "", "AWQ's version 'gemv'"),
+        ({"quant_method": "awq"}, "", r"down_proj.weight: scales is .* here \(any, 512\)"),
+        ({"quant_method": "mxfp4"}, "", r"no .safetensors file with a tensor named \*_blocks"),
+        ({}, "model.norm.weight", "lacks model.norm.weight"),
+        ({}, "model.layers.0.mlp.up_proj.qzeros", "up_proj.weight: qzeros is of type NoneType"),
+    ],
+)
+def test_a_checkpoint_that_would_be_misread_is_refused(settings, drop, message, tmp_path):
+    packed, dense = checkpoints(make("LlamaForCausalLM", num_hidden_layers=1), "gptq", tmp_path)
+    config, tensors = json.loads((packed / "config.json").read_text()), load_file(packed / "model.safetensors")
+    config["quantization_config"].update(settings)
+    (packed / "config.json").write_text(json.dumps(config))
+    save_file({key: it.clone() for key, it in tensors.items() if key != drop}, packed / "model.safetensors")
+    with pytest.raises(ArgumentError, match=message):
+        from_pretrained(packed, device="cpu")
+    with pytest.raises(ArgumentError, match="has no quantization_config"):
+        from_pretrained(dense, device="cpu")
