@@ -114,7 +114,7 @@ def test_tensors_that_fit_no_layout_are_refused(name, key, change, message):
 
 
 def test_codes_and_groups_outside_the_format_are_refused():
-    codes, scales, zeros = int4(8, 192, group=96)
+    codes, scales, _ = int4(8, 192, group=96)
     with pytest.raises(ArgumentError, match="2 groups along k = 192"):
         PackedWeight.from_codes(codes, scales)
     same(PackedWeight.from_codes(codes, scales, group_size=128).dequantize(), numbers(codes, scales, None, 128))
@@ -174,7 +174,7 @@ def test_calls_that_do_not_fit_are_refused(traced_calls):
         (x, newer, "packed in order 2, and this release reads order 1"),
         (x, PackedWeight(weight.data[:-16], weight.packing), "its packing needs"),
         (x, (weight, weight.dequantize()), "packed alike"),
-        (x, (ordered(), ordered()), "differ in activation order"),
+        (x, (ordered(), ordered()), "in the same activation order"),
     ):
         with pytest.raises(ArgumentError, match=message):
             cubinery.gemm_gated(a, b)

@@ -20,6 +20,7 @@ _WORK = {
     "fused": "Fused activation or norm",
     "fp8": "FP8",
     "block_fp8": "Block-scaled FP8",
+    "four_bit": "4-bit weights",
     "large": "Large products",
     "medium": "Llama-3-8B, short prompts",
     "decode": "Llama-3-8B, decode",

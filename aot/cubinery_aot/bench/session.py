@@ -14,6 +14,7 @@ import cubinery
 from cubinery_aot.bench import cold_start, host, tilings
 from cubinery_aot.bench.block_fp8 import BlockFp8Contests
 from cubinery_aot.bench.contests import Contest, Contests, mismatch
+from cubinery_aot.bench.four_bit import FourBitContests
 from cubinery_aot.bench.host import OURS
 from cubinery_aot.bench.race import Timing, input_sets, race
 from cubinery_aot.bench.suites import Problem
@@ -27,7 +28,7 @@ _SHORT_ROUNDS, _SHORT_SECONDS = 4, 0.012
 _LONG_CALL, _FEW_CALLS = 5e10, 3
 
 
-class _AllContests(BlockFp8Contests):
+class _AllContests(BlockFp8Contests, FourBitContests):
     """A method for each kind of problem."""
 
 

@@ -20,6 +20,7 @@ FP8_LAYERS = (
 )
 #: The hidden size and an expert's width: DeepSeek-V3's, Qwen3-235B's and Qwen3-30B's.
 _FP8_EXPERTS = {"DeepSeek-V3": (7168, 2048), "Qwen3-235B": (4096, 1536), "Qwen3-30B": (2048, 768)}
+_OTHER_INT4_LAYERS = {"Llama-3-70B": (10240, 8192), "Qwen2.5-7B": (3584, 18944)}
 MOST_TOKENS = 16384
 #: The forward rows are also reported in bands of tokens, which end at these.
 BANDS = (64, 300, 1200, MOST_TOKENS)
@@ -157,6 +158,23 @@ def _block_fp8() -> list[Problem]:
     return [*dense, *grouped, *layers, *passes, problem("cold_start", "first results", 128, 1, 1)]
 
 
+def _four_bit() -> list[Problem]:
+    """Llama-3-8B's layers, Llama-3-70B's QKV and Qwen2.5-7B's down projection; and gpt-oss-20b's experts."""
+    parts = {"1 to 16 tokens": (1, 16), "17 to 256 tokens": (32, 64, 128, 256), "2048 tokens and more": (2048, 4096)}
+    dense = [
+        Problem("int4", m, n, k, part=part, races_quack=False, model=model)
+        for part, tokens in parts.items()
+        for m in tokens
+        for model, (n, k) in (*(("Llama-3-8B", it) for it in LLAMA), *_OTHER_INT4_LAYERS.items())
+    ]
+    experts = [
+        Problem("mxfp4_experts", m, n, 2880, form, "experts", races_quack=False, l=32, model="gpt-oss-20b")
+        for m in (1, 4, 16, 64, 256)
+        for form, n in (("gated", 5760), ("down", 2880))
+    ]
+    return dense + experts
+
+
 _LARGE = list(dict.fromkeys([*((size,) * 3 for size in (2048, 4096, 8192)), *_llama(4096), (8192, 10240, 8192)]))
 _DECODE = _llama(1, 16, 64, 128)
 
@@ -191,6 +209,7 @@ SUITES: dict[str, list[Problem]] = {
         *(Problem("fp8", *shape, "exact", "decode") for shape in _DECODE),
     ],
     "block_fp8": _block_fp8(),
+    "four_bit": _four_bit(),
     "amax": [
         Problem("amax", m, n, k, form, f"{form}, M = {m}")
         for form in ("mxfp8", "nvfp4")

@@ -5,7 +5,6 @@ A word holds the four pairs that a thread needs of 32 values along k (`cubinery.
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from cutlass import Int32
@@ -22,7 +21,6 @@ _MAGNITUDE_SHIFTS = {"bf16": 6, "fp16": 9}
 _E2M1_UNITS = {"bf16": 0x7E80, "fp16": 0x7400}
 #: An e4m3 scale takes that unit along, but for this factor, without which it would overflow. The sums get it back.
 E4M3_SHORTFALL = 128
-SINGLE = bool(os.environ.get("FB_SINGLE"))
 
 
 def _packed(operation: str, dtype: str, a: Int32, b: Any, half: int | None = None) -> Int32:
@@ -81,14 +79,10 @@ class Mxfp4:
         self.scales = [bits & 0x7F80 * _TWICE for bits in (word << 7, ptx.shift_right(word, 1))]
         if dtype == "fp16":
             self.scales = [formats.pack(dtype, *formats.unpack("bf16", it)) for it in self.scales]
-        if SINGLE:
-            self.scales = [_packed("mul", dtype, it, _E2M1_UNITS[dtype] * _TWICE) for it in self.scales]
 
     def pairs(self, word: Int32, first: int, group: int) -> list[Int32]:
         dtype, index = self.dtype, first // group
-        values = _e2m1_pairs(dtype, word)
-        if not SINGLE:
-            values = [_packed("mul", dtype, it, _E2M1_UNITS[dtype] * _TWICE) for it in values]
+        values = [_packed("mul", dtype, it, _E2M1_UNITS[dtype] * _TWICE) for it in _e2m1_pairs(dtype, word)]
         return [_packed("mul", dtype, it, self.scales[index % 2], index // 2) for it in values]
 
 

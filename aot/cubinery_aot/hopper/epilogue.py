@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from cutlass import Float32
 
 from cubinery_aot.epilogue.builtin import FUNCTIONS
-from cubinery_aot.hopper import loads, terms
+from cubinery_aot.hopper import loads, reducers, terms
+from cubinery_aot.hopper.column_partials import partials_term
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import when
 from cubinery_aot.hopper.epilogue_io import AddSources, Sources, Staging, Write, sync_warpgroup
@@ -35,6 +36,8 @@ def _formula(ctx: Context, pipeline: Pipeline, staging: Staging) -> Iterator[ter
             yield OutScale(ctx)
         elif term.name in ctx.g.vectors:
             yield terms.VectorTerm(ctx, term)
+        elif term.name == "sum_sq":
+            yield partials_term(ctx, term, reducers.Squares())
         else:
             yield terms.BY_NAME[term.name](ctx)
     yield Write(ctx, staging, "out")

@@ -16,11 +16,12 @@ from cubinery._spec import operations
 from cubinery_aot.epilogue.builtin import program_of
 from cubinery_aot.epilogue.program import COLUMN, PRODUCT, ROW
 from cubinery_aot.hopper import arithmetic, formats, fragments, ptx
+from cubinery_aot.hopper.column_partials import partials_term
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import select
 from cubinery_aot.hopper.epilogue_io import Sources, Staging
 from cubinery_aot.hopper.reducers import REDUCERS
-from cubinery_aot.hopper.terms import RowPartials, Step, Term, VectorTerm, own_origin, scalar_bits
+from cubinery_aot.hopper.terms import Step, Term, VectorTerm, own_origin, scalar_bits
 from cubinery_aot.hopper.work_tile import WorkTile
 
 Sides = list[list[Any]]
@@ -38,7 +39,7 @@ class Function(Term):
         self.outputs = [term for term in own if term.role != "input"]
         self.scalars = {it.keyword: scalar_bits(ctx, it.keyword) for it in self.inputs if it.scalar}
         self.vectors = {it.keyword: VectorTerm(ctx, it) for it in self.inputs if len(it.axes) == 1}
-        self.reductions = {it.keyword: RowPartials(ctx, it, REDUCERS[it.reduces]) for it in own if it.partials}
+        self.reductions = {it.keyword: partials_term(ctx, it, REDUCERS[it.reduces]) for it in own if it.partials}
         within_a_part = g.variant.operation.paired and g.parts == 1
         self.neighbours, self.across_lanes = within_a_part and not g.swap, within_a_part and g.swap
 

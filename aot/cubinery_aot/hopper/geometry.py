@@ -30,6 +30,8 @@ QUEUE_OFFSET = _control.allocate(QUEUE_DEPTH * (2 * 8 + QUEUE_ITEM_BYTES))
 REDUCTION_OFFSET = _control.allocate(5 * 8)
 STARTED_OFFSET = _control.allocate(8, align=8)
 CONTROL_BYTES = _control.used
+#: After a warpgroup's vectors, for a reduction with `swap_ab`: each warp's totals of a step's columns.
+COLUMN_TOTALS_BYTES = 4 * 64 * 4
 #: A larger split-K inbox overlays the stages, rather than taking their room.
 _MAX_OWN_INBOX_BYTES = 32 * 1024
 #: The assembler fits one MMA's accumulators into the 128 registers with which each of 512 threads starts.
@@ -182,6 +184,7 @@ class Geometry:
         #: Each one's axis.
         self.vectors = {name: vectors[name] for name in (*VECTORS, *vectors) if name in vectors}
         self.vector_bytes = 4 * sum(map(self.vector_length, self.vectors))
+        self.vector_bytes += COLUMN_TOTALS_BYTES * (self.swap and any(term.partials for term in v.terms))
         self._divide_shared_memory()
 
     def _operands(self) -> tuple[Operand, Operand]:

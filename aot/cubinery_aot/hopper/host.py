@@ -85,7 +85,7 @@ class _Host:
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
         options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": 1}
         self._launch(named(gemm, v)(parameters), grid, g.threads, **options)
-        partials.add_up(v, self.arguments, ceil_div(self.n, g.part_n), self.batches)
+        partials.add_up(v, self.arguments, ceil_div(self.n, 64 if g.swap else g.part_n), self.batches)
 
     def _schedule(self) -> tuple[list[Any], Int32, Bands]:
         """The grid, and how its clusters find their tiles."""

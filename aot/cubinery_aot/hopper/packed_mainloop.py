@@ -5,7 +5,6 @@ A stage is cut into batches along k. One batch is dequantised while the MMAs of 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -29,7 +28,7 @@ class PackedMainLoop:
         self.tokens = wgmma.SmemDescriptor(g.operand_b, ctx.smem + g.b_offset, 0, g.stage_bytes)
         self._own = g.operand_a.layout.offset(ctx.first_row + ctx.warp * 16 + (ctx.lane & 15), ctx.lane & 16)
         # Two batches are in registers at once, so a stage has an even number, and the loop needs no copies.
-        self._batch_k = min(g.tile_k // 2, int(os.environ.get("FB_BATCH", 64)) if g.accumulator_registers <= 64 else 32)
+        self._batch_k = min(g.tile_k // 2, 64 if len(g.mma_rows) == 1 and g.tile_n <= 128 else 32)
 
     def run(self, work: WorkTile, issued: Callable[[], None]) -> list[Float32]:
         """Each size of group has a loop of its own, which loads no more scales than it needs."""

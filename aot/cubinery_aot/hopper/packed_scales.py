@@ -11,7 +11,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64
 
 from cubinery._spec.packing import FACTOR_BYTES, PANEL_K, RECORD_ROWS
-from cubinery_aot.hopper import fragments, ptx
+from cubinery_aot.hopper import fragments, ptx, wgmma
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import divide, min_, select
 from cubinery_aot.hopper.geometry import Geometry
@@ -95,7 +95,9 @@ class RowScales:
         self.g, self.format, self.has_zeros = g, g.packed, scales.zeros != 0
         part, first = divmod(g.mma_rows[mma], g.part_m)
         self._copy = copy = part % len(g.scale_copies)
-        row = (ctx.first_row + first + fragments.own_row(ctx) + below) * _row_step(g) + part - copy
+        # Otherwise the compiler would keep these offsets in registers for every size of group, and through the epilogue.
+        (own,) = wgmma.fence_operands([fragments.own_row(ctx)])
+        row = (ctx.first_row + first + own + below) * _row_step(g) + part - copy
         if copy:
             row += scales.panels["b_up"].first_row & RECORD_ROWS - 1
         record, row = divide(row, RECORD_ROWS)

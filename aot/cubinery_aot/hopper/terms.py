@@ -244,6 +244,5 @@ class Amax(_RowReduction):
 BY_NAME: dict[str, Callable[[Context], Term]] = {
     "alpha": Alpha,
     "stochastic": StochasticRounding,
-    "sum_sq": lambda ctx: RowPartials(ctx, operations.TERMS["sum_sq"], reducers.Squares()),
     "amax": Amax,
 }

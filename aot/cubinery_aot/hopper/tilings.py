@@ -80,12 +80,13 @@ def has_room(v: Variant) -> bool:
 
 
 def _swaps_plainly(v: Variant) -> bool:
-    return not v.grouped and v.gate_layout != "interleaved" and not v.has("out_scale") and not _why_not_swapped(v)
+    reduces = v.has("out_scale") or any(term.partials for term in v.terms)
+    return not v.grouped and v.gate_layout != "interleaved" and not reduces and not _why_not_swapped(v)
 
 
 def _why_not_swapped(v: Variant) -> str | None:
-    if v.ragged_axis == "k" or any(term.partials for term in v.terms):
-        return "swap_ab does not combine with ragged k, or with a reduction along rows, as in gemm_sq_reduce"
+    if v.ragged_axis == "k" or (v.operation.paired and any(term.partials for term in v.terms)):
+        return "swap_ab does not combine with ragged k, or with a reduction over pairs of columns"
     matrices = [term for term in v.terms if term.axes == "mn" and term.strided]
     if v.gate_layout == "interleaved" and v.operation.merges == 2 and (v.layout[1] != "k" or matrices):
         return "with swap_ab, an interleaved gate needs B contiguous in k, and takes no c or preact; use concat"

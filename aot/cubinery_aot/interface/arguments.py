@@ -152,7 +152,8 @@ class GemmArguments:
             # Without the result, the second launch is left out.
             self._pointer(term.name, cutlass.Float32, **{"nullable" if term.partials else "zeroed": True})
             if term.partials:
-                tiles = ("out_cols", v.tile[1] // 2) if v.halves_b else ("n", v.tile[1])
+                native = v.provider == "native"
+                tiles = ("out_cols", v.tile[1] // 2) if v.halves_b else ("n", 64 if v.swap_ab and native else v.tile[1])
                 factors = (("l", 1), ("m", 1), tiles)[v.ragged_axis == "m" :]
                 self.scratch(term.partials, cutlass.Float32, unit=4, factors=factors)
         self._add("max_swizzle_size", cutlass.Int32(1))

@@ -10,12 +10,14 @@ import torch
 
 from cubinery import tracing
 from cubinery._device.allocators import torch_dtype
+from cubinery._device.views import View
 from cubinery._gemm.problem import Problem
 from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery._spec.operations import INDEXED_ROWS, OPERATIONS, Operation
 from cubinery._spec.variant import Variant
 from cubinery._traced import operators
 from cubinery.errors import ArgumentError, gradient_refusal
+from cubinery.torch import PackedWeight
 from cubinery_aot.epilogue.program import ROW, Program
 from cubinery_aot.verify import functions, reference
 from cubinery_aot.verify.block_scales import expanded
@@ -41,6 +43,8 @@ def call(operation: Operation, named: dict[str, Any]) -> Any:
     for name, (source, shape, strides, _, offset) in problem.views.items():
         start = tensors[source].storage_offset() + offset // tensors[source].element_size()
         views[name] = tensors[source].detach().as_strided(shape, strides, start)
+    for name in filter(views.__contains__, ("b", "b_up") if named.get("packing") else ()):
+        views[name] = _unpacked(tensors[problem.views[name].source], named["packing"], problem.views[name])
     with torch.autocast("cpu", enabled=False):
         _compute(problem, views)
     results = tuple(tensors[name] for name in operation.results)
@@ -125,6 +129,13 @@ def _interleaved(variant: Variant, values: torch.Tensor, columns: float, back: b
         return values
     half = values.shape[-1] // 2
     return values.unflatten(-1, (half, 2) if back else (2, half)).mT.flatten(-2)
+
+
+def _unpacked(data: torch.Tensor, packing: str, codes: View) -> torch.Tensor:
+    """The rows of a packed weight that this view of its codes covers."""
+    (l, rows, row_bytes), dense = codes.shape, PackedWeight(data, packing).dequantize()
+    first = codes.offset // max(row_bytes, 1)
+    return dense.expand(l, *dense.shape[-2:])[:, first : first + rows]
 
 
 def _block_scaled(

@@ -17,6 +17,7 @@ from cubinery.torch import Linear, _experts, convert, coverage
 from cubinery.torch._convert import stored_weight
 from cubinery.torch._extensions import FusedMLP, Projection
 from cubinery_aot.errors import BuildError
+from cubinery_aot.trace import packed_models
 
 #: The numbers of tokens that go into the list of shapes, from decode to prefill.
 TOKENS = (8, 128, 4096)
@@ -26,7 +27,7 @@ def run_layers(name: str, train: bool) -> str:
     """Calls each distinct layer under the caller's `compile_only`. Gives a line for each weight left to torch."""
     model, seen = convert(_on_meta(name)), set()
     for module in model.modules():
-        weights = tuple((key, it.shape, it.dtype) for key, it in module.named_parameters())
+        weights = tuple((key, it.shape, it.dtype) for key, it in module.state_dict(keep_vars=True).items())
         if (kind := (type(module), weights, *(it.activation for it in getattr(module, "_formulas", ())))) in seen:
             continue
         seen.add(kind)
@@ -60,9 +61,11 @@ def _on_meta(name: str) -> nn.Module:
 
 
 def _quantizer(name: str, stated: dict[str, Any] | None) -> Callable[[nn.Module], nn.Module]:
-    """What gives a model its checkpoint's FP8 layers. Those of compressed-tensors need the same kernels as these."""
+    """What gives a model its checkpoint's layers. Those of compressed-tensors in FP8 need the same kernels as these."""
     if not stated:
         return lambda model: model
+    if packed_models.format_of(stated):
+        return partial(packed_models.with_packed_layers, settings=stated)
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
     groups = list((stated.get("config_groups") or {}).values())

@@ -11,7 +11,14 @@ from cubinery._gemm import shapes
 from cubinery._spec.block_scales import SCALE_BLOCK, blocks
 from cubinery._spec.formats import per_unit
 from cubinery._store.tuning import Shape
+from cubinery.torch._packed import PackedWeight, placeholder
 from cubinery_aot.verify.formats import FORMATS
+
+
+def _packed(format: str, shape: tuple[int, ...], device: torch.device) -> PackedWeight:
+    """Random bytes. Below 0x40, each is a finite scale too."""
+    like = placeholder(format, *shape)
+    return PackedWeight(torch.randint(0x40, like.data.shape, dtype=torch.uint8, device=device), like.packing)
 
 
 def make(shape: Shape, device: torch.device) -> tuple[tuple, dict[str, Any]]:
@@ -29,7 +36,10 @@ def make(shape: Shape, device: torch.device) -> tuple[tuple, dict[str, Any]]:
 
     batch, depth = (l,) if v.masked or (l > 1 and not axis) else (), k // per_unit(v.dtype)
     a = matrix(v.dtype, *batch, m, depth, transposed=v.layout[0] == "m")
-    b = matrix(v.b_dtype, *((l,) if axis == "m" else batch), n, depth, transposed=v.layout[1] == "n")
+    b_shape = (*((l,) if axis == "m" else batch), n, depth)
+    b: Any = (
+        _packed(v.b_dtype, b_shape, device) if v.packed else matrix(v.b_dtype, *b_shape, transposed=v.layout[1] == "n")
+    )
     options: dict[str, Any] = {}
     if v.indexed:
         options["m_indices"] = (torch.arange(m, device=device) * l // m).int()

@@ -31,7 +31,7 @@ class Call:
         if variant.masked:
             # Values outside 0..m are clamped.
             self.options["masked_m"] = self._integers([case.m + 1000, case.m // 2, -3, case.m - 1][: self.l])
-        self.args = [self._a(), self._b()]
+        self.args = [self._a(), self._packed() if variant.packed else self._b()]
         if variant.b_scale:
             self._block_scales()
         if variant.block_scaled:
@@ -84,6 +84,13 @@ class Call:
         else:
             values = self.rows(data.a)
         return self._input(values, variant.dtype, variant.layout[0] == "m")
+
+    def _packed(self) -> Any:
+        case, weight, batched = self.case, self.data.weight, self.batched and not self.case.broadcast
+        assert weight
+        if self.variant.gate_layout == "concat" and case.scalars == "tensors":
+            return tuple(weight.pack(slice(half, case.n, 2), batched) for half in (0, 1))
+        return weight.pack(self.columns(torch.arange(case.n, device=self.device)), batched)
 
     def _b(self) -> torch.Tensor | tuple[torch.Tensor, ...]:
         variant, values = self.variant, self.columns(self.data.b.mT)

@@ -36,6 +36,8 @@ class Case:
     #: Strides have only the padding that alignment demands.
     tight: bool = False
     max_swizzle_size: int | None = None
+    #: Which of `packed.INT4_FORMS` a packed weight has.
+    form: int = 0
     #: With block scales: those over a wide range, or a negative largest value in the last element.
     scales: Literal["narrow", "wide", "peak"] = "narrow"
 
@@ -145,7 +147,7 @@ def cases(variant: Variant, multiprocessors: int, *, quick: bool = False) -> lis
             Case(name="many parts", m=tm - 1, n=tn + 1, k=(limits.STREAM_K_PARTS + 1) * part + 8, terms="none"),
             *(Case(name=f"a tail of {l} tiles", l=l, m=tm - 1, n=tn, k=3 * part, broadcast=True) for l in {*waves}),
         ]
-    return [_fit(case, variant) for case in (small if quick else small + rest)]
+    return [_fit(replace(it, form=at), variant) for at, it in enumerate(small if quick else small + rest)]
 
 
 def _fit(case: Case, variant: Variant) -> Case:
@@ -153,7 +155,7 @@ def _fit(case: Case, variant: Variant) -> Case:
     if variant.operation.paired or per_unit(variant.out_dtype) == 2:
         # Twice an odd number, so that the narrower output also ends inside 16 bytes.
         case = replace(case, n=case.n if case.n % 2 == 0 else 2 * (case.n // 2 | 1))
-    if variant.dtype == "e2m1":
+    if variant.b_dtype in ("e2m1", "mxfp4", "nvfp4"):
         case = replace(case, k=case.k + case.k % 2)
     if variant.block_scaled:
         case = replace(case, broadcast=False, permute=False, scalars="absent")

@@ -18,7 +18,7 @@ import torch
 from cubinery._spec.formats import FP8
 from cubinery._spec.operations import Term
 from cubinery._spec.variant import Variant
-from cubinery_aot.verify import block_scales, formats
+from cubinery_aot.verify import block_scales, formats, packed
 from cubinery_aot.verify.cases import Case
 
 BLOCK = 64
@@ -47,6 +47,8 @@ class Data:
     source: torch.Tensor | None = None
     source_scales: torch.Tensor | None = None
     picks: torch.Tensor | None = None
+    #: What a packed `b` is made from.
+    weight: packed.Quantized | None = None
 
 
 class _Random:
@@ -89,14 +91,16 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
         a = source[picks] if along_m else source[picks].mT
     else:
         a = formats.rounded(random.normal(l, m, k) * size, variant.dtype)
-    b = _operand_b(random.normal(own, n, k) * size, variant).expand(l, n, k)
+    weight = packed.draw(variant, case.form, own, n, k, size, random.options["generator"]) if variant.packed else None
+    b = weight.dense(variant.dtype) if weight else _operand_b(random.normal(own, n, k) * size, variant)
+    b = b.expand(l, n, k)
     for group in case.poisoned:
         a[group] = b[group] = math.nan
     if variant.ragged_axis == "k":
         inside = torch.arange(k, device=device) < torch.tensor(case.groups, device=device)[:, None, None]
         a, b = torch.where(inside, a, 0.0), torch.where(inside, b, 0.0)
 
-    data = Data(a, b, source=source, picks=picks)
+    data = Data(a, b, source=source, picks=picks, weight=weight)
     if variant.b_scale:
         data.sfa, data.sfb = block_scales.draw(
             variant, case, a if source is None else source, b, random.options["generator"]

@@ -108,6 +108,7 @@ def _tensor_core(a: torch.Tensor, b: torch.Tensor, variant: Variant) -> torch.Te
         return result
     # An e2m1 value times its scale is exact in bf16.
     a_dtype, b_dtype = ("bf16", "bf16") if variant.dtype == "e2m1" else (variant.dtype, variant.b_dtype)
+    b_dtype = a_dtype if variant.packed else b_dtype
     if a_dtype == b_dtype == "e5m2":
         b_dtype = "e4m3"
     # Batches are stacked, and a window of full size starts at each. What else it takes in is cut off afterwards.

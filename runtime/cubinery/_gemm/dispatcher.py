@@ -169,7 +169,8 @@ class Dispatcher:
         if tracing.diverts(named["a"]):
             results = self._trace(operation, arguments, keywords)
             return lambda: results
-        if tracing.runs_on_cpu(named["a"]):
+        # A weight with activation order needs a new copy of A for each launch.
+        if tracing.runs_on_cpu(named["a"]) or named["a"] is not (arguments[0] if arguments else keywords["a"]):
             return partial(entry_point(operation), self, *arguments, **keywords)
         return self._bind(operation, named)
 

@@ -23,8 +23,10 @@ def realigning(call: Callable[..., Any], a: torch.Tensor, b: Any, **keywords: An
     return call(copies[0], tuple(copies[1:]) if type(b) is tuple else copies[1], **keywords)
 
 
-def _aligned(x: torch.Tensor) -> torch.Tensor:
+def _aligned(x: Any) -> Any:
     """A matrix keeps its contiguous dimension, so that the same kernels serve it."""
+    if not isinstance(x, torch.Tensor):
+        return x
     if x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1:
         transposed = x.mT
         aligned = _aligned(transposed)

@@ -15,6 +15,7 @@ from torch.overrides import has_torch_function_unary
 from cubinery._device import torch_private
 from cubinery._gemm.api import Operations
 from cubinery._spec.operations import GATES, OPERATIONS
+from cubinery._spec.packing import unpacked
 from cubinery._traced import operators
 from cubinery._traced.alignment import realigning
 
@@ -29,16 +30,24 @@ def call(library: str, invariant: bool, op: str, a: Tensor, b: Any, options: dic
     small_op, _, small_options = _expanded(first, up, bias, activation, False)
     is_small = op == small_op and all(key in small_options or it is None for key, it in options.items())
     is_small = is_small and options.get("gate_layout") == small_options.get("gate_layout")
-    if torch_private.is_exporting() or not is_small or not isinstance(first, Tensor):
+    if torch_private.is_exporting() or not is_small:
         return operators.call(library, OPERATIONS[op], (a, b), {**options, "batch_invariant": invariant}, realign=True)
+    if plain := unpacked((a, b), {}):
+        (a, b), packing = plain[0], plain[1]["packing"]
+        first, up = b if type(b) is tuple else (b, None)
+        return torch.ops.cubinery.project(a, first, up, bias, activation, library, invariant, packing)
     return torch.ops.cubinery.project(a, first, up, bias, activation, library, invariant)
 
 
-def _expanded(b: Tensor, up: Any, bias: Any, activation: Any, invariant: bool) -> tuple[str, Any, dict[str, Any]]:
+def _expanded(
+    b: Tensor, up: Any, bias: Any, activation: Any, invariant: bool, packing: str | None = None
+) -> tuple[str, Any, dict[str, Any]]:
     """The call that the operator's arguments stand for: its operation, its B and its options."""
     options = {} if bias is None else {"rowvec_bias": bias}
     if invariant:
         options["batch_invariant"] = True
+    if packing:
+        options["packing"] = packing
     if activation is None:
         return "gemm", b, options
     options["activation"] = activation
@@ -47,13 +56,13 @@ def _expanded(b: Tensor, up: Any, bias: Any, activation: Any, invariant: bool) -
     return "gemm_gated", b if up is None else (b, up), {**options, "gate_layout": "concat"}
 
 
-def _run(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool) -> Tensor:
-    op, b, options = _expanded(b, up, bias, activation, invariant)
+def _run(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, *rest: Any) -> Tensor:
+    op, b, options = _expanded(b, up, bias, activation, *rest)
     return realigning(getattr(Operations.named(library), op), a, b, **options)
 
 
-def _fake(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool) -> Tensor:
-    op, b, options = _expanded(b, up, bias, activation, invariant)
+def _fake(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, *rest: Any) -> Tensor:
+    op, b, options = _expanded(b, up, bias, activation, *rest)
     with torch.no_grad():
         return operators.call(library, OPERATIONS[op], (a, b), options, realign=True)
 
@@ -62,7 +71,7 @@ def _shortcut(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Inductor's code calls the operator from Python. If nothing watches, the dispatcher would only call back."""
 
     def project(*arguments: Any, **keywords: Any) -> Tensor:
-        is_real = len(arguments) == 7 and type(a := arguments[0]) is Tensor and a.is_cuda and not keywords
+        is_real = len(arguments) >= 7 and type(a := arguments[0]) is Tensor and a.is_cuda and not keywords
         if is_real and not (has_torch_function_unary(a) or _dispatch_modes() or _transforms() or _jit_tracer()):
             return _run(*arguments)
         return dispatch(*arguments, **keywords)
@@ -71,7 +80,8 @@ def _shortcut(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 operators.define(
-    "project(Tensor a, Tensor b, Tensor? up, Tensor? bias, str? activation, str library, bool invariant) -> Tensor",
+    "project(Tensor a, Tensor b, Tensor? up, Tensor? bias, str? activation, str library, bool invariant, "
+    "str? packing=None) -> Tensor",
     _run,
     _fake,
     _shortcut,

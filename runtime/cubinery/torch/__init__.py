@@ -7,14 +7,20 @@ from cubinery.torch._linear import Linear
 from cubinery.torch._loss import linear_cross_entropy
 from cubinery.torch._modules import GatedMLP
 from cubinery.torch._moe import moe
+from cubinery.torch._packed import PackedWeight
+from cubinery.torch._packed_layers import PackedLinear
+from cubinery.torch._pretrained import from_pretrained
 from cubinery.torch._quantize import dequantize, pack_scales, quantize
 
 __all__ = [
     "GatedMLP",
     "Linear",
+    "PackedLinear",
+    "PackedWeight",
     "convert",
     "coverage",
     "dequantize",
+    "from_pretrained",
     "linear_cross_entropy",
     "moe",
     "pack_scales",

@@ -142,7 +142,7 @@ def takeover_of(module: nn.Module) -> Takeover:
 
 
 def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if is_chosen(self) and (out := _run(self, hidden_states, top_k_index, top_k_weights)) is not None:
+    if is_chosen(self) and (out := run(self, hidden_states, top_k_index, top_k_weights)) is not None:
         return out
     # The class of FP8 experts is wrapped once for each of its modules.
     own = asking = type(self).forward
@@ -153,7 +153,7 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     return stock(self, hidden_states, top_k_index, top_k_weights)
 
 
-def _run(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
+def run(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
     takeover = takeover_of(self)
     if takeover.formulas is None and not torch.compiler.is_compiling():
         takeover.formulas = _formulas(self)

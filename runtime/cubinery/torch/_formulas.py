@@ -241,7 +241,7 @@ def _follow(cls: type, module: nn.Module, gated: bool, training: bool) -> Formul
     calls: list[_Call] = []
 
     def call_child(name: str, arguments: tuple, keywords: dict) -> _Tensor | None:
-        if next(module._modules[name].parameters(), None) is None:
+        if next((child := module._modules[name]).parameters(), None) is None and not hasattr(child, "_weight"):
             return None
         if keywords or len(arguments) != 1 or not isinstance(arguments[0], _Tensor):
             raise Unproven(f"passes {name} something other than one tensor")

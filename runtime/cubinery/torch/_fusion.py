@@ -19,6 +19,7 @@ from cubinery.torch._gradients import Settings, is_transposed
 from cubinery.torch._interpreter import Unproven
 from cubinery.torch._linear import Linear
 from cubinery.torch._operands import PLAIN_TENSORS, prepare
+from cubinery.torch._packed import is_pair
 from cubinery.torch._served import Cases, Kernels, has_kernel
 from cubinery.torch._weights import Form, Weight, linear, prepare_layer, project
 
@@ -97,6 +98,9 @@ def _first_weights(children: dict, formula: Formula) -> tuple | None:
         if up is None or first.matrix.shape != up.matrix.shape or (first.bias is None) != (up.bias is None):
             return None
         alike = first.is_quantized == up.is_quantized and first.has_blocks == up.has_blocks
+        alike = alike and (
+            (isinstance(first.matrix, Tensor) and isinstance(up.matrix, Tensor)) or is_pair(first.matrix, up.matrix)
+        )
         return (first, up) if alike and (not first.has_blocks or first.matrix.shape[0] % SCALE_BLOCK == 0) else None
     if first.matrix.shape[0] % (2 * SCALE_BLOCK if first.has_blocks else 2):
         return None

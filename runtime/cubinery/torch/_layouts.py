@@ -35,7 +35,7 @@ class Source(NamedTuple):
 def _expect(
     name: str, value: Any, dtypes: tuple, form: str, shape: tuple | None = None, beside: Tensor | None = None
 ) -> None:
-    """`form` names the dimensions. An extent of `None` in `shape` can be any; without it, any stack of matrices will do."""
+    """`form` names the dimensions. `None` in `shape` is any extent; without `shape`, any matrices will do."""
     wanted = f"{' or '.join(str(it).removeprefix('torch.') for it in dtypes)} of shape {form}"
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{name} is of type {type(value).__name__}; it must be a tensor, {wanted}")

@@ -20,6 +20,7 @@ from cubinery.torch import _gradients
 from cubinery.torch._gates import EXPERT_GATES, Gate, expect_gate
 from cubinery.torch._gradients import Settings, expect_first_derivative, is_transposed, weight_gradient
 from cubinery.torch._operands import dense
+from cubinery.torch._packed import PackedWeight
 from cubinery.torch._routing import Routing, combine, route
 from cubinery.torch._served import has_kernel
 from cubinery.torch._weights import Weight, prepare_layer, project
@@ -50,8 +51,11 @@ def _gathers(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bo
 def _has(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, ragged: str) -> bool:
     keys = (("op", "gemm"),) if gate is None else (("op", "gemm_gated"), *gate.keys)
     terms = (*(() if gate is None else gate.terms), *("rowvec_bias",) * (up.bias is not None), *("preact",) * trains)
-    layout = "knn" if is_transposed(up.matrix) else "kkn"
-    return has_kernel(how[0], how[1], x.dtype, *keys, ("ragged", ragged), ("layout", layout), ("epilogue", terms))
+    if isinstance(up.matrix, PackedWeight):
+        stored = "b_dtype", up.matrix.format
+    else:
+        stored = "layout", "knn" if is_transposed(up.matrix) else "kkn"
+    return has_kernel(how[0], how[1], x.dtype, *keys, ("ragged", ragged), stored, ("epilogue", terms))
 
 
 def _contract(how: Settings, hidden: Any, down: Weight, routing: Routing, weights: Tensor) -> Tensor:
@@ -200,9 +204,9 @@ def layer(
 
 
 def can_fuse(how: Settings, x: Tensor, up: Weight, down: Weight, gate: Gate, differentiates: bool) -> bool:
-    """Whether the library has the kernels with this gate in their epilogues. Those for quantised weights, it must."""
+    """Whether the library has the kernels with this gate in their epilogues. Those for FP8 weights, it must."""
     if up.is_quantized:
-        return True
+        return up.scale is not None or _has(how, x, up, gate, False, "m+gather")
     if not (_has(how, x, up, gate, differentiates, "m+gather") or _has(how, x, up, gate, differentiates, "m")):
         return False
     terms = "epilogue", (*gate.terms, "colvec_scale", "postact", "colvec_reduce")
@@ -212,8 +216,8 @@ def can_fuse(how: Settings, x: Tensor, up: Weight, down: Weight, gate: Gate, dif
 
 def moe(
     x: Tensor,
-    w_gate_up: Tensor,
-    w_down: Tensor,
+    w_gate_up: Tensor | PackedWeight,
+    w_down: Tensor | PackedWeight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -229,16 +233,18 @@ def moe(
 
     `x` is `(..., hidden)`, `w_gate_up` `(experts, 2 · inner, hidden)` and `w_down` `(experts, hidden, inner)`; the
     biases are `(experts, 2 · inner)` and `(experts, hidden)`. `expert_ids` and `expert_weights` are `(..., choices)`.
-    An id outside the range, as for an expert on another GPU, adds nothing. Every float tensor has a gradient.
+    An id outside the range, as for an expert on another GPU, adds nothing. Every float tensor has a gradient,
+    unless both weights are `PackedWeight`s.
 
     `activation`, `gate_layout` and `limit` are as in `gemm_gated`. Torch applies a gate for which `library` has no
     kernel.
     """
-    given = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down, "expert_ids": expert_ids}
+    given: dict[str, Any] = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down, "expert_ids": expert_ids}
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
     given |= {"expert_weights": expert_weights, **{name: it for name, it in biases.items() if it is not None}}
     for name, value in given.items():
-        if not isinstance(value, Tensor) or value.dim() < (3 if name[0] == "w" else 1):
+        is_matrix = isinstance(value, Tensor) or (name[0] == "w" and isinstance(value, PackedWeight))
+        if not is_matrix or len(value.shape) < (3 if name[0] == "w" else 1):
             wanted = "a tensor of three dimensions" if name[0] == "w" else "a tensor of at least one dimension"
             raise ArgumentError(
                 f"{name} is {tuple(value.shape) if isinstance(value, Tensor) else value!r}; it must be {wanted}"
@@ -246,7 +252,7 @@ def moe(
         if value.device != x.device:
             raise ArgumentError(f"x is on {x.device} and {name} on {value.device}; use one device")
     (experts, hidden, inner), slots = (
-        (len(w_down), x.shape[-1], w_down.shape[-1]),
+        (w_down.shape[0], x.shape[-1], w_down.shape[-1]),
         (*x.shape[:-1], expert_ids.shape[-1]),
     )
     shapes = {"w_down": (experts, hidden, inner), "w_gate_up": (experts, 2 * inner, hidden), "expert_ids": slots}
@@ -264,11 +270,15 @@ def moe(
     if limit is not None and not (isinstance(limit, (int, float)) and 0 < limit < math.inf):
         raise ArgumentError(f"limit is {limit!r}; it must be a positive number, or None")
 
+    if isinstance(w_gate_up, Tensor) != isinstance(w_down, Tensor):
+        raise ArgumentError("only one of w_gate_up and w_down is packed; pack both or neither")
     stored = Weight(w_gate_up, gate_up_bias), Weight(w_down, down_bias)
     prepared = prepare_layer(x.flatten(0, -2) if x.dim() > 1 else x[None], stored, False)
     assert prepared is not None
     differentiates, tokens, (up, down) = prepared
     differentiates = differentiates or (expert_weights.requires_grad and torch.is_grad_enabled())
+    if differentiates and up.is_quantized:
+        raise ArgumentError("moe has no gradients with packed weights. Call it under torch.no_grad().")
     if differentiates and is_exporting():
         raise ArgumentError("an exported program would lose the gradients of moe. Export under torch.no_grad().")
     ids, weights = (it.reshape(tokens.shape[0], slots[-1]) for it in (expert_ids, expert_weights))

@@ -12,7 +12,7 @@ from torch.utils import _pytree
 
 from cubinery import _small, tracing
 from cubinery._gemm.packed import expect_current
-from cubinery._spec.packing import Packed, Packing
+from cubinery._spec.packing import PACKED, Packed, Packing
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library
 from cubinery.torch import _layouts, _packing
@@ -88,7 +88,7 @@ class PackedWeight(Packed):
         group_size: int | None = None,
         library: Library | None = None,
     ) -> PackedWeight:
-        """AWQ's "gemm" version: int32 `(..., k, n / 8)`, int32 `(..., k / group, n / 8)`, 16-bit `(..., k / group, n)`."""
+        """AWQ's "gemm" version: `qweight` is int32 `(..., k, n / 8)`, and the others are shaped as GPTQ's."""
         return cls._pack(_layouts.of_awq(qweight, qzeros, scales, group_size), library)
 
     @classmethod
@@ -230,9 +230,11 @@ class PackedWeight(Packed):
         data: Any = self.data
         if isinstance(b, (tuple, list)):
             for half in b:
-                _expect_alike(self, half)
-                if half.order_digest != self.order_digest:
-                    raise ArgumentError("the gate and up weights differ in activation order; multiply by each in turn")
+                if not is_pair(self, half):
+                    other = repr(half) if isinstance(half, PackedWeight) else f"a {type(half).__name__}"
+                    raise ArgumentError(
+                        f"b has {self!r} and {other}; a pair must be packed alike, and in the same activation order"
+                    )
             data = tuple([half.data for half in b])
         if len(arguments) > 1:
             arguments = (arguments[0], data, *arguments[2:])
@@ -245,14 +247,22 @@ class PackedWeight(Packed):
         return arguments, keywords
 
 
+def placeholder(format: str, *shape: int) -> PackedWeight:
+    """On the meta device, for a call that is only checked."""
+    (*lead, n, k), scales = shape, {"int4": "bf16", "mxfp4": "e8m0", "nvfp4": "e4m3"}[format]
+    packing = Packing(format, n, k, PACKED[format].groups[0], scales, False)
+    return PackedWeight(torch.empty((*lead, packing.nbytes), dtype=torch.uint8, device="meta"), str(packing))
+
+
+def is_pair(gate: Any, up: Any) -> bool:
+    """Whether two weights are packed so that one call can take both."""
+    if not (isinstance(gate, PackedWeight) and isinstance(up, PackedWeight)):
+        return False
+    return gate.packing == up.packing and gate.order_digest == up.order_digest and gate.data.shape == up.data.shape
+
+
 def _as_slice(index: int | slice) -> slice:
     return index if isinstance(index, slice) else slice(index, index + 1 or None)
-
-
-def _expect_alike(first: PackedWeight, other: Any) -> None:
-    if not isinstance(other, PackedWeight) or other.packing != first.packing or other.data.shape != first.data.shape:
-        found = repr(other) if isinstance(other, PackedWeight) else f"a {type(other).__name__}"
-        raise ArgumentError(f"one weight is {first!r} and another {found}; they must be packed alike")
 
 
 def _digest(order: Tensor | None) -> int:

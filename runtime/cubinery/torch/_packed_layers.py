@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from cubinery.errors import ArgumentError
 from cubinery.torch import _experts
-from cubinery.torch._extensions import Extension, Projection
+from cubinery.torch._extensions import Extension, Projection, extend
 from cubinery.torch._gradients import Settings
 from cubinery.torch._operands import dense, prepare
 from cubinery.torch._packed import PackedWeight
 from cubinery.torch._routing import combine, route
+from cubinery.torch._served import INFERENCE
 from cubinery.torch._weights import Weight, project
 
 
@@ -44,6 +45,7 @@ class PackedLinear(Projection):
     """A linear layer with a `PackedWeight` of `(out_features, in_features)`. Its bias is a frozen parameter."""
 
     _own_class: Any = None
+    _served = INFERENCE
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -104,12 +106,22 @@ class PackedExperts(Extension):
 
     def _in_torch(self, tokens: Tensor, ids: Tensor, factors: Tensor) -> Tensor:
         [*ups, down], out = self._weights(), torch.zeros_like(tokens, dtype=torch.float32)
+
+        def apply(x: Tensor, weight: Weight, expert: int) -> Tensor:
+            return _in_torch(x, weight.matrix[expert], None if weight.bias is None else weight.bias[expert])
+
         for expert in filter(range(down.matrix.shape[0]).__contains__, ids.unique().tolist()):
-
-            def apply(x: Tensor, weight: Weight) -> Tensor:
-                return _in_torch(x, weight.matrix[expert], None if weight.bias is None else weight.bias[expert])
-
             token, slot = torch.where(ids == expert)
-            rows = apply(self._gate([apply(tokens[token], up) for up in ups]), down)
+            rows = apply(self._gate([apply(tokens[token], up, expert) for up in ups]), down, expert)
             out = out.index_add(0, token, rows.float() * factors[token, slot, None])
         return out.to(tokens.dtype)
+
+
+def pack_experts(module: Any, attribute: str, weights: list[PackedWeight]) -> None:
+    """In place of one of its parameters, the module gets this weight, or this gate and up."""
+    names = [attribute] if len(weights) == 1 else ["gate_proj", "up_proj"]
+    delattr(module, attribute)
+    for name, weight in zip(names, weights, strict=True):
+        hold(module, name, weight)
+    order = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
+    extend(module, PackedExperts, _held=tuple(it for it in order if f"{it}_packed" in module._buffers))

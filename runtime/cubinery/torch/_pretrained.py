@@ -15,10 +15,8 @@ from cubinery.library import Library
 from cubinery.torch import _experts
 from cubinery.torch._checkpoint import Checkpoint
 from cubinery.torch._convert import convert
-from cubinery.torch._extensions import extend
 from cubinery.torch._gradients import Settings
-from cubinery.torch._packed import PackedWeight
-from cubinery.torch._packed_layers import PackedExperts, PackedLinear, hold
+from cubinery.torch._packed_layers import PackedExperts, PackedLinear, pack_experts
 
 _HALF = (torch.bfloat16, torch.float16)
 #: For a parameter: the checkpoint's weights that make up each of its halves, by the number of the expert.
@@ -134,18 +132,9 @@ def _install(
         bias = None if bias is None or (module.bias is None and not bias.any()) else bias.to(dtype)
         model.set_submodule(path, PackedLinear(weights[0], bias))
     elif _experts.is_experts(module) and not getattr(module, "has_post_expert_norm", False):
-        _install_experts(module, attribute, weights)
+        pack_experts(module, attribute, weights)
     elif not lead:
         # A router's or an embedding's module reads its weight itself.
         setattr(module, attribute, nn.Parameter(weights[0].dequantize(dtype)))
     else:
         raise ArgumentError(f"{path} is a {type(module).__name__}, whose experts cubinery cannot run")
-
-
-def _install_experts(module: Any, attribute: str, weights: list[PackedWeight]) -> None:
-    names = [attribute] if len(weights) == 1 else ["gate_proj", "up_proj"]
-    delattr(module, attribute)
-    for name, weight in zip(names, weights, strict=True):
-        hold(module, name, weight)
-    order = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-    extend(module, PackedExperts, _held=tuple(it for it in order if f"{it}_packed" in module._buffers))

@@ -16,6 +16,7 @@ from cubinery._device import torch_private
 from cubinery._device.arrays import dtype_name
 from cubinery._gemm import selection
 from cubinery._spec import architectures
+from cubinery._spec.packing import PACKED
 from cubinery._spec.variant import Variant
 from cubinery._store import discovery
 from cubinery._store.artifact import Index
@@ -29,6 +30,7 @@ from cubinery.torch._weights import Form
 #: The operands' type, and whether autograd must see the call.
 Cases = tuple[tuple[torch.dtype, bool], ...]
 EVERY_CASE: Cases = tuple(product((torch.bfloat16, torch.float16), (False, True)))
+INFERENCE: Cases = EVERY_CASE[::2]
 
 
 class Kernels:
@@ -59,13 +61,12 @@ class Kernels:
 
         `empty` makes the probe's tensors from their shapes.
         """
-        if any(isinstance(it, Form) and it.scales == "packed" for it in options):
-            # Nothing else can run such a weight, so a missing kernel is left to be an error.
-            return tuple(it for it in EVERY_CASE if not it[1])
+        is_packed = any(isinstance(it, Form) and it.scales in PACKED for it in options)
+        asked = INFERENCE if is_packed else EVERY_CASE
         if tracing.recordings:
-            return EVERY_CASE
+            return asked
         if (key := (probe, *options)) not in self._known:
-            self._known[key] = tuple(it for it in EVERY_CASE if self._candidates and self._serves(*it, probe, options))
+            self._known[key] = tuple(it for it in asked if self._candidates and self._serves(*it, probe, options))
         return self._known[key]
 
     def _serves(self, dtype: torch.dtype, differentiates: bool, probe: Callable[..., Any], options: tuple) -> bool:

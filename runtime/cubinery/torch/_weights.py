@@ -11,11 +11,13 @@ from torch.compiler import is_dynamo_compiling
 
 from cubinery._quantize import quantize_fp8
 from cubinery._spec.block_scales import SCALE_BLOCK, blocks
+from cubinery._spec.packing import PACKED
 from cubinery._traced.alignment import new_aligned
 from cubinery.torch import _gradients
 from cubinery.torch._exported import differentiable_linear
 from cubinery.torch._gradients import Settings, is_transposed, library_of
 from cubinery.torch._operands import prepare
+from cubinery.torch._packed import placeholder
 
 FP8 = torch.float8_e4m3fn
 
@@ -55,20 +57,22 @@ class Form(NamedTuple):
 
     transposed: bool = False
     biased: bool = False
-    #: "blocks" or "rows" for FP8, and "packed" for a matrix that is no tensor.
+    #: "blocks" or "rows" for FP8, or a packed weight's format.
     scales: str | None = None
 
     @classmethod
     def of(cls, weight: Weight) -> Form:
         matrix, biased = weight.matrix, weight.bias is not None
         if not isinstance(matrix, Tensor):
-            return cls(False, biased, "packed")
+            return cls(False, biased, matrix.format)
         transposed = matrix.dim() > 1 and matrix.layout == torch.strided and is_transposed(matrix)
         return cls(transposed, biased, None if weight.scale is None else "blocks" if weight.has_blocks else "rows")
 
     def example(self, empty: Callable[..., Tensor], *shape: int) -> Weight:
         *lead, n, k = shape
         matrix, bias = empty(*lead, k, n).mT if self.transposed else empty(*shape), empty(*lead, n)
+        if self.scales in PACKED:
+            return Weight(placeholder(self.scales, *shape), bias if self.biased else None)
         if self.scales is None:
             return Weight(matrix, bias if self.biased else None)
         scale = empty(*lead, blocks(n), blocks(k)) if self.scales == "blocks" else empty(n)
