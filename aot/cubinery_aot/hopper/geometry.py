@@ -417,7 +417,7 @@ class Geometry:
     @property
     def operand_registers(self) -> int:
         """For two batches of a packed weight's values, and the codes and scales from which the next is made."""
-        return len(self.mma_rows) * (16 + self.tile_k // 16) if self.packed else 0
+        return len(self.mma_rows) * (24 + self.tile_k // 16) if self.packed else 0
 
     def _accumulator_registers(self, short_sums: int) -> int:
         """A scale for each column takes registers too."""

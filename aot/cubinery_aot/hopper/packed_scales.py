@@ -95,7 +95,7 @@ class RowScales:
         self.g, self.format, self.has_zeros = g, g.packed, scales.zeros != 0
         part, first = divmod(g.mma_rows[mma], g.part_m)
         self._copy = copy = part % len(g.scale_copies)
-        # Otherwise the compiler would keep these offsets in registers for every size of group, and through the epilogue.
+        # Otherwise the compiler would keep these offsets for every size of group, and through the epilogue.
         (own,) = wgmma.fence_operands([fragments.own_row(ctx)])
         row = (ctx.first_row + first + own + below) * _row_step(g) + part - copy
         if copy:

@@ -39,8 +39,8 @@ class _Parameters(NamedTuple):
 
 def _transposed(words: list[Int32]) -> list[Int32]:
     """From four words of eight consecutive codes. Word q takes byte q of each, and then its low nibbles first."""
-    pairs = [ptx.permute_bytes(*words[i : i + 2], selector) for selector in (0x5140, 0x7362) for i in (0, 2)]
-    made = [ptx.permute_bytes(*pairs[i : i + 2], selector) for i in (0, 2) for selector in (0x5410, 0x7632)]
+    pairs = [ptx.permute_bytes(words[i], words[i + 1], selector) for selector in (0x5140, 0x7362) for i in (0, 2)]
+    made = [ptx.permute_bytes(pairs[i], pairs[i + 1], selector) for i in (0, 2) for selector in (0x5410, 0x7632)]
     swaps = [(word ^ ptx.shift_right(word, 4)) & 0x00F000F0 for word in made]
     return [ptx.permute_bytes(word ^ swap ^ swap << 4, 0, 0x3120) for word, swap in zip(made, swaps, strict=True)]
 
@@ -77,7 +77,7 @@ class _Chunk:
         words = ptx.asm(text, [Int32] * 4, [address])
         if layout == BYTES:
             joined = [it | it >> 4 for it in (*words, *ptx.asm(text, [Int32] * 4, [address + 16]))]
-            words = [ptx.permute_bytes(*joined[i : i + 2], 0x6420) for i in range(0, 8, 2)]
+            words = [ptx.permute_bytes(joined[i], joined[i + 1], 0x6420) for i in range(0, 8, 2)]
         return _transposed(words)
 
     def one_by_one(self, layout: int) -> list[Int32]:

@@ -13,8 +13,8 @@ from cubinery_aot.verify import formats
 
 #: Cases take these in turn, since one kernel serves them all: the group (0 for all of k), whether there are zero
 #: points, and whether the scales have the activations' type.
-INT4_FORMS = ((32, True, True), (128, False, False), (64, True, False), (0, True, True), (128, True, True))
-INT4_FORMS += ((32, False, False), (64, False, True), (0, False, False))
+INT4_FORMS = [(32, True, True), (128, False, False), (64, True, False), (0, True, True), (128, True, True)]
+INT4_FORMS += [(32, False, False), (64, False, True), (0, False, False)]
 
 
 class Quantized(NamedTuple):

@@ -156,7 +156,7 @@ class Checkpoint:
             "awq": PackedWeight.from_awq,
             "compressed-tensors": PackedWeight.from_compressed_tensors,
             "mxfp4": PackedWeight.from_mxfp4,
-            "modelopt": lambda factor, *rest, **options: PackedWeight.from_nvfp4(*rest, factor, **options),
+            "modelopt": lambda factor, values, scales, **more: PackedWeight.from_nvfp4(values, scales, factor, **more),
         }[self.method]
         try:
             return make(*given, **options)

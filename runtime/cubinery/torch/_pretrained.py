@@ -51,8 +51,8 @@ def from_pretrained(
     for it in (config, config.get_text_config()):
         vars(it).pop("quantization_config", None)
     dtype = dtype or (config.dtype if config.dtype in _HALF else torch.bfloat16)
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise ArgumentError(f"the config's architectures are {config.architectures}, which transformers does not have")
     with torch.device("meta"):
         skeleton = kind(config)
@@ -77,7 +77,7 @@ def from_pretrained(
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     for module in model.modules():
         if isinstance(module, PackedExperts):
-            vars(module).update(how.attributes)
+            module.__dict__.update(how.attributes)
     return convert(model.to(device).requires_grad_(False), library=library, batch_invariant=batch_invariant)
 
 
