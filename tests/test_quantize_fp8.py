@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import cubinery
-from cubinery import ArgumentError, NoKernelError, _small
+from cubinery import ArgumentError, NoKernelError, _quantize, _small
 from stand_in import disguise_torch
 
 torch = pytest.importorskip("torch")
@@ -42,6 +42,23 @@ def test_one_launch_writes_values_with_aligned_rows_and_scales_contiguous_in_m(l
     (launch,) = gpu.launches
     assert launch.grid == (3 * 2, 1, 1) and all(launch.holds("<Q", it.data_ptr()) for it in (x, values, scales))
     assert lib.quantize_fp8(x[:0])[1].shape == (0, 9, 5) and len(gpu.launches) == 1
+
+
+def test_later_calls_skip_the_checks_and_launch_the_same(lib, gpu, monkeypatch):
+    wide = torch.empty(3, 40, 640, dtype=torch.bfloat16)
+    monkeypatch.setattr(
+        torch, "empty_strided", lambda *sizes, dtype, device: wide.new_empty_strided(*sizes, dtype=dtype)
+    )
+    lib.quantize_fp8(wide[:2, :, :600])
+    with monkeypatch.context() as patch:
+        patch.setattr(_quantize, "_checked_call", None)
+        values, scales = lib.quantize_fp8(x := wide[..., 1:601])
+    assert (values.stride(), scales.shape, scales.stride()) == ((40 * 608, 608, 1), (3, 40, 5), (40, 1, 120))
+    lib.quantize_fp8(x, out=values, out_scale=scales)
+    assert gpu.launches[-1] == gpu.launches[-2]
+    # Its rows do not merge, so it is copied.
+    lib.quantize_fp8(x := wide[:, :30, :600])
+    assert not gpu.launches[-1].holds("<Q", x.data_ptr())
 
 
 def test_a_missing_variant_is_named_as_a_manifest_entry(lib):

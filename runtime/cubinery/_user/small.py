@@ -7,7 +7,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from cubinery import tracing
+from cubinery._device.driver import Device
 from cubinery._gemm.dispatcher import Dispatcher
+from cubinery._launch.kernel import Kernel
+from cubinery._launch.kernel import loaded as load_kernel
 from cubinery._spec import architectures
 from cubinery._spec.user_variant import SMALL_KERNELS, UserVariant
 from cubinery._store.artifact import Index
@@ -54,6 +57,14 @@ def kernel(library: Dispatcher, name: str, params: Mapping[str, Any]) -> UserKer
     if found := find(library, name, params):
         return found
     raise NoKernelError(_miss(name, _variant(name, params)))
+
+
+def loaded(library: Dispatcher, name: str, params: Mapping[str, Any], device: Device) -> Kernel:
+    """The cubin that a call on this device has run."""
+    built = kernel(library, name, params)._variants
+    runnable = (it for it in built if architectures.runs_on(it.variant.arch, device.capability))
+    best = min(runnable, key=lambda it: architectures.precedence(it.variant.arch))
+    return load_kernel(best.folder, best.entry, device)
 
 
 class RecordedSmallCall(RecordedKernelCall):
