@@ -26,7 +26,9 @@ from transformers.models.phi3.modeling_phi3 import Phi3MLP  # noqa: E402
 
 import cubinery  # noqa: E402
 from cubinery import ArgumentError  # noqa: E402
+from cubinery._spec.operations import OPERATIONS  # noqa: E402
 from cubinery.torch import GatedMLP, Linear, _gradients, _operands, convert  # noqa: E402
+from cubinery_aot.trace import cpu_twin  # noqa: E402
 from torch_twin import Twin  # noqa: E402
 
 BF16 = torch.bfloat16
@@ -48,6 +50,8 @@ def launches(monkeypatch):
             raise AssertionError("the kernels do not take these")
         operations.append(op)
         with torch.no_grad():
+            if "preact" in options:
+                return cpu_twin.call(OPERATIONS[op], {"a": a, "b": b, **options})
             return getattr(Twin(), op)(a, b, **options)
 
     monkeypatch.setattr(_gradients, "multiply", multiply)
@@ -478,7 +482,7 @@ class Config:
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_mlp_of_transformers_is_fused_and_right_or_left_alone(launches):
-    fused, left, x = set(), set(), torch.randn(2, 12, WIDTH, dtype=BF16)
+    fused, left, whole, x = set(), set(), set(), torch.randn(2, 12, WIDTH, dtype=BF16)
     for folder, file, name in mlp_classes():
         for activation, training in (("silu", True), ("gelu_new", False), ("gelu", False)):
             try:
@@ -491,4 +495,9 @@ def test_every_mlp_of_transformers_is_fused_and_right_or_left_alone(launches):
             ours = convert(copy.deepcopy(plain), gated=[cls])
             expect_same(ours, plain, x, tolerance=0.05)
             (fused if "gemm_gated" in launches else left).add(name)
+            if training:
+                with cubinery.compile_only():
+                    expect_same(convert(copy.deepcopy(plain)), plain, x, tolerance=0.05)
+            whole.update({"gemm_dgated", "gemm_dact"}.intersection(launches))
     assert len(fused) >= 30 and len(left - fused) >= 50 and "FalconH1MLP" in left - fused, (len(fused), len(left))
+    assert len(whole) == 2

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,9 +17,12 @@ transformers = pytest.importorskip("transformers")
 from transformers.models.llama.modeling_llama import LlamaMLP  # noqa: E402
 
 import cubinery  # noqa: E402
+from checkpoint_support import CHECKPOINTS  # noqa: E402
 from cubinery import ArgumentError, tracing  # noqa: E402
 from cubinery._spec.variant import Variant  # noqa: E402
-from cubinery.torch import GatedMLP, Linear, _experts, _served, convert, coverage  # noqa: E402
+from cubinery.torch import GatedMLP, Linear, _experts, _fusion, _served, convert, coverage  # noqa: E402
+from cubinery.torch._gradients import Settings  # noqa: E402
+from cubinery_aot import manifest  # noqa: E402
 from model_support import ARCHITECTURES, converted_and_as_close_to_fp32, make, outcome  # noqa: E402
 
 #: What each model's inference must fuse. Whisper's activation is in the middle of its layers' `forward`.
@@ -99,6 +103,36 @@ def test_only_what_the_library_has_kernels_for_is_taken_over(with_kernels, trace
     model, covered = with_kernels(make("GPT2LMHeadModel"), *TRAINING)
     assert re.search(r"transformer\.h\.\*\.mlp\.c_fc +Conv1D +32,768 +torch: it is not converted", str(covered))
     assert "lacks a kernel" in str(with_kernels(make("Qwen2ForCausalLM"), {})[1])
+
+
+@pytest.fixture(scope="module")
+def default_index():
+    variants = manifest.read(Path(__file__).parents[1] / "kernels.yaml").variants
+    return SimpleNamespace(kernels=[SimpleNamespace(variant=it) for it in variants])
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, *CHECKPOINTS])
+def test_the_default_manifest_serves_every_call_of_a_model(name, default_index, traced_calls, monkeypatch):
+    monkeypatch.setattr(_served.Kernels, "_indexes", [default_index])
+    kernels, stock = _served.Kernels(None, Settings("", False)), make(name) if name in FUSED else CHECKPOINTS[name]()[0]
+    is_dense = name in FUSED and not hasattr(stock.config, "num_experts_per_tok")
+    for model in (stock, make(name).half()) if is_dense else (stock,):
+        with monkeypatch.context() as patch:
+            patch.setattr(tracing, "recordings", {})
+            assert coverage(convert(model)).fraction > 0.99, str(coverage(model))
+            # The twin's library has every kernel that a layer could do without.
+            patch.undo()
+            patch.setattr(_fusion, "has_kernel", lambda name, invariant, dtype, *keys: dtype == torch.bfloat16)
+            for trains in (False, True):
+                outcome(model, trains)
+    for call in traced_calls:
+        served = (
+            kernels.has(call._problem.requests, call.config)
+            if call._problem
+            else not call.refusal(default_index, (9, 0))
+        )
+        assert served, call.entry
+    assert activations(traced_calls) == {FUSED.get(name, "swiglu")} - {None} or name in ("GPT2LMHeadModel", "rows")
 
 
 def test_experts_run_as_far_as_the_library_allows(with_kernels, traced_calls):
@@ -266,4 +300,4 @@ def test_every_experts_class_of_transformers_is_right_or_left_alone(traced_calls
             for found, want in zip(results(convert(copy.deepcopy(stock))), expected, strict=True):
                 assert (found.float() - want.float()).norm() <= 0.05 * want.float().norm(), name
             ran[gemms(traced_calls)[0].op if traced_calls else None].add(name)
-    assert len(ran["gemm_gated"]) >= 40 and "GptOssExperts" in ran["gemm_gated"] and len(ran[None]) <= 4, ran
+    assert len(ran["gemm_gated"]) >= 40 and "GptOssExperts" in ran["gemm"] and len(ran[None]) <= 4, ran

@@ -5,8 +5,9 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from cubinery.torch import coverage, moe
+from cubinery.torch import convert, coverage, moe
 from moe_support import expect_right, inputs, outcome
 
 from .support import DEVICE, capture
@@ -44,3 +45,32 @@ def test_a_converted_model_is_as_close_to_fp32_as_before(number):
 
     model = converted_and_as_close_to_fp32(make(list(ARCHITECTURES)[number]).to(DEVICE))
     assert coverage(model).fraction > 0.99, str(coverage(model))
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_an_fp8_checkpoint_is_as_close_as_its_activations_allow(number):
+    pytest.importorskip("transformers")
+    from checkpoint_support import CHECKPOINTS, expect_alike
+
+    model, plain = (it.to(DEVICE) for it in list(CHECKPOINTS.values())[number]())
+    assert coverage(convert(model)).fraction > 0.99, str(coverage(model))
+    expect_alike(model, plain)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_layer_that_has_run_still_sees_what_torch_must_compute():
+    plain = torch.nn.Linear(64, 64, dtype=torch.bfloat16, device=DEVICE)
+    ours, x = convert(plain), torch.randn(4, 8, 64, dtype=torch.bfloat16, device=DEVICE)
+    uses = [
+        torch.autocast("cuda", torch.float16)(lambda layer: layer(x)),
+        lambda layer: torch.vmap(layer)(x[None]),
+        lambda layer: torch.func.jvp(layer, (x,), (x,))[1],
+        lambda layer: torch.jit.trace(layer, x, check_trace=False)(x + 1),
+        lambda layer: layer(x.mT.contiguous().mT),
+        lambda layer: make_fx(layer)(x)(x + 1),
+    ]
+    with torch.no_grad():
+        for use in uses:
+            ours(x)
+            torch.testing.assert_close(use(ours), use(plain), rtol=0.02, atol=0.02)
+    assert ours(x).requires_grad and not ours.requires_grad_(False)(x).requires_grad

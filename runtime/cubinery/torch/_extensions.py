@@ -10,6 +10,7 @@ from typing import Any, Generic
 
 from torch import Tensor, nn
 
+from cubinery._device.torch_private import is_exporting
 from cubinery.torch._fusion import Proven, run_fused
 from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import redirect
@@ -91,11 +92,13 @@ class Projection(Extension):
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
         [x], weight = (*arguments, *keywords.values()), self._weight()
-        prepared = None if weight is None else prepare_layer(x, (weight,), True)
-        if prepared is None or (prepared[1].dtype, prepared[0]) not in self._served:
+        if weight is None or not self._form.serves(weight) or (prepared := prepare_layer(x, (weight,), True)) is None:
             return self._in_torch(x)
         differentiates, taken, (weight,) = prepared
-        if weight.bias is not None and not self._form.biased:
+        # An exported program would lose the gradient of a quantised layer's input.
+        if (taken.dtype, differentiates) not in self._served or (
+            differentiates and weight.is_quantized and is_exporting()
+        ):
             return self._in_torch(x)
         return linear(Settings(self._library_name, self._batch_invariant), taken, weight, differentiates).contiguous()
 

@@ -23,6 +23,8 @@ from cubinery.torch._packed import is_pair
 from cubinery.torch._served import Cases, Kernels, has_kernel
 from cubinery.torch._weights import Form, Weight, linear, prepare_layer, project
 
+_KNN = "layout", "knn"
+
 
 class Proven(nn.Module):
     """An MLP that has formulas for the `forward` of its own class, which runs when none of them holds."""
@@ -65,9 +67,7 @@ def run_fused(module: Any, formulas: tuple, x: Any, served: Cases | None, form: 
     children = module._modules
     if has_global_hooks(torch_module) or (first := _first_weights(children, formula)) is None:
         return None
-    if form is not None and (
-        form.biased < (first[0].bias is not None) or (form.scales is None) == first[0].is_quantized
-    ):
+    if form is not None and not form.serves(first[0]):
         return None
     if (prepared := prepare_layer(x, first, served is not None)) is None:
         return None
@@ -154,9 +154,6 @@ def _whole(how: Settings, x: Tensor, first: tuple, last: Any, activation: str) -
         return None
     up = first[1].matrix if len(first) == 2 else None
     return differentiable_mlp(x, first[0].matrix, up, _joined_bias(first), matrix, bias, activation, *how)
-
-
-_KNN = "layout", "knn"
 
 
 def _probe(empty: Callable[..., Tensor], differentiates: bool, how: Settings, activation: str, form: Form) -> Tensor:

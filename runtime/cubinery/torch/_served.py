@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -31,6 +32,7 @@ from cubinery.torch._weights import Form
 Cases = tuple[tuple[torch.dtype, bool], ...]
 EVERY_CASE: Cases = tuple(product((torch.bfloat16, torch.float16), (False, True)))
 INFERENCE: Cases = EVERY_CASE[::2]
+_has_kernel: WeakKeyDictionary[Library, dict[tuple, bool]] = WeakKeyDictionary()
 
 
 class Kernels:
@@ -103,7 +105,7 @@ def has_kernel(name: str, invariant: bool, dtype: torch.dtype, *keys: tuple[str,
     """For a kernel that a layer can do without: whether the library of this name has the variant with these keys."""
     if tracing.recordings:
         return True
-    known = vars(library := named(name)).setdefault("_has_kernel", {})
+    known = _has_kernel.setdefault(library := named(name), {})
     if (found := known.get(key := (invariant, dtype, keys))) is None:
         request = Variant.create(dtype=dtype_name(dtype), **dict(keys))
         config = Config(split_k=1) if invariant else Config()

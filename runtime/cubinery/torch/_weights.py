@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -48,8 +49,11 @@ class Weight(NamedTuple):
         if not self.has_blocks:
             return (self.matrix.float() * self.scale.float()[:, None]).to(dtype)
         n, k = self.matrix.shape[-2:]
-        scale = self.scale.float().repeat_interleave(SCALE_BLOCK, -2).repeat_interleave(SCALE_BLOCK, -1)
-        return scale[..., :n, :k].mul_(self.matrix.to(dtype)).to(dtype)
+        made = self.matrix.to(dtype)
+        made = F.pad(made, (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK)) if n % SCALE_BLOCK or k % SCALE_BLOCK else made
+        in_blocks = made.unflatten(-1, (-1, SCALE_BLOCK)).unflatten(-3, (-1, SCALE_BLOCK))
+        in_blocks.mul_(self.scale.float()[..., None, :, None])
+        return made[..., :n, :k]
 
 
 class Form(NamedTuple):
@@ -67,6 +71,10 @@ class Form(NamedTuple):
             return cls(False, biased, matrix.format)
         transposed = matrix.dim() > 1 and matrix.layout == torch.strided and is_transposed(matrix)
         return cls(transposed, biased, None if weight.scale is None else "blocks" if weight.has_blocks else "rows")
+
+    def serves(self, weight: Weight) -> bool:
+        """Whether the kernels for this form still do, after a change to a module's weight."""
+        return (self.biased or weight.bias is None) and (self.scales is not None) == weight.is_quantized
 
     def example(self, empty: Callable[..., Tensor], *shape: int) -> Weight:
         *lead, n, k = shape
