@@ -28,7 +28,6 @@ _control = SmemAllocator()
 PIPELINE_OFFSET = _control.allocate(MAX_STAGES * 3 * 8)
 QUEUE_OFFSET = _control.allocate(QUEUE_DEPTH * (2 * 8 + QUEUE_ITEM_BYTES))
 REDUCTION_OFFSET = _control.allocate(5 * 8)
-STARTED_OFFSET = _control.allocate(8, align=8)
 CONTROL_BYTES = _control.used
 #: After a warpgroup's vectors, for a reduction with `swap_ab`: each warp's totals of a step's columns.
 COLUMN_TOTALS_BYTES = 4 * 64 * 4

@@ -68,7 +68,7 @@ def _produce(ctx: Context) -> None:
 
         def operand_tiles(operand: Operand) -> None:
             if first and operand is g.weight:
-                loads.prefetch_weights(ctx, work_tile(ctx, first), first=True)
+                loads.prefetch_weight(ctx, work_tile(ctx, first))
             prologue.wait_to_load(ctx)
             loads.load_tiles(ctx, operand, WorkQueue(ctx, first), Pipeline(ctx))
 

@@ -21,9 +21,6 @@ from cubinery_aot.hopper.split_k import ClusterReduction, step_origin
 from cubinery_aot.hopper.tensor_map import TensorMap, in_units, unit_bytes
 from cubinery_aot.hopper.work_tile import WorkTile
 
-#: Limits of a CTA's prefetch. More would delay the previous kernel's own loads.
-_PREFETCH_STAGES, _PREFETCH_BYTES = 4, 64 * 1024
-
 
 def is_given(ctx: Context, subtile: Subtile) -> Any:
     return ctx.p.has_c != 0 if subtile.tensor == "c" else True
@@ -109,26 +106,18 @@ def _load_operand(ctx: Context, operand: Operand, pipeline: Pipeline, work: Work
     Boxes(ctx, operand, work).specialise(load_stages)
 
 
-def prefetch_weights(ctx: Context, work: WorkTile, first: bool) -> None:
-    """Fetches the weight's first stage, or the few after it, into L2.
+def prefetch_weight(ctx: Context, work: WorkTile) -> None:
+    """Fetches the weight's first stage into L2. More would delay the previous kernel's own loads.
 
     That needs no barrier, nor the end of the previous kernel: L2 is coherent with whatever that one still writes.
     """
     g = ctx.g
     boxes = Boxes(ctx, g.weight, work)
-
-    def prefetch(k_tile: Any) -> None:
-        with cute.arch.elect_one():
-            boxes.whole(work.k_start + k_tile * g.tile_k, lambda box: ptx.tma_prefetch(box.descriptor, box.coords))
-            if g.packed:
-                ScaleLoads(ctx, work).prefetch(work.k_start + k_tile * g.tile_k)
-
     # Boxes that reach outside the matrix are slow.
-    with when(boxes.is_whole & (ctx.p.k >= g.tile_k)):
-        if first:
-            prefetch(0)
-        else:
-            repeat(1, min_(work.k_tiles, min(_PREFETCH_STAGES, _PREFETCH_BYTES // g.weight.layout.bytes)), prefetch)
+    with when(boxes.is_whole & (ctx.p.k >= g.tile_k)), cute.arch.elect_one():
+        boxes.whole(work.k_start, lambda box: ptx.tma_prefetch(box.descriptor, box.coords))
+        if g.packed:
+            ScaleLoads(ctx, work).prefetch(work.k_start)
 
 
 def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:
