@@ -164,7 +164,7 @@ def test_verify_passes_what_is_right_and_finds_a_wrong_output(built, traced_call
     for kernel in library.indexes[0].kernels:
         case = cases(kernel.variant, 2, quick=True)[1]
         assert not check(library, kernel.variant, case, torch.device("cpu"))
-        for name in (it for it in kernel.variant.operation.written if it != "workspace"):
+        for name in (it for it in kernel.variant.operation.written if it not in ("workspace", "out_scale")):
             with monkeypatch.context() as patch:
                 patch.setattr(cpu_twin, "_results", lambda *a, name=name: right(*a) | {name: right(*a)[name] * 1.03})
                 assert check(library, kernel.variant, case, torch.device("cpu"))[0].startswith(f"{name}: ")

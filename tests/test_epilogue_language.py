@@ -134,7 +134,6 @@ def test_a_mistake_is_told_with_its_file_and_line(tmp_path, source, line, told):
         ("function: mine", "module:function"),
         ("function: mine:plain", "Put @epilogue"),
         ("function: mine:f, provider: quack", "quack provider has no function"),
-        ("function: mine:f, swap_ab: true", "a reduction along rows"),
         ("function: mine:f, layout: mnn, ragged: k", "ragged k is for gemm, not mine:f"),
     ],
 )

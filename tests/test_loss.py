@@ -17,7 +17,9 @@ def _three_chunks(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("reduction", "softcap"), [("mean", None), ("sum", 5.0), ("none", None), ("none", 30)])
+@pytest.mark.parametrize(
+    ("reduction", "softcap"), [("mean", None), ("sum", 60.0), ("mean", 200.0), ("none", None), ("none", 30)]
+)
 def test_values_and_gradients_are_as_close_to_float64_as_torchs(kind, reduction, softcap):
     assert_as_close_as_torch(*draw(kind, 130, 1001, 36), reduction=reduction, softcap=softcap)
 

@@ -121,4 +121,4 @@ kernels:
     op: gemm
     configs:
       - {function: [cubinery_aot.epilogue.loss:capped_statistics, cubinery_aot.epilogue.loss:capped_exponentials]}
-      - {function: [cubinery_aot.epilogue.loss:exponentials, cubinery_aot.epilogue.loss:capped_exponentials], ragged: m}
+      - {function: cubinery_aot.epilogue.loss:exponentials, ragged: m}

@@ -9,6 +9,7 @@ from typing import Any
 
 from cubinery_aot.epilogue import Column, ColVector, Matrix, Scalar, epilogue, math
 
+_LOG2_E = math.log2(math.e)
 _LABEL = {"label": ColVector("int32"), "column": Column()}
 
 
@@ -28,7 +29,7 @@ def capped_statistics(x: Any, label: Any, column: Any, cap: Any) -> dict[str, An
 @epilogue(**_LABEL, shift=ColVector("fp32"))
 def exponentials(x: Any, label: Any, column: Any, shift: Any, slope: Any = 1.0) -> dict[str, Any]:
     """The softmax before it is normalised. `largest` tells whether the shift kept it in range."""
-    power = math.where(column == label, 0.0, math.exp(x - shift))
+    power = math.where(column == label, 0.0, math.exp2(x * _LOG2_E - shift * _LOG2_E))
     return {
         "out": power * slope,
         "picked": math.row_sum(math.where(column == label, x, 0.0)),

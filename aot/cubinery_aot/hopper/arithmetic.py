@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, cute
@@ -25,6 +25,7 @@ _TYPES = {"float": Float32, "int": Int32, "bool": Boolean}
 LOG2_E = math.log2(math.e)
 #: Adding this rounds a smaller fp32 to a whole number.
 _ROUNDER = 1.5 * 2**23
+_KEEP_RELATIVE_ERROR = ("mul", "div", "neg", "abs", "minimum", "maximum", "where", "even", "odd", "join")
 _TAU_HIGH = 6.2831854820251465
 
 
@@ -107,8 +108,17 @@ def _lowered(step: Value) -> tuple[Callable[..., Any], tuple[Value, ...]]:
     return _OF_FLOATS[step.op], step.operands
 
 
-def evaluate(program: Program, inputs: Mapping[str, Sides]) -> dict[str, Sides]:
-    """The outputs for one element, or for one pair."""
+def coarse_steps(program: Program, coarse_outputs: Collection[str]) -> set[Value]:
+    """Those whose relative error does not grow on its way, and reaches only outputs that are rounded to 8 bits."""
+    fine = {value for name, value in program.outputs.items() if name not in coarse_outputs}
+    for step in reversed(program.steps):
+        if step in fine or step.op not in _KEEP_RELATIVE_ERROR:
+            fine.update(step.operands)
+    return set(program.steps) - fine
+
+
+def evaluate(program: Program, inputs: Mapping[str, Sides], coarse: Set[Value] = frozenset()) -> dict[str, Sides]:
+    """The outputs for one element, or for one pair. A `coarse` tanh is one instruction, in place of fifteen."""
     known: dict[Value, Sides] = {}
     for step in program.steps:
         operands = [known[it] for it in step.operands]
@@ -121,7 +131,8 @@ def evaluate(program: Program, inputs: Mapping[str, Sides]) -> dict[str, Sides]:
         elif step.op == "join":
             known[step] = [it[0] for it in operands]
         else:
-            function, taken = _lowered(step)
+            is_rough = step.op == "tanh" and step in coarse
+            function, taken = (_instruction("tanh.approx"), step.operands) if is_rough else _lowered(step)
             sides = range(max(len(it) for it in operands))
             known[step] = [function(*(known[it][-side] for it in taken)) for side in sides]
     return {name: known[value] for name, value in program.outputs.items()}

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import scf
 
@@ -44,6 +44,15 @@ def when(condition: Any) -> Iterator[None]:
 
 def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
     cutlass.if_generate(condition, then, otherwise)
+
+
+def choose(condition: Any, count: int, *branches: Callable[[], list[Float32]]) -> list[Float32]:
+    """So many values, from the first branch or else the second. Unlike `select`, it does not compute the other's."""
+    choice = scf.IfOp(Boolean(condition).ir_value(), [Float32.mlir_type] * count, has_else=True)
+    for block, branch in zip((choice.then_block, choice.else_block), branches, strict=True):
+        with ir.InsertionPoint(block):
+            scf.YieldOp([value.ir_value() for value in branch()])
+    return list(map(Float32, choice.results))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 from cutlass import Float32, Int32
 
 from cubinery._spec import operations
+from cubinery._spec.variant import Variant
 from cubinery_aot.epilogue.builtin import program_of
 from cubinery_aot.epilogue.program import COLUMN, PRODUCT, ROW
 from cubinery_aot.hopper import arithmetic, formats, fragments, ptx
@@ -25,6 +26,13 @@ from cubinery_aot.hopper.terms import Step, Term, VectorTerm, own_origin, scalar
 from cubinery_aot.hopper.work_tile import WorkTile
 
 Sides = list[list[Any]]
+
+
+def _coarse_outputs(v: Variant) -> list[str]:
+    """The matrices that are rounded to nearest, and to no more bits than bf16 has."""
+    dtypes = {it.keyword: v.dtype_of(it.name) for it in v.terms if it.role == "result" and it.strided}
+    dtypes.update({} if v.has("stochastic") or v.has("out_scale") else {"out": v.out_dtype})
+    return [name for name, dtype in dtypes.items() if dtype not in ("fp32", "fp16")]
 
 
 class Function(Term):
@@ -40,6 +48,7 @@ class Function(Term):
         self.scalars = {it.keyword: scalar_bits(ctx, it.keyword) for it in self.inputs if it.scalar}
         self.vectors = {it.keyword: VectorTerm(ctx, it) for it in self.inputs if len(it.axes) == 1}
         self.reductions = {it.keyword: partials_term(ctx, it, REDUCERS[it.reduces]) for it in own if it.partials}
+        self.coarse = arithmetic.coarse_steps(self.program, _coarse_outputs(g.variant) if g.variant.function else ())
         within_a_part = g.variant.operation.paired and g.parts == 1
         self.neighbours, self.across_lanes = within_a_part and not g.swap, within_a_part and g.swap
 
@@ -56,7 +65,9 @@ class Function(Term):
         if self.program.reads(ROW) or self.program.reads(COLUMN):
             given.update(self._indices(step))
         units = [
-            arithmetic.evaluate(self.program, {name: [side[at] for side in it] for name, it in given.items()})
+            arithmetic.evaluate(
+                self.program, {name: [side[at] for side in it] for name, it in given.items()}, self.coarse
+            )
             for at in range(len(given[PRODUCT][0]))
         ]
         found = {name: [list(it) for it in zip(*(it[name] for it in units), strict=True)] for name in units[0]}

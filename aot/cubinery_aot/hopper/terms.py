@@ -17,7 +17,7 @@ from cubinery._spec import operations
 from cubinery._spec.formats import BITS
 from cubinery_aot.hopper import formats, fragments, ptx, reducers, wgmma
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, ceil_div, divide, min_, select, when
+from cubinery_aot.hopper.control import Var, ceil_div, choose, divide, min_, select, when
 from cubinery_aot.hopper.scheduler import col_count, row_count
 from cubinery_aot.hopper.work_tile import WorkTile
 
@@ -84,7 +84,14 @@ class Alpha(Term):
         self.alpha = ptx.as_float(scalar_bits(ctx, "alpha"))
 
     def apply(self, step: Step) -> None:
-        step.parts = [[ptx.multiply(value, self.alpha) for value in part] for part in step.parts]
+        def scaled(part: list[Float32]) -> list[Float32]:
+            return [ptx.multiply(value, self.alpha) for value in part]
+
+        def scaled_unless_by_one(part: list[Float32]) -> list[Float32]:
+            return choose(self.alpha == 1.0, len(part), lambda: part, lambda: wgmma.fence_operands(scaled(part)))
+
+        # Each instruction for an element costs a large GEMM about 0.5%, and a function can scale by itself.
+        step.parts = list(map(scaled_unless_by_one if self.ctx.g.variant.function else scaled, step.parts))
 
 
 class VectorTerm(Term):
@@ -181,6 +188,8 @@ class _RowReduction(Term):
     """Folds the real columns of each of a thread's two rows."""
 
     reducer: reducers.Reducer
+    #: Whether a step that lies inside the matrix has code of its own, with no test of each column.
+    has_fast_path = False
 
     def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Float32) -> None:
         raise NotImplementedError
@@ -193,13 +202,22 @@ class _RowReduction(Term):
         ctx, g, reducer = self.ctx, self.ctx.g, self.reducer
         if step.col == 0:
             self.states = [reducer.start(), reducer.start()]
-        cols_left = min_(ctx.p.n - step.work.col, g.part_n) - fragments.own_col(ctx)
-        rows: list[list[Float32]] = [[], []]
-        for i, values in enumerate(zip(*sides, strict=True)):
-            down, across = fragments.position(i * stride)
-            rows[down // 8] += [select(cols_left > step.col + across, it, Float32(reducer.neutral)) for it in values]
-        # Otherwise the compiler may put this off to the last step, and keep every value until then.
-        both = wgmma.fence_operands([it for state in map(reducer.fold, self.states, rows) for it in state])
+        cols = min_(ctx.p.n - step.work.col, g.part_n)
+
+        def folded(tests: bool) -> list[Float32]:
+            cols_left, rows = cols - fragments.own_col(ctx), (list[Float32](), list[Float32]())
+            for i, values in enumerate(zip(*sides, strict=True)):
+                down, across = fragments.position(i * stride)
+                is_real = cols_left > step.col + across if tests else True
+                rows[down // 8].extend(select(is_real, it, Float32(reducer.neutral)) for it in values)
+            # Otherwise the compiler may put this off to the last step, and keep every value until then.
+            return wgmma.fence_operands([it for state in map(reducer.fold, self.states, rows) for it in state])
+
+        if self.has_fast_path:
+            inside, count = cols >= step.col + g.subtile_n, 2 * len(self.states[0])
+            both = choose(inside, count, lambda: folded(False), lambda: folded(True))
+        else:
+            both = folded(True)
         self.states = [both[: len(both) // 2], both[len(both) // 2 :]]
         if step.col + g.subtile_n >= g.part_n:
             for down, state in zip((0, 8), self.states, strict=True):
@@ -213,7 +231,7 @@ class RowPartials(_RowReduction):
 
     def __init__(self, ctx: Context, term: operations.Term, reducer: reducers.Reducer) -> None:
         super().__init__(ctx)
-        self.partials, self.reducer = str(term.partials), reducer
+        self.partials, self.reducer, self.has_fast_path = str(term.partials), reducer, term.of_function
 
     def row_done(self, work: WorkTile, row: Int32, exists: Any, total: Float32) -> None:
         ctx, g, p = self.ctx, self.ctx.g, self.ctx.p

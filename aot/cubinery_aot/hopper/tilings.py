@@ -75,7 +75,8 @@ def resolve(variant: Variant) -> list[Variant | str]:
 def has_room(v: Variant) -> bool:
     """Whether the epilogue is unlikely to spill, which would fail a build that never asked for this very tile."""
     g = Geometry(v)
-    terms = _TERM_REGISTERS * len(v.epilogue) + g.function_registers
+    temporaries = min(16, v.function.steps // 4) if v.function else 0
+    terms = _TERM_REGISTERS * len(v.epilogue) + g.function_registers + temporaries
     return g.accumulator_registers + SPARE_REGISTERS + terms <= g.consumer_registers
 
 

@@ -49,7 +49,7 @@ def check(library: Any, variant: Variant, case: Case, device: torch.device, **op
     elif "preact" in data.inputs:
         problems = list(_derivative(call, exact_x, baseline_x))
     elif "out_scale" in call.outputs:
-        problems = list(_quantized(call, "out", exact_out, baseline_out))
+        problems = list(_quantized(call, "out", exact_out, _slack(exact_out, baseline_out)))
     else:
         problems = list(_matrix(call, "out", exact_out, baseline_out, variant.operation.columns))
     if "preact_out" in call.outputs:
@@ -97,7 +97,9 @@ def _function(call: Call, exact_x: torch.Tensor, baseline_x: torch.Tensor) -> It
     outputs = functions.run(Program.of(function), x, {**call.data.inputs, ROW: rows})
     for name, kind, _, per_pair in function.outputs:
         share, (value, error) = 0.5 if per_pair else 1, outputs[name]
-        if kind == "matrix":
+        if name == "out" and "out_scale" in call.outputs:
+            yield from _quantized(call, name, value, error)
+        elif kind == "matrix":
             yield from _matrix(call, name, value, None, share, error)
         else:
             yield from _reduction(call, name, kind, outputs[name], share)
@@ -144,10 +146,10 @@ def _matrix(
             yield f"{name}: not rounded to nearest: {far} of {want.numel()} elements are off by over half a step"
 
 
-def _quantized(call: Call, name: str, exact: torch.Tensor, baseline: torch.Tensor) -> Iterator[str]:
+def _quantized(call: Call, name: str, exact: torch.Tensor, allowed: torch.Tensor) -> Iterator[str]:
     """A scale is held to its block's largest magnitude, and a value to half a step of e4m3 at the scale it has."""
     cut = partial(call.matrix, share=call.variant.operation.columns)
-    want, slack, scales = cut(exact), cut(_slack(exact, baseline)), call.outputs["out_scale"].read().double()
+    want, slack, scales = cut(exact), cut(allowed), call.outputs["out_scale"].read().double()
     largest = block_scales.largest(want) / 448
     if wrong := _compare(call, "out_scale", scales, largest, block_scales.largest(slack) / 448 + largest * 2.0**-23):
         yield wrong

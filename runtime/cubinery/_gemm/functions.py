@@ -33,6 +33,8 @@ def find(indexes: Sequence[Index], name: str, traced: Any = None) -> FunctionCal
     if not found:
         unbuilt = tracing.function_named(name) if tracing.function_named else None
         return unbuilt and FunctionCall(unbuilt, [], traced)
+    # A user's entry keeps its name when the default manifest has one like it.
+    found = {key: it for key, it in found.items() if not key[1].name.startswith("cubinery_aot.")} or found
     function = next(iter(found))[1]
     if any(other != function for _, other in found) and name != function.name:
         listed = ", ".join(f"{other.name} in {package}" for package, other in found)

@@ -14,14 +14,9 @@ OUTPUT_DTYPES = {"matrix": _MATRIX, **dict.fromkeys(("sum", "max", "logsumexp"),
 _GEMM = OPERATIONS["gemm"]
 #: What a call, a kernel or the runtime has under these names cannot give way, as a term can.
 _TAKEN = {
-    *Operation("gemm", "gate", ragged="mk").keywords,
-    "self",
-    "b_up",
-    "b_up_scale",
-    "cu_seqlens",
-    "max_swizzle_size",
+    *(Operation("gemm", "gate", "out_scale", ragged="mk").keywords - {"activation"}),
+    *("self", "function", "b_up", "b_up_scale", "cu_seqlens", "old_out", "max_swizzle_size", "resident_clusters"),
 }
-_TAKEN = _TAKEN - {"activation"} | {"resident_clusters", "tile_counter", "old_out", "function"}
 
 
 class Slot(NamedTuple):
@@ -49,11 +44,10 @@ class Function(NamedTuple):
     #: Its steps, from which it is compiled and verified. The runtime only compares them.
     program: str
 
-    @classmethod
-    def of(cls, stored: Any) -> "Function":
-        """From the lists that JSON makes of one."""
-        name, inputs, outputs, pairs, program = stored
-        return cls(name, tuple(Slot(*it) for it in inputs), tuple(Slot(*it) for it in outputs), pairs, program)
+    @property
+    def steps(self) -> int:
+        """About how many instructions an element takes."""
+        return self.program.count(";") // (1 + self.pairs)
 
     def operation(self) -> Operation:
         return _operation(self)
@@ -69,6 +63,26 @@ def name_fault(name: Any) -> str | None:
     if name in _TAKEN or name.endswith(("_", "_ptr", "_partials")):
         return "is a name that the call or the kernel already uses"
     return None
+
+
+def read(stored: Any) -> Function | None:
+    """From the lists that JSON makes of one, or `None` if they are not well formed."""
+    try:
+        name, inputs, outputs, pairs, program = stored
+        inputs, outputs = (tuple(Slot(*it) for it in slots) for slots in (inputs, outputs))
+    except (TypeError, ValueError):
+        return None
+    slots = [*((it, INPUT_DTYPES) for it in inputs), *((it, OUTPUT_DTYPES) for it in outputs)]
+    is_valid = (
+        [*map(type, (name, pairs, program))] == [str, bool, str]
+        and re.fullmatch(r"[\w.]+:\w+", name, re.ASCII)
+        and program.isprintable()
+        and all([*map(type, it)] == [str, str, str, bool] and it.dtype in kinds.get(it.kind, ()) for it, kinds in slots)
+        and len({it.name for it, _ in slots}) == len(slots) > len(inputs)
+        and not any(name_fault(it.name) for it, _ in slots if it in inputs or it[:3] != ("out", "matrix", "out"))
+        and (pairs or not any(it.per_pair for it, _ in slots))
+    )
+    return Function(name, inputs, outputs, pairs, program) if is_valid else None
 
 
 def _term(slot: Slot, role: str) -> Term:
@@ -107,4 +121,5 @@ def _operation(function: Function) -> Operation:
     last = [it for it in terms if it.name == "stochastic"]
     ragged = "m" if any(it.partials for it in own) else "mk"
     first = [it for it in terms if it not in last]
+    last += [TERMS["out_scale"]] * bool(out)
     return Operation("gemm", *first, *own, computing, *last, ragged=ragged, function=function)

@@ -209,6 +209,8 @@ class Operation:
             *(it.keyword for it in self.terms if it.of_function and it.implied and it.role == "input"),
         )
         self.keys = tuple(key for term in self.terms for key in term.keys)
+        #: The terms that have a `dtype`, by name.
+        self.fixed = {term.name: term for term in self.terms if term.dtype}
         self.scalars = tuple(term.scalar for term in self.terms if term.scalar)
 
         with_arrays = [term for term in self.terms if term.array]

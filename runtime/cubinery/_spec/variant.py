@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cubinery._spec import architectures, packing
 from cubinery._spec.architectures import ARCHITECTURES, Architecture
 from cubinery._spec.block_scales import B_SCALES
 from cubinery._spec.formats import FORMATS, FP8, WIDE, Format, format_of
-from cubinery._spec.functions import Function
 from cubinery._spec.operations import ACTIVATIONS, GATES, OPERATIONS, TERMS, Operation, Term
 from cubinery._spec.record import Record
+
+if TYPE_CHECKING:
+    from cubinery._spec.functions import Function
 
 #: What `epilogue` can list, in the order in which a variant has them.
 LISTED_TERMS = tuple(name for name, term in TERMS.items() if not term.implied)
@@ -158,12 +160,14 @@ class Variant(Record):
 
     def dtype_of(self, term: str) -> Any:
         """Of a term's array; `None` if the variant lacks it."""
-        fixed = next((it.dtype for it in self.terms if it.name == term), None)
-        return getattr(self, f"{term}_dtype", None) if not fixed else self.out_dtype if fixed == "out" else fixed
+        if (fixed := self.operation.fixed.get(term)) and self.has(term):
+            return self.out_dtype if fixed.dtype == "out" else fixed.dtype
+        return getattr(self, f"{term}_dtype", None)
 
     def major_of(self, term: str) -> Any:
-        is_fixed = any(it.name == term and it.dtype and it.axes == "mn" for it in self.terms)
-        return "n" if is_fixed else getattr(self, f"{term}_major", None)
+        if (fixed := self.operation.fixed.get(term)) and fixed.axes == "mn" and self.has(term):
+            return "n"
+        return getattr(self, f"{term}_major", None)
 
     @property
     def halves_b(self) -> bool:
@@ -255,7 +259,7 @@ def spell(key: str, value: Any) -> str:
     """A key's value as a manifest writes it."""
     if key == "epilogue":
         return "+".join(value) or "none"
-    if isinstance(value, Function):
+    if key == "function" and value:
         return f'"{value.name}"'
     if isinstance(value, tuple):
         return "x".join(map(str, value))

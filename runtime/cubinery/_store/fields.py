@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, get_args
 
-from cubinery._spec import functions, rules
+from cubinery._spec import rules
 from cubinery._spec.signature import Argument, Kind, Signature, Symbol
 from cubinery._spec.user_variant import FUNCTION, AnyVariant, CapturedVariant, UserVariant
 from cubinery._spec.variant import CHOICES, LISTED_TERMS, TILING, Variant
@@ -95,27 +95,14 @@ ARTIFACT = {
 RESOURCES = dict.fromkeys(("registers", "spill_bytes", "shared_bytes"), whole(0))
 
 
-def _is_function(value: Any) -> bool:
-    def are_slots(slots: Any, dtypes: Mapping[str, tuple[str, ...]]) -> bool:
-        return all([*map(type, it)] == [str, str, str, bool] and it.dtype in dtypes.get(it.kind, ()) for it in slots)
+def _function(stored: Any) -> Any:
+    from cubinery._spec import functions
 
-    try:
-        name, inputs, outputs, pairs, program = functions.Function.of(value)
-    except (TypeError, ValueError):
-        return False
-    return bool(
-        matching(FUNCTION, "").holds(name)
-        and are_slots(inputs, functions.INPUT_DTYPES)
-        and are_slots(outputs, functions.OUTPUT_DTYPES)
-        and len({it.name for it in (*inputs, *outputs)}) == len(inputs) + len(outputs) > len(inputs)
-        and not any(functions.name_fault(it.name) for it in (*inputs, *(it for it in outputs if it.name != "out")))
-        and _FLAG.holds(pairs)
-        and TEXT.holds(program)
-    )
+    return functions.read(stored)
 
 
 _COMPUTATION = {
-    "function": Rule(_is_function, "a function's name, inputs, outputs, whether it has pairs, and program"),
+    "function": Rule(_function, "a function's name, inputs, outputs, whether it has pairs, and program"),
     **{key: one_of(choices) for key, choices in CHOICES.items() if key not in TILING},
     "epilogue": list_of(one_of(LISTED_TERMS)),
 }
@@ -216,7 +203,7 @@ def _expect_known(record: dict[str, Any], table: Mapping[str, Rule]) -> None:
 
 def untiled(record: dict[str, Any]) -> Variant:
     keys = dict(_keys(record, _COMPUTATION, ("op", "dtype")))
-    made = Variant.create(function=functions.Function.of(keys.pop("function")) if "function" in keys else None, **keys)
+    made = Variant.create(function=_function(keys.pop("function")) if "function" in keys else None, **keys)
     for key in record:
         if getattr(made, key) is None:
             raise ValueError(f"{key} does not apply to the variant {made.name}")

@@ -52,12 +52,12 @@ class RecordedKernelCall(tracing.RecordedCall):
 def find_any(library: Dispatcher, name: str, traced: Any = None) -> UserKernel | functions.FunctionCall:
     """What `library[name]` gives."""
     try:
-        indexes = library.indexes
-    except ArtifactError:
-        if found := functions.find([], name, traced):
+        return find(library.indexes, name, traced)
+    except (NoKernelError, ArtifactError) as error:
+        # Under `trace` there may be no folder.
+        if found := functions.find(library.indexes if isinstance(error, NoKernelError) else [], name, traced):
             return found
         raise
-    return functions.find(indexes, name, traced) or find(indexes, name, traced)
 
 
 def find(indexes: Sequence[Index], name: str, traced: Any = None) -> UserKernel:

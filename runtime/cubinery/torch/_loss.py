@@ -63,7 +63,7 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, weights: Tensor, how: tuple, sums: bool) -> Tensor:
         head, wants = Head(x, weight, labels, *how), ctx.needs_input_grad[:2]
-        ctx.how, ctx.started, early = how, None, sums and x.dtype == torch.bfloat16
+        ctx.how, ctx.started, early = how, None, sums and not head.needs_lse
         gradients: list[Tensor] = []
         if early and not _is_traced(x):
             ctx.started = Gradients(head, weights, wants[0], wants[1], None)

@@ -38,6 +38,11 @@ class Head(NamedTuple):
     def library(self) -> library.Library:
         return library.named(self.library_name) if self.library_name else library.DEFAULT
 
+    @property
+    def needs_lse(self) -> bool:
+        """Whether a shift that keeps the exponentials in range cannot be guessed. A small cap does it by itself."""
+        return self.x.dtype != torch.bfloat16 or (self.softcap or 0) > _REACH
+
     def chunks(self, bytes_per_logit: float) -> list[slice]:
         most = max(1, int(_CHUNK_BYTES / (bytes_per_logit * max(self.weight.shape))))
         size = next(most // unit * unit for unit in _CHUNK_TOKENS if most >= unit)
@@ -61,7 +66,7 @@ class Gradients:
     """Those of the sum of the tokens' losses times `weights`. `finish` gives them, times a factor that comes late."""
 
     def __init__(self, head: Head, weights: Tensor, wants_x: bool, wants_weight: bool, lse: Tensor | None) -> None:
-        """Without `lse`, the log-sum-exp of each token, it must be bf16."""
+        """`lse` is the log-sum-exp of each token. It may be `None` unless the head `needs_lse`."""
         self.head, (x, weight, labels, *_) = head, head
         self._weights, self._unit = weights, weights.abs().amax().clamp(min=1e-30) * _UNIT
         self._of_x = torch.empty_like(x, memory_format=torch.contiguous_format) if wants_x else None
@@ -81,13 +86,11 @@ class Gradients:
 
     def _exponentials(self, rows: slice, out: Tensor, label_weight: Tensor, lse: Tensor | None) -> tuple[Tensor, ...]:
         """The shift, the label's logit, and the sum of the others' exponentials."""
-        head, cap = self.head, self.head.softcap
-        if lse is not None:
-            return lse - _KNOWN_SUM, *head.logits("exponentials", rows, head.weight, out=out, shift=lse - _KNOWN_SUM)[
-                1:3
-            ]
-        guess = (head.x[rows] * label_weight).sum(-1, dtype=torch.float32)
-        shift = (guess if cap is None else cap * torch.tanh(guess / cap)) + _HEADROOM
+        head = self.head
+        if lse is not None or head.softcap is not None:
+            shift = torch.zeros_like(self.lse[rows]) if lse is None else lse - _KNOWN_SUM
+            return shift, *head.logits("exponentials", rows, head.weight, out=out, shift=shift)[1:3]
+        shift = (head.x[rows] * label_weight).sum(-1, dtype=torch.float32) + _HEADROOM
         _, picked, others, largest = head.logits("exponentials", rows, head.weight, out=out, shift=shift)
         # The host cannot know whether a row was out of reach. So it always repeats the call, as a group that is
         # empty unless one was.
