@@ -151,3 +151,16 @@ def test_a_model_that_cannot_be_traced_is_explained(arguments, message, project)
     pytest.importorskip("transformers")
     result = CliRunner().invoke(main, ["trace", *arguments])
     assert result.exit_code and message in result.stderr
+
+
+@pytest.mark.parametrize("block", [[128, 128], None])
+def test_a_manifest_from_an_fp8_config(block, project):
+    transformers = pytest.importorskip("transformers")
+    config, fp8 = transformers.MixtralConfig(num_hidden_layers=1), {"num_bits": 8, "type": "float"}
+    by_rows = {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": fp8, "input_activations": fp8}}}
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": block} if block else by_rows
+    config.save_pretrained("model")
+    found = project.data("trace", "--model", "model")["entries"]
+    in_fp8 = {(it.get("ragged"), it.get("b_scale")) for it in found if it.get("dtype") == "e4m3"}
+    assert in_fp8 == ({(it, "128x128") for it in (None, "m", "m+gather")} if block else {(None, None)})
+    assert any("quantize_fp8" in it.get("entry", "") for it in found)
