@@ -119,7 +119,7 @@ def linears() -> nn.Module:
 
 
 def in_block_fp8(model: Any) -> nn.Module:
-    """As transformers loads such a checkpoint: the head stays in bf16."""
+    """As transformers loads such a checkpoint: the head stays in bf16. The stock model gets the rounded weights."""
     from transformers.integrations.finegrained_fp8 import FP8Linear
 
     for path, linear in list(model.model.named_modules()):
@@ -130,6 +130,7 @@ def in_block_fp8(model: Any) -> nn.Module:
             scales = blocks.abs().amax((1, 3), keepdim=True) / 448
             made.weight = nn.Parameter((blocks / scales).view_as(linear.weight).to(torch.float8_e4m3fn))
             made.weight_scale_inv = nn.Parameter(scales[:, 0, :, 0])
+            linear.weight.data.copy_((made.weight.detach().float().view_as(blocks) * scales).view_as(linear.weight))
             model.model.set_submodule(path, made)
     return model
 
@@ -143,6 +144,7 @@ class Work(NamedTuple):
 WORK = {
     "prefill 2x2048": Work(partial(prefill, 2, 2048)),
     "training 2x2048": Work(partial(training, 2, 2048)),
+    "training 6x2048": Work(partial(training, 6, 2048)),
     "training 4x256": Work(partial(training, 4, 256)),
     "training 16 images": Work(partial(training, 16, 0)),
     "graph decode 1": Work(partial(decode, 1, in_a_graph), ("grouped_mm", "batched_mm")),
@@ -162,7 +164,10 @@ class Model(NamedTuple):
 
 _QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 MODELS = {
-    "qwen3-30b-a3b": Model(partial(decoder, "Qwen3Moe", 3, 48, 151936, 2048, (32, 4), **_QWEN_EXPERTS)),
+    "qwen3-30b-a3b": Model(
+        partial(decoder, "Qwen3Moe", 3, 48, 151936, 2048, (32, 4), **_QWEN_EXPERTS),
+        (*SERVING, "training 2x2048", "training 6x2048"),
+    ),
     "mixtral-8x7b": Model(partial(decoder, "Mixtral", 2, 32, 32000, 4096, (32, 8), intermediate_size=14336)),
     "llama-3-8b": Model(partial(decoder, "Llama", 4, 32, 128256, 4096, (32, 8), intermediate_size=14336)),
     "qwen3-0.6b": Model(

@@ -188,3 +188,19 @@ def test_threads_with_different_rows_keep_their_own_launches(lib, gpu):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(call, [*sizes] * 50))
     assert Counter(map(repr, gpu.launches)) == dict.fromkeys(expected, 51)
+
+
+@pytest.mark.parametrize("lead", [(), (1,), (24,), (3, 40), (2, 1, 50)])
+def test_a_weight_s_gradient_without_views_is_the_same_launch(lead, lib, gpu):
+    from cubinery.torch import _gradients
+
+    weight = empty(128, 64)
+    for scale in (1, 2, 3):
+        shape = (*lead[:-1], *(scale * it for it in lead[-1:]))
+        grad, x = empty(*shape, 256)[..., 128:], empty(*shape, 64)
+        out = _gradients._without_views(_gradients._weight_gradient, lib._name, grad, x)
+        assert out.shape == weight.shape
+        lib.gemm(_gradients.rows(grad).mT, _gradients.rows(x).mT, out=out)
+        assert gpu.launches[-1] == gpu.launches[-2] or grad.numel() == 128
+        out = _gradients._without_views(_gradients._input_gradient, lib._name, grad, weight.mT.contiguous().mT)
+        assert out.shape == x.shape and holds(gpu.launches[-1], grad, out)

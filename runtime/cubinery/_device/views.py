@@ -79,6 +79,13 @@ def fold(view: View, split: int, kept: int) -> View | None:
     return view._replace(shape=(*shape, *view.shape[end:]), strides=(*strides, *view.strides[end:]))
 
 
+def transposed(name: str, array: Array) -> Array:
+    """As a matrix whose columns are all its leading dimensions."""
+    if not array.shape or not (folded := fold(View(name, array.shape, array.strides, array.dtype), 0, 1)):
+        raise ArgumentError(f"the strides of {name} do not let its leading dimensions merge; make it contiguous")
+    return array._replace(shape=folded.shape[:0:-1], strides=folded.strides[:0:-1])
+
+
 def majors(view: View, array: Array, letters: str) -> str:
     """Which of a matrix's two dimensions, named by `letters`, can count as contiguous: both, if one has size 1."""
     if view.empty:

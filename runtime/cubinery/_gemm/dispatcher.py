@@ -271,12 +271,14 @@ def _generalise(operation: Operation, call: Call) -> bool:
     }
     axes.update({term.array: term.axes for term in operation.terms if term.array})
     axes.update(dict.fromkeys(operation.scales[:1], "m...."))
+    if sums_tokens := "a" in operation.transposed:
+        axes.update(dict.fromkeys(operation.transposed, "m."))
     for name, array in list(call.arrays.items()):
         letters, every = axes.get(name, ""), range(len(array.shape))
         free = [*every[: len(every) - len(letters) + 1]] if letters.startswith("m") else []
         free += every[-1:] if along_k and letters.endswith("k") else []
         call.generalise(name, set(free), SCRATCH_ALIGNMENT if name == WORKSPACE else views.ALIGNMENT)
-    return along_k
+    return along_k or sums_tokens
 
 
 def _binding(problem: Problem, loaded: kernel.Kernel | None, varying: Sequence[str]) -> Binding:

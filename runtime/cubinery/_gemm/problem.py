@@ -35,6 +35,7 @@ class Problem:
 
     def __init__(self, operation: Operation, call: Call) -> None:
         self.operation, self.arrays, self.device = operation, dict(call.arrays), call.device
+        self.arrays.update({name: views.transposed(name, call.arrays[name]) for name in operation.transposed})
         self.numbers = {it.name: call.numbers.get(it.name, it.default or 0) for it in operation.scalars}
         self.views: dict[str, View] = {}
         #: The results that the caller did not give.

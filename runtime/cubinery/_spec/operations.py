@@ -188,11 +188,14 @@ class Operation:
         out_dtype: str | None = None,
         positional: tuple[str, ...] = (),
         function: Any = None,
+        transposed: tuple[str, ...] = (),
     ) -> None:
         """`terms` are in the order in which they apply. `ragged` has the axes that can be cut into groups.
 
-        `function` is the record of a user's epilogue function, if the terms were made from one.
+        `function` is the record of a user's epilogue function, if the terms were made from one. `transposed` names the
+        operands that a call passes as `(..., rows)`: all their leading dimensions are k.
         """
+        self.transposed = transposed
         self.name, self.ragged, self.scale_layout, self._out_dtype = name, ragged, scale_layout, out_dtype
         self.terms = tuple(TERMS[term] if isinstance(term, str) else term for term in terms)
         self.merges = max(term.merges for term in self.terms)

@@ -56,8 +56,10 @@ def _expanded(
     return "gemm_gated", b if up is None else (b, up), {**options, "gate_layout": "concat"}
 
 
-def _run(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, *rest: Any) -> Tensor:
-    op, b, options = _expanded(b, up, bias, activation, *rest)
+def _run(
+    a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool, packing: Any = None
+) -> Tensor:
+    op, b, options = _expanded(b, up, bias, activation, invariant, packing)
     return realigning(getattr(Operations.named(library), op), a, b, **options)
 
 
@@ -71,9 +73,9 @@ def _shortcut(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Inductor's code calls the operator from Python. If nothing watches, the dispatcher would only call back."""
 
     def project(*arguments: Any, **keywords: Any) -> Tensor:
-        is_real = len(arguments) >= 7 and type(a := arguments[0]) is Tensor and a.is_cuda and not keywords
+        is_real = len(arguments) >= 7 and type(a := arguments[0]) is Tensor and a.is_cuda
         if is_real and not (has_torch_function_unary(a) or _dispatch_modes() or _transforms() or _jit_tracer()):
-            return _run(*arguments)
+            return _run(*arguments, **keywords)
         return dispatch(*arguments, **keywords)
 
     return project

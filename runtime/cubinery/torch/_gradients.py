@@ -10,13 +10,17 @@ from torch.compiler import is_dynamo_compiling
 
 from cubinery import library
 from cubinery._device import torch_private
+from cubinery._gemm.dispatcher import entry_point
+from cubinery._spec.operations import Operation
 from cubinery._traced import projections
 from cubinery._traced.alignment import new_aligned, realigning
-from cubinery.errors import ArgumentError
+from cubinery.errors import ArgumentError, NoKernelError
 from cubinery.torch._gates import GATES
 from cubinery.torch._operands import dense
 
 _dispatch_modes = torch_private.dispatch_modes()
+_input_gradient = entry_point(Operation("gemm", "alpha", transposed=("b",)))
+_weight_gradient = entry_point(Operation("gemm", "alpha", transposed=("a", "b")))
 
 
 class Settings(NamedTuple):
@@ -62,11 +66,29 @@ def rows(x: Tensor) -> Tensor:
     return dense(x if rank == 2 else x.flatten(0, -2) if rank > 2 else x[None])
 
 
+def _without_views(call: Any, name: str, a: Tensor, b: Tensor) -> Tensor | None:
+    """One of the backward calls, if it can take these as they are. In a model, five views cost as much as a launch."""
+    if is_dynamo_compiling() or type(a) is not Tensor or not a.is_cuda or _dispatch_modes() or a.stride(-1) != 1:
+        return None
+    try:
+        return call(library.named(name) if name else library.DEFAULT, a, b)
+    except (ArgumentError, NoKernelError):
+        return None
+
+
+def input_gradient(name: str, grad: Tensor, weight: Tensor) -> Tensor:
+    """From the output's gradient, with its leading dimensions."""
+    if (found := _without_views(_input_gradient, name, grad, weight)) is not None:
+        return found
+    return multiply(name, False, "gemm", rows(grad), weight.mT).view(*grad.shape[:-1], weight.shape[-1])
+
+
 def weight_gradient(name: str, grad: Tensor, x: Tensor, weight: Tensor, **groups: Any) -> Tensor:
-    """From rows of the output's gradient and of the input. It is laid out as the weight is."""
-    if is_transposed(weight):
-        return multiply(name, False, "gemm", x.mT, grad.mT, **groups).mT
-    return multiply(name, False, "gemm", grad.mT, x.mT, **groups)
+    """From the output's gradient and the input. It is laid out as the weight is."""
+    a, b = (x, grad) if (swaps := is_transposed(weight)) else (grad, x)
+    if groups or (found := _without_views(_weight_gradient, name, a, b)) is None:
+        found = multiply(name, False, "gemm", rows(a).mT, rows(b).mT, **groups)
+    return found.mT if swaps else found
 
 
 def is_transposed(weight: Tensor) -> bool:
@@ -93,11 +115,11 @@ class LinearFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
         (x, weight), name, wants = ctx.saved_tensors, ctx.name, ctx.needs_input_grad
-        grad = rows(grad)
+        grad = grad.contiguous()
         return (
-            multiply(name, False, "gemm", grad, weight.mT).view_as(x) if wants[0] else None,
-            weight_gradient(name, grad, rows(x), weight) if wants[1] else None,
-            grad.sum(0) if wants[2] else None,
+            input_gradient(name, grad, weight) if wants[0] else None,
+            weight_gradient(name, grad, x, weight) if wants[1] else None,
+            _bias_gradient(grad) if wants[2] else None,
             None,
             None,
         )
@@ -131,7 +153,7 @@ class GateFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
         (x, gate, up, preact), (function, backward) = ctx.saved_tensors, GATES[ctx.activation]
-        grad, (g, u) = rows(grad), rows(preact).chunk(2, -1)
+        g, u = preact.chunk(2, -1)
         both = torch.cat((backward(grad * u, g), grad * function(g)), -1)
         return *_first_gradients(ctx, x, gate, up, both), None, None, None
 
@@ -161,25 +183,28 @@ class MLPFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
         (x, first, up, down, preact, hidden), name, wants = ctx.saved_tensors, ctx.name, ctx.needs_input_grad
-        grad, before = rows(grad), (None,) * 4
+        grad, before = grad.contiguous(), (None,) * 4
         if any(wants[:4]):
             op, layout = ("gemm_dgated", {"gate_layout": "concat"}) if ctx.activation in GATES else ("gemm_dact", {})
-            both = multiply(name, False, op, grad, down.mT, preact=rows(preact), activation=ctx.activation, **layout)
+            both = multiply(name, False, op, dense(grad), down.mT, preact=preact, activation=ctx.activation, **layout)
             before = _first_gradients(ctx, x, first, up, both)
-        of_down = weight_gradient(name, grad, rows(hidden), down) if wants[4] else None
-        return *before, of_down, grad.sum(0) if wants[5] else None, None, None, None
+        of_down = weight_gradient(name, grad, hidden, down) if wants[4] else None
+        return *before, of_down, _bias_gradient(grad) if wants[5] else None, None, None, None
 
 
 def _first_gradients(ctx: Any, x: Tensor, first: Tensor, up: Tensor | None, grad: Tensor) -> tuple:
-    """Of x, the first weight, the up weight and their bias, from rows of the gradient before the activation."""
+    """Of x, the first weight, the up weight and their bias, from the gradient before the activation."""
     name, wants, of_x, of_first, of_up = ctx.name, ctx.needs_input_grad, None, None, None
     if wants[0] and up is None:
-        of_x = multiply(name, False, "gemm", grad, first.mT).view_as(x)
+        of_x = input_gradient(name, grad, first)
     elif wants[0] and up is not None:
-        of_gate, of_rest = grad.chunk(2, -1)
-        of_x = multiply(name, False, "gemm", dense(of_gate), first.mT)
-        of_x = of_x.add_(multiply(name, False, "gemm", dense(of_rest), up.mT)).view_as(x)
+        halves = grad.chunk(2, -1)
+        of_x = input_gradient(name, halves[0], first).add_(input_gradient(name, halves[1], up))
     if wants[1] or wants[2]:
-        of_first = weight_gradient(name, grad, rows(x), first)
+        of_first = weight_gradient(name, grad, x, first)
         of_first, of_up = (of_first, None) if up is None else of_first.chunk(2)
-    return of_x, of_first, of_up, grad.sum(0) if wants[3] else None
+    return of_x, of_first, of_up, _bias_gradient(grad) if wants[3] else None
+
+
+def _bias_gradient(grad: Tensor) -> Tensor:
+    return grad.sum_to_size(grad.shape[-1])
