@@ -19,8 +19,8 @@ from cubinery_aot.hopper.scheduler import col_count, row_count
 from cubinery_aot.hopper.tensor_map import in_units, unit_bytes
 from cubinery_aot.hopper.work_tile import WorkTile
 
-#: A tile on the edge that needs more boxes than this is large enough to hide a loop over them.
-_MOST_SPECIALISED = 4
+#: A tile with more values than this, or with more boxes than this on an edge, is large enough to hide a loop.
+_SMALL_TILE, _MOST_SPECIALISED = 64 * 128, 4
 #: The coordinates of more boxes would not fit in a producer's registers.
 _MOST_UNROLLED = 8
 
@@ -73,7 +73,7 @@ class Boxes:
     def specialise(self, load_stages: Callable[[Any, EachBox], None]) -> None:
         """Calls `load_stages` with the boxes that touch the matrix, and the bytes that reach a stage from all CTAs.
 
-        Each number of boxes gets a loop of its own, as a few branches take longer than a small tile's MMAs.
+        In a small tile each number of boxes gets a loop of its own, as a few branches take longer than its MMAs.
         """
         operand = self.operand
         whole = partial(load_stages, operand.layout.bytes, self.whole)
@@ -84,7 +84,9 @@ class Boxes:
     def _fewer_panels(self, load_stages: Callable[[Any, EachBox], None]) -> None:
         count = ceil_div(clamp(self._left, 0, self._extent), self._panel_units)
         byte_count = count * (len(self.operand.names) * self.operand.layout.panel_bytes)
-        _by_count(count, self._panels - 1, partial(load_stages, byte_count), lambda k, i: self._boxes(k, i, self._own))
+        self._by_count(
+            count, self._panels - 1, partial(load_stages, byte_count), lambda k, i: self._boxes(k, i, self._own)
+        )
 
     def _fewer_lines(self, load_stages: Callable[[Any, EachBox], None]) -> None:
         """The lines inside the matrix are whole slices, one for each CTA, and a rest for small boxes."""
@@ -103,11 +105,21 @@ class Boxes:
                 yield from self._boxes(k, panel, self._own + min_(last, Int32(index * small)), "_edge")
 
         def partly() -> None:
-            _by_count(select(slices == self._share, count, 0), -(-most_rest // (small or 1)), load, small_boxes)
+            self._by_count(select(slices == self._share, count, 0), -(-most_rest // (small or 1)), load, small_boxes)
 
         if operand.multicast == 1:
             return partly()
         either(_uniform(slices) > self._share, partial(load, self.whole), partly)
+
+    def _by_count(self, count: Int32, most: int, load: Callable[[EachBox], None], boxes: _BoxesAt) -> None:
+        g, count = self.ctx.g, _uniform(count)
+        specialised = range(min(most, _MOST_SPECIALISED) + 1 if g.tile_m * g.tile_n <= _SMALL_TILE or not most else 0)
+        for known in specialised:
+            with when(count == known):
+                load(partial(_each_box, boxes, known))
+        if most not in specialised:
+            with when(not specialised or count > _MOST_SPECIALISED):
+                load(partial(_each_box, boxes, count))
 
     def _boxes(self, k: Int32, panel: Any, first_line: Any, suffix: str = "") -> Iterator[Box]:
         operand, layout, parts = self.operand, self.operand.layout, len(self.operand.names)
@@ -134,13 +146,3 @@ def _each_box(boxes: _BoxesAt, count: Any, k: Int32, use: Callable[[Box], None])
             at(index)
     else:
         repeat(0, count, at)
-
-
-def _by_count(count: Int32, most: int, load: Callable[[EachBox], None], boxes: _BoxesAt) -> None:
-    count = _uniform(count)
-    for known in range(min(most, _MOST_SPECIALISED) + 1):
-        with when(count == known):
-            load(partial(_each_box, boxes, known))
-    if most > _MOST_SPECIALISED:
-        with when(count > _MOST_SPECIALISED):
-            load(partial(_each_box, boxes, count))
