@@ -57,13 +57,16 @@ def _tables(measurements: list[Measurement]) -> tuple[list[str], torch.Tensor, t
     keys = {(it.kind, it.shape.request, it.gpu) for it in measurements}
     models = {key: cost.Model(built[key[0]], *key[1:]) for key in keys}
     estimated, measured = (torch.full((len(measurements), len(labels)), it) for it in (torch.inf, torch.nan))
+    idle = torch.tensor(["stream_k" in label for label in labels]).repeat(len(measurements), 1)
     for row, it in enumerate(measurements):
         model = models[it.kind, it.shape.request, it.gpu]
         estimated[row] = torch.tensor(model.microseconds(*it.selected_sizes))
+        idle[row, model.cutting(cost.work(it.shape.request, *it.selected_sizes))] = False
         measured[row] = torch.tensor([it.times.get(variant, torch.nan) for variant in built[it.kind]])
     scaled = estimated * (measured / estimated).nanmedian(1, keepdim=True).values
     unmeasured = UNMEASURED * scaled.maximum(measured.nan_to_num(torch.inf).amin(1, keepdim=True))
-    return labels, estimated, torch.where(measured.isnan(), unmeasured, measured.lerp(scaled, DOUBT))
+    likely = torch.where(measured.isnan(), unmeasured, measured.lerp(scaled, DOUBT))
+    return labels, estimated.masked_fill(idle, torch.inf), likely
 
 
 def cover(measurements: list[Measurement], count: int) -> dict[str, float]:
@@ -72,7 +75,7 @@ def cover(measurements: list[Measurement], count: int) -> dict[str, float]:
     peer = torch.tensor([[it.peer or torch.inf] for it in measurements])
     loss = (times / times.amin(1, keepdim=True)).log().clamp(max=3)
     penalty = loss + 5 * loss.clamp(max=1) ** 2 + BEHIND * (times / peer).log().clamp(0, 3)
-    unsplit = estimated.masked_fill(torch.tensor(["split" in label for label in labels]), torch.inf)
+    unsplit = estimated.masked_fill(torch.tensor(["split" in it or "stream_k" in it for it in labels]), torch.inf)
     estimates, penalties = torch.cat([estimated, unsplit]), torch.cat([penalty, INVARIANT * penalty])
     unserved = penalties.amax(1, keepdim=True) + 1
 

@@ -123,23 +123,27 @@ class Model:
         for tiling, variant in zip(tilings, variants, strict=True):
             fewest[tiling] = min(len(variant.epilogue), fewest.get(tiling, math.inf))
         self._places = [at for at, it in enumerate(variants) if len(it.epilogue) == fewest[tilings[at]]]
-        #: Only the fine model knows stream-K, so these are on the shortlist wherever they cut tiles.
-        self._cutting = {at: rates.grid(variants[at], device) for at in self._places if tilings[at][5] == "stream_k"}
-        self._places = [at for at in self._places if at not in self._cutting] or self._places
+        #: The rough model knows nothing of these.
+        self._stream_k = {at: rates.grid(variants[at], device) for at in self._places if tilings[at][5] == "stream_k"}
+        self._places = [at for at in self._places if at not in self._stream_k] or self._places
         self._rough: dict[str, list[tuple]] = {}
         self._fine: list[tuple | None] = [None] * len(variants)
 
     def best(self, l: int, m: int, n: int, k: int) -> int:
         it = tuple(work(self._request, l, m, n, k))
-        places = self._shortlist(it)
-        if k >= _LONG_K:
-            places += [at for at, grid in self._cutting.items() if stream_k_parts(grid, it) > 1]
+        places = self._shortlist(it) + self.cutting(it)
         return places[0] if len(places) == 1 else min([(self._microseconds(at, it), at) for at in places])[1]
 
     def microseconds(self, l: int, m: int, n: int, k: int) -> list[float]:
         """Of every variant, shortlisted or not."""
         it = work(self._request, l, m, n, k)
         return [self._microseconds(at, it) for at in range(len(self._variants))]
+
+    def cutting(self, work: tuple) -> list[int]:
+        """The stream-K variants that are worth their scratch memory: those that would cut tiles."""
+        if work[3] < _LONG_K:
+            return []
+        return [at for at, grid in self._stream_k.items() if stream_k_parts(grid, work) > 1]
 
     def _shortlist(self, work: tuple) -> list[int]:
         l, m, n, k, _, _, uneven, _ = work
@@ -169,7 +173,7 @@ class Model:
             energy = (grid.m + grid.n) * grid.k * BITS[variant.dtype] / 8 / _POWER_L2_BYTES
             known = self._fine[place] = rates.fine(variant, self._request, self._device), tuple(grid), energy
         fine_rates, sides, energy = known
-        if place in self._cutting:
+        if place in self._stream_k:
             work = cut(work, stream_k_parts(sides, work))
         rows, cols, steps, _ = counted = counts(sides, work)
         time = fine(fine_rates, sides, work, counted)
