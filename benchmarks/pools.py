@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from cubinery._spec.packing import unpacked
 from cubinery._store.tuning import Shape
 from cubinery_aot.bench import race
 from cubinery_aot.tune import operands
@@ -29,6 +30,7 @@ class Pools:
     def sets(self, shape: Shape) -> list[tuple[tuple, dict[str, Any]]]:
         """The positional and keyword arguments of as many calls as overflow L2. None if they do not fit."""
         arguments, options = operands.make(shape, torch.device("meta"))
+        arguments, options = unpacked(arguments, options) or (arguments, options)
         sizes = [it.untyped_storage().nbytes() for it in (*arguments, *options.values()) if torch.is_tensor(it)]
         if sum(sizes) > 0.9 * _pool_bytes(arguments[1].dtype):
             return []

@@ -200,6 +200,19 @@ x-fp8_blocks_gathered: &fp8_blocks_gathered
   - {tile: [16x256, 64x256, 128x256]}
   - {cluster: 2x1, tile: [128x256]}
   - {split_k: [2, 4], tile: [16x256]}
+x-packed: &packed
+  - {cluster: 1x1, tile: [16x64x256, 32x64x128, 64x64x128, 64x128x128, 128x64x64], split_k: [1, 2, 3]}
+  - {cluster: 1x1, tile: [16x64x256, 64x64x128], split_k: [4, 8]}
+  - {cluster: 1x1, tile: [16x64x256, 64x64x128, 64x128x128, 256x128x64], scheduler: stream_k}
+  - {cluster: 1x1, tile: [96x128x128, 128x128x128, 192x128x64, 128x192x128, 256x128x64]}
+  - {cluster: 1x1, tile: 128x128x128, split_k: 2}
+  - {cluster: 1x2, tile: [192x128x128, 256x128x64]}
+x-packed_gated: &packed_gated
+  - {cluster: 1x1, tile: 16x128x128, split_k: [1, 2]}
+  - {cluster: 1x1, tile: [32x128x128, 48x256x128, 128x256x64]}
+x-packed_grouped: &packed_grouped
+  - {cluster: 1x1, tile: [16x64x256, 48x64x128, 48x128x128, 128x128x128, 256x128x64]}
+  - {cluster: 1x1, tile: 16x64x256, split_k: 2}
 
 kernels:
   forward: {op: gemm, configs: *forward}
@@ -225,3 +238,6 @@ kernels:
   block_fp8_swiglu: {extends: block_fp8, op: gemm_gated, gate_layout: concat, configs: *fp8_blocks_gated}
   block_fp8_moe: {extends: block_fp8, ragged: m, configs: *fp8_blocks_grouped}
   block_fp8_moe_up: {extends: block_fp8_swiglu, ragged: m+gather, epilogue: out_scale, configs: *fp8_blocks_gathered}
+  int4: {op: gemm, b_dtype: int4, swap_ab: true, configs: *packed}
+  mxfp4_moe: {op: gemm, b_dtype: mxfp4, swap_ab: true, ragged: m, configs: *packed_grouped}
+  mxfp4_moe_up: {extends: mxfp4_moe, op: gemm_gated, gate_layout: concat, ragged: m+gather, configs: *packed_gated}

@@ -297,7 +297,7 @@ class Geometry:
         """Stages come first. What they leave goes to wider epilogue subtiles, then to more staging buffers."""
         # The MMA of a tile below 64 rows can read past the end of the last stage.
         overrun = max(0, (64 - self.tile_m) * self.operand_a.layout.swizzle_bytes - self.operand_b.layout.footprint)
-        room = self.variant.architecture.shared_bytes - CONTROL_BYTES - self.consumers * self.vector_bytes - overrun
+        room = self.shared_bytes - CONTROL_BYTES - self.consumers * self.vector_bytes - overrun
 
         slot = self.scale_slot.bytes if self.scale_slot else 0
 
@@ -351,6 +351,17 @@ class Geometry:
         self.scale_slots_offset = smem.allocate(self.stages * slot)
         self.control_offset = smem.allocate(CONTROL_BYTES)
         self.smem_bytes = smem.used
+
+    @property
+    def resident_ctas(self) -> int:
+        """One warpgroup dequantises more slowly than memory delivers, so a small tile leaves room for another CTA."""
+        is_small = self.accumulator_registers + self.operand_registers <= 96 and self.stage_bytes <= 24 * 1024
+        return 2 if self.packed and self.consumers == 1 and is_small else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        """The driver keeps 1 KB for each CTA."""
+        return (self.variant.architecture.shared_bytes + 1024) // self.resident_ctas - 1024
 
     @property
     def mma_widths(self) -> list[int]:

@@ -83,7 +83,7 @@ class _Host:
             kernel.gemm(g, parameters)
 
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
-        options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": 1}
+        options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": g.resident_ctas}
         self._launch(named(gemm, v)(parameters), grid, g.threads, **options)
         partials.add_up(v, self.arguments, ceil_div(self.n, 64 if g.swap else g.part_n), self.batches)
 

@@ -1,6 +1,7 @@
 """The main loop for a packed 4-bit weight, which is the MMA's A and reaches it through registers.
 
-A stage is cut into batches along k. One batch is dequantised while the MMAs of the one before it run.
+A stage is cut into batches of 32 along k, and one is dequantised while the MMAs of the one before it run. So two are in
+registers at once, and a stage has at least two: with one, the next turn of the loop would overwrite it in flight.
 """
 
 from __future__ import annotations
@@ -27,8 +28,6 @@ class PackedMainLoop:
         g = ctx.g
         self.tokens = wgmma.SmemDescriptor(g.operand_b, ctx.smem + g.b_offset, 0, g.stage_bytes)
         self._own = g.operand_a.layout.offset(ctx.first_row + ctx.warp * 16 + (ctx.lane & 15), ctx.lane & 16)
-        # Two batches are in registers at once, so a stage has an even number, and the loop needs no copies.
-        self._batch_k = min(g.tile_k // 2, 64 if len(g.mma_rows) == 1 and g.tile_n <= 128 else 32)
 
     def run(self, work: WorkTile, issued: Callable[[], None]) -> list[Float32]:
         """Each size of group has a loop of its own, which loads no more scales than it needs."""
@@ -62,8 +61,8 @@ class PackedMainLoop:
                 # The gather's copies are ordinary writes, and the MMAs read through the async proxy.
                 ptx.fence_proxy_async()
             operands = self._operands(pipeline.address(stage), work.k_start + k_tile * g.tile_k, rows, group)
-            for first in range(0, g.tile_k, self._batch_k):
-                batch = [(k, mma) for k in range(first, first + self._batch_k, 16) for mma in mmas]
+            for first in range(0, g.tile_k, CHUNK_K):
+                batch = [(k, mma) for k in range(first, first + CHUNK_K, 16) for mma in mmas]
                 ready = [wgmma.fence_operands(operands(k, mma)) for k, mma in batch]
                 wgmma.fence()
                 for (k, mma), a in zip(batch, ready, strict=True):

@@ -100,7 +100,10 @@ def _pace(variant: Variant) -> tuple[float, float]:
     rows, cols = _mma_sides(variant)
     # An MMA reads both operands from shared memory, which bounds a narrow one.
     multiply = depth * rows * max(cols, (cols + 64) / 2) / 3.5e6
-    if variant.b_scale:
+    if variant.packed:
+        # Dequantising takes issue slots from the MMAs, which bounds a narrow one.
+        multiply = depth * rows * math.hypot(cols + 12, 64) / 3.7e6
+    elif variant.b_scale:
         # A warpgroup waits for each sum and adds it up, which only other warpgroups can hide.
         alone = variant.pingpong or rows < 128
         multiply = multiply / 2 + depth / 128 * (0.06 if alone else 0.02) * max(1, rows * cols / 16384)
@@ -113,9 +116,9 @@ def _pace(variant: Variant) -> tuple[float, float]:
 
 def nominal_rough(variant: Variant, request: Variant, device: Device) -> Rough:
     (multiply, gap), (span_m, span_n, span_k, _) = _pace(variant), grid(variant, device)
-    size = BITS[variant.dtype] / 8
-    feed = sum(variant.block_tile) * span_k / (variant.split_k or 1) * size / 1.5e5
-    return Rough(5, math.hypot(multiply, feed), gap, (span_m + span_n) * span_k * size / 3e7)
+    (tile_m, tile_n), (a, b) = variant.block_tile, (BITS[it] / 8 for it in (variant.dtype, variant.b_dtype))
+    feed = (tile_m * a + tile_n * b) * span_k / (variant.split_k or 1) / 1.5e5
+    return Rough(5, math.hypot(multiply, feed), gap, (span_m * a + span_n * b) * span_k / 3e7)
 
 
 def nominal_fine(variant: Variant, request: Variant, device: Device) -> Fine:
@@ -123,7 +126,7 @@ def nominal_fine(variant: Variant, request: Variant, device: Device) -> Fine:
     assert variant.tile and variant.cluster
     (down, across), splits, (multiply, gap) = variant.cluster, variant.split_k or 1, _pace(variant)
     size, memory = down * across * splits, 0.9 * device.memory_bytes
-    a = b = BITS[variant.dtype] / 8
+    a, b = BITS[variant.dtype] / 8, BITS[variant.b_dtype] / 8
     out = BITS[variant.out_dtype] / 8 / (2 if variant.gate_layout else 1) * (1 + ("add_to_output" in request.epilogue))
     out += sum(BITS[dtype] / 8 for dtype in map(request.dtype_of, ("c", "preact")) if dtype)
     prepare = 0.0
@@ -183,7 +186,8 @@ def traits(variant: Variant, request: Variant) -> list[str]:
         tiling = "tile {}x{}x{}".format(*variant.tile) + f" {cluster} {split} {side} {style}"
         found += [tiling, f"{tiling}, {' '.join(kinds)}"][: 1 + bool(kinds)]
     # Its main loop is another, so its factors are too, and a sweep of it alone can fit them.
-    return [f"{it} in format FP8 blocks" for it in found] if variant.b_scale else found
+    format = "packed" if variant.packed else variant.b_scale and "FP8 blocks"
+    return [f"{it} in format {format}" for it in found] if format else found
 
 
 def rough(variant: Variant, request: Variant, device: Device, regime: str) -> tuple[float, ...]:
