@@ -355,8 +355,10 @@ class Geometry:
     @property
     def resident_ctas(self) -> int:
         """One warpgroup dequantises more slowly than memory delivers, so a small tile leaves room for another CTA."""
-        is_small = self.accumulator_registers + self.operand_registers <= 96 and self.stage_bytes <= 24 * 1024
-        return 2 if self.packed and self.consumers == 1 and is_small else 1
+        if not self.packed or self.consumers > 1 or self.stage_bytes > 24 * 1024:
+            return 1
+        # A thread then has 128 registers. The limits were found by building.
+        return 2 if self.accumulator_registers + self.operand_registers <= (72 if self.packed.zeros else 96) else 1
 
     @property
     def shared_bytes(self) -> int:

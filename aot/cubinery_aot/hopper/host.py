@@ -84,6 +84,9 @@ class _Host:
 
         cluster = [g.cluster_size, 1, 1] if g.cluster_size > 1 else None
         options = {"cluster": cluster, "smem": g.smem_bytes, "min_blocks_per_mp": g.resident_ctas}
+        if g.resident_ctas > 1:
+            # Otherwise the DSL would ask the GPU of the machine that builds.
+            options["preferred_smem_carveout"] = 100
         self._launch(named(gemm, v)(parameters), grid, g.threads, **options)
         partials.add_up(v, self.arguments, ceil_div(self.n, 64 if g.swap else g.part_n), self.batches)
 
