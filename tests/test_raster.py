@@ -35,6 +35,15 @@ def test_renumbering_keeps_each_cluster(size):
         assert sorted(raster.by_gpc(g, index, clusters) for index in range(clusters)) == list(range(clusters))
 
 
+@pytest.mark.parametrize(("tiles_m", "tiles_n"), [(9, 4), (4, 9), (5, 5)])
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_store_bound_product_finishes_one_line_of_tiles_before_the_next(tiles_m, tiles_n, swap):
+    g = SimpleNamespace(variant=SimpleNamespace(layout="kkn"), swap=swap)
+    bands = raster.Bands.even(min(tiles_m, tiles_n), raster.line_bands(g, tiles_m, tiles_n))
+    lines = [tile[swap] for tile in order(tiles_m, tiles_n, bands)]
+    assert lines == sorted(lines)
+
+
 def test_a_gpc_gets_a_square_patch():
     g = SimpleNamespace(tile_m=128, tile_n=128, cluster_m=1, cluster_n=1, cluster_size=1)
 

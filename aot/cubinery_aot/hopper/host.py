@@ -13,7 +13,7 @@ from cubinery_aot.hopper import kernel, packed_scales, partials, ptx, stream_k, 
 from cubinery_aot.hopper.control import ceil_div, divide, max_, min_, select, when
 from cubinery_aot.hopper.geometry import Geometry, Subtile
 from cubinery_aot.hopper.parameters import Edge, Parameters, Scalar, Strided, Tail, Vector, Waves
-from cubinery_aot.hopper.raster import Bands, patch_bands
+from cubinery_aot.hopper.raster import STORE_BOUND_K, Bands, line_bands, patch_bands
 from cubinery_aot.hopper.scheduler import cluster_tiles
 from cubinery_aot.hopper.symbols import named
 from cubinery_aot.hopper.tensor_map import TensorMap, View, unit_bytes
@@ -110,7 +110,8 @@ class _Host:
         one_wave: Any = not v.ragged_axis and tiles <= resident
         short, long = max_(min_(tiles_m, tiles_n), 1), max_(tiles_m, tiles_n)
         count = divide(short - 1, limit)[0] + 1
-        count = select(one_wave, max_(count, patch_bands(g, tiles_m, tiles_n)), count)
+        in_waves = select(self.k <= STORE_BOUND_K, line_bands(g, tiles_m, tiles_n), count)
+        count = select(one_wave, max_(count, patch_bands(g, tiles_m, tiles_n)), in_waves)
         # Clusters are renumbered, unless they all share an operand anyway.
         shaped = not self.tail and select(one_wave, count if g.cluster_size == 1 else short, 0) == 1
         grid = [select(shaped, *pair) for pair in zip([short * g.cluster_size, long, self.batches], line, strict=True)]
