@@ -73,6 +73,9 @@ kernels:
     layout: knn
     configs: &backward [{tile: 128x128, pingpong: true}, {tile: 64x64x128}]
   swiglu_grad: {op: gemm_dgated, gate_layout: concat, layout: knn, configs: *backward}
+  swiglu_grad_large:
+    extends: swiglu_grad
+    configs: [{tile: 128x256}, {tile: 128x256, ragged: m, epilogue: colvec_scale+postact+colvec_reduce}]
   geglu_grad: {extends: swiglu_grad, activation: geglu, configs: [{tile: 128x128, pingpong: true}]}
   moe_swiglu_grad:
     op: gemm_dgated

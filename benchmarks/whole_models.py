@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,8 @@ from cubinery.torch import convert, coverage
 DEVICE = "cuda"
 #: Tokens in the cache of each sequence that is decoded.
 CONTEXT = 1024
-ROUNDS, ROUND_SECONDS = 5, 0.03
+#: For each contender: its time in all, and the least of one turn.
+SECONDS, TURN_SECONDS = 0.4, 0.01
 #: Of a result's norm. It leaves room for FP8 and catches a wrong model; the tests judge the accuracy.
 TOLERANCE = 0.2
 Step = Callable[[], Tensor]
@@ -227,7 +229,7 @@ def contenders(stock: Any, ours: nn.Module, work: Work) -> dict[str, Step]:
 
 
 def race(steps: dict[str, Step]) -> dict[str, float]:
-    """Milliseconds of wall time for a step: the median over the rounds."""
+    """Milliseconds of wall time for a step: the median over the turns."""
 
     def timed(step: Step, repeats: int) -> float:
         torch.cuda.synchronize()
@@ -237,11 +239,15 @@ def race(steps: dict[str, Step]) -> dict[str, float]:
         torch.cuda.synchronize()
         return (time.perf_counter() - began) / repeats
 
-    repeats = {name: max(1, round(ROUND_SECONDS / timed(step, 1))) for name, step in steps.items()}
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for turn in range(ROUNDS):
-        for name in list(steps)[:: -1 if turn % 2 else 1]:
-            samples[name].append(1e3 * timed(steps[name], repeats[name]))
+    estimates = {name: min(timed(step, 1) for _ in range(2)) for name, step in steps.items()}
+    # One that takes twice as long as another stock implementation is not the best.
+    best = min(it for name, it in estimates.items() if name != "cubinery")
+    samples: dict[str, list[float]] = {
+        name: [] for name, it in estimates.items() if it < 2 * best or name == "cubinery"
+    }
+    for turn in range(max(6, round(SECONDS / max(best, TURN_SECONDS)))):
+        for name in list(samples)[:: -1 if turn % 2 else 1]:
+            samples[name].append(1e3 * timed(steps[name], math.ceil(TURN_SECONDS / best)))
     return {name: statistics.median(it) for name, it in samples.items()}
 
 

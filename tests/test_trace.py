@@ -164,3 +164,13 @@ def test_a_manifest_from_an_fp8_config(block, project):
     in_fp8 = {(it.get("ragged"), it.get("b_scale")) for it in found if it.get("dtype") == "e4m3"}
     assert in_fp8 == ({(it, "128x128") for it in (None, "m", "m+gather")} if block else {(None, None)})
     assert any("quantize_fp8" in it.get("entry", "") for it in found)
+
+
+def test_check_does_not_ask_for_a_kernel_that_a_layer_can_do_without(project):
+    script = "import torch, cubinery.torch\nlinears = [torch.nn.Linear(8, 8, False).bfloat16() for _ in range(3)]\n"
+    Path("mlp.py").write_text(
+        script + "cubinery.torch.GatedMLP(*linears)(torch.ones(8, 8).bfloat16()).sum().backward()"
+    )
+    assert "gemm_dgated" in project.run("trace", "mlp.py").stdout
+    checked = project.run("trace", "mlp.py", "--check", ROOT / "tests/fixtures/format-1/artifacts", status=1)
+    assert "gemm_gated" in checked.stderr and "gemm_dgated" not in checked.stderr

@@ -39,6 +39,8 @@ cpu_twin: Callable[[Any, dict[str, Any]], Any] | None = None
 small_twin: Callable[[str, Mapping[str, Any], tuple], None] | None = None
 #: And the record of an epilogue function that no artifact has yet, from its `module:name`.
 function_named: Callable[[str], Any] | None = None
+#: The index of `trace --check`. A layer does without the optional GEMMs that it lacks, as it would once deployed.
+checked: Any = None
 
 
 @contextmanager

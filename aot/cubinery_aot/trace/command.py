@@ -93,7 +93,7 @@ def trace(
         or (index and tuple(sorted({kernel.variant.arch for kernel in index.kernels})))
         or (architectures.DEFAULT,)
     )
-    calls = _run_script(script, arguments) if script else _run_model(str(model), train)
+    calls = _run_script(script, arguments, None if output else index) if script else _run_model(str(model), train)
     gemms = (it for it in calls if not isinstance(it, RecordedKernelCall))
     problems = list({(it._problem.requests, it.config, it.l, it.m, it.n, it.k): it._problem for it in gemms}.values())
     own = user_calls.distinct(it for it in calls if isinstance(it, RecordedKernelCall))
@@ -164,11 +164,12 @@ def _function_named(name: str) -> Function | None:
     return load(name, Path()) if re.fullmatch(FUNCTION, name) and not name.startswith(f"{SMALL_KERNELS}:") else None
 
 
-def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
+def _run_script(script: Path, arguments: tuple[str, ...], checked: Index | None) -> list[RecordedCall]:
     """As `python SCRIPT` would."""
     before = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
     tracing.cpu_twin, tracing.small_twin, tracing.function_named = _cpu_twin, _small_twin, _function_named
+    tracing.checked = checked
     sys.path.insert(0, str(script.resolve().parent))
     try:
         with cubinery.compile_only() as calls, contextlib.redirect_stdout(sys.stderr):
@@ -181,7 +182,7 @@ def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
         raise BuildError(f"{script} failed, so nothing was written.") from None
     finally:
         (sys.argv, sys.path[:]), tracing.cpu_twin, tracing.small_twin = before, None, None
-        tracing.function_named = None
+        tracing.function_named = tracing.checked = None
     if not calls:
         raise BuildError(
             f"{script} made no call of cubinery on meta, fake or CPU tensors. Is its model in bf16 or fp16?"

@@ -47,6 +47,8 @@ class Kernels:
 
     @cached_property
     def _indexes(self) -> list[Index]:
+        if tracing.checked:
+            return [tracing.checked]
         with suppress(ArtifactError):
             if self._library not in (None, DEFAULT) or "_opened" in vars(DEFAULT):
                 return (self._library or DEFAULT).indexes
@@ -103,11 +105,10 @@ class Kernels:
 @torch_private.constant_for_dynamo
 def has_kernel(name: str, invariant: bool, dtype: torch.dtype, *keys: tuple[str, Any]) -> bool:
     """For a kernel that a layer can do without: whether the library of this name has the variant with these keys."""
-    if tracing.recordings:
+    if tracing.recordings and tracing.checked is None:
         return True
-    known = _has_kernel.setdefault(library := named(name), {})
+    known = {} if tracing.checked else _has_kernel.setdefault(named(name), {})
     if (found := known.get(key := (invariant, dtype, keys))) is None:
-        request = Variant.create(dtype=dtype_name(dtype), **dict(keys))
-        config = Config(split_k=1) if invariant else Config()
-        found = known[key] = Kernels(library, Settings(name, invariant)).has((request,), config)
+        kernels, config = Kernels(named(name), Settings(name, invariant)), Config(split_k=1 if invariant else None)
+        found = known[key] = kernels.has((Variant.create(dtype=dtype_name(dtype), **dict(keys)),), config)
     return found
