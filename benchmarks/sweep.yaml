@@ -175,31 +175,27 @@ x-block_scaled: &block_scaled
   - {swap_ab: true, tile: [16x64x256, 64x128x256]}
   - {swap_ab: true, split_k: 2, tile: [16x64x256, 32x64x256]}
 x-fp8_blocks: &fp8_blocks
-  - {tile: [16x32x256, 32x32x256, 64x16x256, 64x32x256, 64x48x256, 64x64x256, 64x80x256, 64x96x256, 64x128x256, 64x192,
-      128x48x256, 128x64x256, 128x80, 128x96, 128x112, 128x128, 128x160, 128x192, 128x256, 192x128]}
-  - {cluster: 2x1, tile: [64x64x256, 128x96, 128x128, 128x160, 128x192, 128x224, 128x256]}
-  - {cluster: 1x2, tile: [64x32x256, 128x128, 192x128, 256x96, 256x128]}
-  - {pingpong: true, tile: [64x128x256]}
-  - {split_k: 2, tile: [64x32x256, 64x64x256, 128x64x256, 128x128]}
-  - {split_k: 4, tile: [64x64x256, 128x128]}
-  - {swap_ab: true, tile: [8x64x256, 16x64x256, 32x64x256, 48x64x256, 16x128x256, 48x128, 96x128]}
-  - {swap_ab: true, split_k: [2, 4], tile: [8x64x256, 32x64x256]}
-  - {swap_ab: true, split_k: [3, 8], tile: [16x64x256]}
-  - {scheduler: stream_k, cluster: 2x1, tile: [128x256]}
+  - {tile: [64x32x256, 64x64x256, 64x80x256, 64x128x256, 128x80, 128x96, 128x112, 128x128, 128x128x256, 128x160, 128x256,
+      192x128]}
+  - {cluster: 2x1, tile: [128x96, 128x192, 128x224, 128x256]}
+  - {cluster: 1x2, tile: [128x256, 256x128]}
+  - {split_k: 2, tile: [64x32x256, 64x64x256, 128x128]}
+  - {split_k: 4, tile: [64x64x256]}
+  - {swap_ab: true, tile: [8x64x256, 16x64x256, 32x64x256, 48x128]}
+  - {swap_ab: true, split_k: [2, 4], tile: [32x64x256]}
+  - {swap_ab: true, split_k: 3, tile: [16x64x256]}
 x-fp8_blocks_gated: &fp8_blocks_gated
-  - {tile: [16x32x256, 16x64x256, 64x32x256, 64x64x256, 64x128x256, 64x256, 128x128, 128x192]}
+  - {tile: [16x32x256, 64x64x256, 64x128x256, 128x128, 192x128]}
   - {cluster: 2x1, tile: [128x256]}
   - {split_k: 4, tile: [64x64x256]}
-  - {swap_ab: true, tile: [16x128x256]}
 x-fp8_blocks_grouped: &fp8_blocks_grouped
-  - {tile: [64x64x256, 64x128x256, 64x256, 128x128, 128x192, 128x256, 192x128]}
-  - {cluster: 1x2, tile: [128x256]}
-  - {cluster: 2x1, tile: [128x256]}
-  - {swap_ab: true, tile: [16x64x256, 32x128x256, 48x256, 96x128]}
+  - {tile: [64x64x256, 64x128x256, 128x128, 128x192, 128x256, 192x128]}
+  - {cluster: 1x2, tile: [128x256, 192x128]}
+  - {swap_ab: true, tile: [16x64x256, 32x128x256]}
 x-fp8_blocks_gathered: &fp8_blocks_gathered
   - {tile: [16x256, 64x256, 128x256]}
   - {cluster: 2x1, tile: [128x256]}
-  - {split_k: [2, 4], tile: [16x256]}
+  - {split_k: 2, tile: [16x256]}
 x-packed: &packed
   - {cluster: 1x1, tile: [16x64x256, 32x64x128, 64x64x128, 64x128x128, 128x64x64], split_k: [1, 2, 3]}
   - {cluster: 1x1, tile: [16x64x256, 64x64x128], split_k: [4, 8]}

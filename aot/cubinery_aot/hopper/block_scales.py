@@ -8,21 +8,19 @@ can have any strides, and a group of rows can start anywhere.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from cubinery_aot.hopper import fragments, loads, ptx, wgmma
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import ceil_div, divide, fold, max_, min_, repeat, select
+from cubinery_aot.hopper.control import Var, divide, either, fold, min_, repeat, select, when
 from cubinery_aot.hopper.geometry import PROMOTION_K, ScaleSlot
+from cubinery_aot.hopper.mainloop import MainLoop
 from cubinery_aot.hopper.parameters import Strided
 from cubinery_aot.hopper.pipeline import Pipeline
 from cubinery_aot.hopper.scheduler import WorkQueue, col_count, row_count, work_tile
 from cubinery_aot.hopper.work_tile import WorkTile
-
-#: The first of three named barriers, on which each warpgroup waits for its turn.
-_TURN_BARRIER = 8
 
 
 def _slot(ctx: Context) -> ScaleSlot:
@@ -60,47 +58,58 @@ def _weight_scales(ctx: Context, work: WorkTile) -> list[tuple[Int64, Int64, Boo
     return found
 
 
-class ScaleCopies:
-    """One warp's share of a tile's scales. Rows outside the matrix get none, as their results are never stored."""
+class _Copy(NamedTuple):
+    """A lane's copy for the first block of k."""
 
-    def __init__(self, ctx: Context, work: WorkTile, first_line: Any, lines: int, takes_weight: Any = True) -> None:
-        """The warp has `lines` of the tile's tokens, from `first_line` on."""
-        self.ctx, self.lines, self.tokens = ctx, lines, ctx.p.scales["a_scale"]
-        first, count = _extents(ctx, work)[0]
-        self._line = first_line + ctx.lane
-        self._lines_left = min_(count - first - first_line, lines) - ctx.lane
-        if ctx.g.variant.gathers:
-            self._start = self.tokens.address
-        elif ctx.g.variant.ragged_axis:
-            self._start = _row_address(self.tokens, 0, work.start + first + self._line)
-        else:
-            self._start = _row_address(self.tokens, work.batch, first + self._line)
-        self._weights = [(*source, exists & takes_weight) for *source, exists in _weight_scales(ctx, work)]
-
-    def copy(self, k: Int32, stage: Int32, gathered: Sequence[Int32] | None = None) -> None:
-        """For the stage at this address. `gathered` has A's row for each of the lane's lines."""
-        ctx, slot = self.ctx, _slot(self.ctx)
-        target = ctx.smem + ctx.g.scale_slots_offset + divide(stage - ctx.smem, ctx.g.stage_bytes)[0] * slot.bytes
-        blocks = ceil_div(ctx.p.k, PROMOTION_K)
-        for index in range(slot.blocks):
-            block, at = (k >> 7) + index, target + index * slot.block_bytes
-            # A block beyond k gets scales of 0.
-            size, block = select(block < blocks, 4, 0), Int64(max_(min_(block, blocks - 1), 0))
-            start = self._start + block * self.tokens.strides[2]
-            for i in range(0, self.lines, 32):
-                source = start + Int64(gathered[i // 32] if gathered else i) * self.tokens.strides[1]
-                _copy(at + 4 * (self._line + i), source, size, i < self._lines_left)
-            for i, (address, stride, exists) in enumerate(self._weights):
-                _copy(at + 4 * (slot.tokens + 32 * i + ctx.lane), address + block * stride, size, exists)
+    source: Int64
+    #: From one block's source to the next's.
+    stride: Int64
+    #: In the slot.
+    place: Int32
+    predicate: Any = True
+    #: From the source; several copies can then share one address.
+    offset: int = 0
 
 
-def _copy(target: Int32, source: Int64, size: Int32, predicate: Boolean) -> None:
-    ptx.run("@$3 cp.async.ca.shared.global [$0], [$1], 4, $2;", target, source, size, predicate)
+def weight_copies(ctx: Context, work: WorkTile, predicate: Any = True) -> list[_Copy]:
+    return [
+        _Copy(address, stride, 4 * (_slot(ctx).tokens + 32 * i + ctx.lane), exists & predicate)
+        for i, (address, stride, exists) in enumerate(_weight_scales(ctx, work))
+    ]
+
+
+def token_copies(ctx: Context, batch: Any, rows: Sequence[Int32], first_line: Any, lines: int) -> list[_Copy]:
+    """For `lines` of the tile's. `rows` has A's row for each of the lane's."""
+    scales = ctx.p.scales["a_scale"]
+    return [
+        _Copy(
+            _row_address(scales, batch, row),
+            scales.strides[2],
+            4 * (first_line + line + ctx.lane),
+            _among(ctx, lines - line),
+        )
+        for line, row in zip(range(0, lines, 32), rows, strict=True)
+    ]
+
+
+def _among(ctx: Context, lanes: int) -> Any:
+    return lanes >= 32 or ctx.lane < lanes
+
+
+def copy_scales(ctx: Context, copies: Sequence[_Copy], k: Int32, stage: Int32) -> None:
+    """Beside the stage at this address. A block beyond k gets scales of 0, and reads nothing."""
+    slot = _slot(ctx)
+    target = ctx.smem + ctx.g.scale_slots_offset + divide(stage - ctx.smem, ctx.g.stage_bytes)[0] * slot.bytes
+    for index in range(slot.blocks):
+        block, beyond = Int64(Uint32(k) // PROMOTION_K + index), k + index * PROMOTION_K >= ctx.p.k
+        for it in copies:
+            source = ptx.compute("add.s64 $0, $1, $2;", Int64, it.source, block * it.stride)
+            text = f"@$3 cp.async.ca.shared.global [$0], [$1+{it.offset}], 4, $2;"
+            ptx.run(text, target + index * slot.block_bytes + it.place, source, beyond, Boolean(it.predicate))
 
 
 def load_scales(ctx: Context, queue: WorkQueue, pipeline: Pipeline) -> None:
     """The scale warp. Where A is gathered, the gather warps do its work."""
-    g = ctx.g
     if queue.first:
         # As the weight itself is, its first scales are fetched into L2 while the previous kernel runs.
         work = work_tile(ctx, queue.first)
@@ -109,16 +118,43 @@ def load_scales(ctx: Context, queue: WorkQueue, pipeline: Pipeline) -> None:
             ptx.run("@$1 prefetch.global.L2 [$0];", first, exists & (work.k_start < ctx.p.k))
     ptx.griddepcontrol_wait()
     with queue.work_tiles() as (work, turn):
-        copies = ScaleCopies(ctx, work, 0, g.tokens.extent)
+        _load_tile(ctx, pipeline, work, turn.get())
+        loads.pass_sources(ctx, pipeline, turn.get())
+    ptx.run("cp.async.wait_all;")
+
+
+def _load_tile(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:
+    """This warp's instructions delay a consumer's, so scales that are contiguous in m have a shorter loop."""
+    g, scales, lines, (first, count) = ctx.g, ctx.p.scales["a_scale"], ctx.g.tokens.extent, _extents(ctx, work)[0]
+    batch, start = (0, work.start) if g.variant.ragged_axis else (work.batch, 0)
+
+    def load_stages(of_tokens: list[_Copy]) -> None:
+        copies = of_tokens + weight_copies(ctx, work)
 
         def load_stage(k_tile: Int32) -> None:
-            stage, full = pipeline.producer_acquire(turn.get())
-            copies.copy(work.k_start + k_tile * g.tile_k, stage)
+            stage, full = pipeline.producer_acquire(turn)
+            copy_scales(ctx, copies, work.k_start + k_tile * g.tile_k, stage)
             ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
 
         repeat(0, work.k_tiles, load_stage)
-        loads.pass_sources(ctx, pipeline, turn.get())
-    ptx.run("cp.async.wait_all;")
+
+    def any_rows() -> None:
+        rows = [start + min_(first + line + ctx.lane, count - 1) for line in range(0, lines, 32)]
+        load_stages(token_copies(ctx, batch, rows, 0, lines))
+
+    def adjacent_rows() -> None:
+        source = _row_address(scales, batch, start + first + ctx.lane)
+        load_stages(
+            [
+                _Copy(source, scales.strides[2], 4 * (line + ctx.lane), _among(ctx, lines - line), 4 * line)
+                for line in range(0, lines, 32)
+            ]
+        )
+
+    if lines <= 64:
+        any_rows()
+    else:
+        either((scales.strides[1] == 4) & (first + lines <= count), adjacent_rows, any_rows)
 
 
 class _SlotReader:
@@ -131,79 +167,92 @@ class _SlotReader:
         (rows, self._row_granule), (cols, self._col_granule) = sides[::-1] if g.swap else sides
         self._rows = rows + 4 * divide(ctx.first_row + fragments.own_row(ctx), self._row_granule)[0]
         self._cols = cols + (4 * fragments.own_col(ctx) if self._col_granule == 1 else 0)
-        self._read: dict[tuple[str, int], Any] = {}
+        self.read: dict[tuple[str, int], Any] = {}
 
     def of_row(self, depth: int, row: int) -> Float32:
         offset = depth * self._slot.block_bytes + 4 * (row // self._row_granule)
-        if ("row", offset) not in self._read:
-            self._read["row", offset] = ptx.load_shared(self._rows + offset, kind=Float32)
-        return self._read["row", offset]
+        if ("row", offset) not in self.read:
+            self.read["row", offset] = ptx.load_shared(self._rows + offset, kind=Float32)
+        return self.read["row", offset]
 
     def of_col(self, depth: int, col: int) -> Float32:
-        pair, within = divmod(col // self._col_granule, 2)
-        offset = depth * self._slot.block_bytes + 8 * pair
-        if ("col", offset) not in self._read:
-            self._read["col", offset] = ptx.load_shared_vector(self._cols + offset, 2, Float32)
-        return self._read["col", offset][within]
+        offset = depth * self._slot.block_bytes + 4 * (col // self._col_granule)
+        if ("col", offset) not in self.read:
+            pair = ptx.load_shared_vector(self._cols + (offset & -8), 2, Float32)
+            self.read["col", offset & -8], self.read["col", offset | 4] = pair
+        return self.read["col", offset]
 
 
-class ScaledMainLoop:
+class ScaledMainLoop(MainLoop):
     """The product of each block of k is a sum of its own, which is added to the accumulators times its two scales.
 
-    While one warpgroup adds, another has the tensor cores. Left alone, warpgroups would interleave their MMAs, and then
-    all add at once. So they issue their sums in turn. Where registers allow, a warpgroup has two sums under way.
+    While one warpgroup adds, another has the tensor cores. Where registers allow, so has this one's next sum.
     """
 
-    def __init__(self, ctx: Context, pipeline: Pipeline, during_mma: Callable[[Int32], None]) -> None:
-        self.ctx, self.pipeline = ctx, pipeline
-        g = ctx.g
-        self.a = wgmma.SmemDescriptor(g.operand_a, ctx.smem, ctx.first_row, g.stage_bytes)
-        self.b = wgmma.SmemDescriptor(g.operand_b, ctx.smem + g.b_offset, 0, g.stage_bytes)
-        #: Each is a block of k, a 64-row block, and a first column.
-        self.sums = [
+    def run(self, work: WorkTile, issued: Callable[[], None]) -> list[Float32]:
+        g = self.ctx.g
+        acc = [Float32(0)] * (len(g.mma_rows) * g.tile_n // 2)
+        if g.tile_warpgroups == 2:
+            acc = self._waiting_ahead(work, acc)
+        else:
+            acc = fold(
+                0, work.k_tiles, acc, lambda _, acc: self._stage(it := self._wait(), _SlotReader(self.ctx, it), acc)
+            )
+        issued()
+        return acc
+
+    def _waiting_ahead(self, work: WorkTile, acc: list) -> list:
+        """One other warpgroup's MMAs only just hide this one's additions, so it waits for a stage during its own."""
+        ctx, stage = self.ctx, Var(self._wait())
+
+        def first_scales() -> dict:
+            slot = _SlotReader(ctx, stage.get())
+            if not ctx.g.swap and _slot(ctx).weight_granule > 1:
+                self._scales(slot, 0, 0, 0)
+            return slot.read
+
+        held = {key: Var(it) for key, it in first_scales().items()}
+
+        def multiply(k_tile: Int32, acc: list) -> list:
+            def wait_for_next() -> None:
+                with when(k_tile + 1 < work.k_tiles):
+                    stage.set(self._wait())
+                for key, it in first_scales().items():
+                    held[key].set(it)
+
+            slot = _SlotReader(ctx, stage.get())
+            slot.read.update({key: it.get() for key, it in held.items()})
+            return self._stage(stage.get(), slot, acc, wait_for_next)
+
+        return fold(0, work.k_tiles, acc, multiply)
+
+    def _scales(self, slot: _SlotReader, depth: int, block: int, col: int) -> list[tuple[Float32, Float32]]:
+        """The two of each value of a sum."""
+        g = self.ctx.g
+        places = map(fragments.position, range(g.promotion_n // 2))
+        return [
+            (slot.of_row(depth, g.mma_rows[block] + down), slot.of_col(depth, col + across)) for down, across in places
+        ]
+
+    def _stage(
+        self, stage: Int32, slot: _SlotReader, acc: list, during_last: Callable[[], None] = lambda: None
+    ) -> list:
+        g, spent = self.ctx.g, None
+        sums = [
             (depth, block, col)
-            for depth in range(_slot(ctx).blocks)
+            for depth in range(g.tile_k // PROMOTION_K)
             for block in range(len(g.mma_rows))
             for col in range(0, g.tile_n, g.promotion_n)
         ]
-        self._takes_turns: Any = False
-
-    def _turn(self, action: str, warpgroup: Any, predicate: Any = True) -> None:
-        if self.ctx.g.tile_warpgroups > 1:
-            ptx.run(f"@$1 bar.{action} $0, 256;", warpgroup + _TURN_BARRIER, Boolean(self._takes_turns & predicate))
-
-    def run(self, work: WorkTile, issued: Callable[[], None]) -> list[Float32]:
-        ctx, g = self.ctx, self.ctx.g
-        last = g.tile_warpgroups - 1
-        # A warpgroup whose rows are all outside the matrix does not come here.
-        self._takes_turns = work.row + last * 64 * g.m_blocks < row_count(ctx, work)
-        acc = [Float32(0)] * (len(g.mma_rows) * g.tile_n // 2)
-        acc = fold(0, work.k_tiles, acc, self._stage)
-        issued()
-        # The first warpgroup starts each tile with the turn.
-        self._turn("sync", 0, ctx.warpgroup_m == 0)
-        return acc
-
-    def _wait(self) -> Int32:
-        stage = self.pipeline.consumer_wait()
-        if self.ctx.g.variant.gathers:
-            # The gather's copies are ordinary writes, and the MMAs read through the async proxy.
-            ptx.fence_proxy_async()
-        return stage
-
-    def _stage(self, k_tile: Int32, acc: list) -> list:
-        stage = self._wait()
-        g, slot, spent = self.ctx.g, _SlotReader(self.ctx, stage), None
-        ahead, self._has_turn = g.sums_in_flight - 1, (k_tile == 0) & (self.ctx.warpgroup_m == 0)
-        running = [self._issue(stage, *it) for it in self.sums[:ahead]]
-        for index, (depth, block, col) in enumerate(self.sums):
-            scales = [
-                (slot.of_row(depth, g.mma_rows[block] + down), slot.of_col(depth, col + across))
-                for down, across in map(fragments.position, range(g.promotion_n // 2))
-            ]
-            running += [self._issue(stage, *it, spent) for it in self.sums[index + ahead : index + ahead + 1]]
+        ahead = g.sums_in_flight - 1
+        running = [self._issue(stage, *it) for it in sums[:ahead]]
+        for index, (depth, block, col) in enumerate(sums):
+            scales = self._scales(slot, depth, block, col)
+            running += [self._issue(stage, *it, spent) for it in sums[index + ahead : index + ahead + 1]]
+            if is_last := index == len(sums) - 1:
+                during_last()
             wgmma.wait(len(running) - 1)
-            if index == len(self.sums) - 1:
+            if is_last:
                 self.pipeline.consumer_release(stage)
             first, spent = (block * g.tile_n + col) // 2, wgmma.fence_operands(running.pop(0))
             terms = zip(spent, scales, acc[first:], strict=False)
@@ -213,14 +262,12 @@ class ScaledMainLoop:
 
     def _issue(self, stage: Int32, depth: int, block: int, col: int, spent: list | None = None) -> list:
         """The sum overwrites one that is `spent`. If the assembler knew, it would take other registers, and spill."""
-        ctx, g = self.ctx, self.ctx.g
-        short, adds = spent, ctx.p.k < 0 if spent else None
-        self._turn("sync", ctx.warpgroup_m, ~self._has_turn if (depth, block, col) == self.sums[0] else True)
+        g, short, adds = self.ctx.g, spent, self.ctx.p.k < 0 if spent else None
+        assert self.a
         wgmma.fence()
-        for k in range(depth * PROMOTION_K, (depth + 1) * PROMOTION_K, wgmma.mma_k(g.operand_b)):
+        for k in range(depth * PROMOTION_K, (depth + 1) * PROMOTION_K, self.mma_k):
             a, b = self.a.at(stage, g.mma_rows[block], k), self.b.at(stage, col, k)
             short, adds = wgmma.mma(short, g.promotion_n, self.a, a, self.b, b, adds), None
         wgmma.commit()
-        self._turn("arrive", select(ctx.warpgroup_m == g.tile_warpgroups - 1, 0, ctx.warpgroup_m + 1))
         assert short
         return short

@@ -8,7 +8,7 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64, Uint32
 
 from cubinery_aot.hopper import loads, ptx
-from cubinery_aot.hopper.block_scales import ScaleCopies
+from cubinery_aot.hopper.block_scales import copy_scales, token_copies, weight_copies
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import clamp, either, fold, repeat, select
 from cubinery_aot.hopper.geometry import GATHER_WARPS
@@ -38,23 +38,29 @@ class Gatherer:
         reduction = ClusterReduction(ctx)
         ptx.griddepcontrol_wait()
         with queue.work_tiles() as (work, turn):
-            scales = g.scale_slot and ScaleCopies(ctx, work, self.first_line, self.lines, self.first_line == 0)
+            first = self._indices(work, self._row(work) if self.by_rows else work.k_start)
+            scales = []
+            if g.scale_slot:
+                scales = token_copies(ctx, 0, self._clamped(first), self.first_line, self.lines)
+                scales += weight_copies(ctx, work, self.first_line == 0)
 
             def gather_stage(k_tile: Int32, held: list[Int32]) -> list[Int32]:
                 k = work.k_start + k_tile * g.tile_k
                 following = held if self.by_rows else self._indices(work, k + g.tile_k)
                 stage, full = pipeline.producer_acquire(turn.get())
-                rows = [clamp(index, 0, self.view.outer - 1) for index in held]
-                self._copy(work, k, rows, stage)
+                self._copy(work, k, self._clamped(held), stage)
                 if scales:
-                    scales.copy(k, stage, rows)
+                    copy_scales(ctx, scales, k, stage)
                 ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
                 return following
 
-            fold(0, work.k_tiles, self._indices(work, self._row(work) if self.by_rows else work.k_start), gather_stage)
+            fold(0, work.k_tiles, first, gather_stage)
             reduction.wait_until_read()
             loads.pass_sources(ctx, pipeline, turn.get())
         ptx.run("cp.async.wait_all;")
+
+    def _clamped(self, indices: list[Int32]) -> list[Int32]:
+        return [clamp(index, 0, self.view.outer - 1) for index in indices]
 
     def _row(self, work: WorkTile) -> Int32:
         """The tile's first row of A."""

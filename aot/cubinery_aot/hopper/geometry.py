@@ -111,7 +111,7 @@ class ScaleSlot:
 
     @property
     def block_bytes(self) -> int:
-        return 4 * (self.tokens + self.weights + self.weights % 2)
+        return 4 * (self.tokens + -(-self.weights // 4) * 4)
 
     @property
     def bytes(self) -> int:

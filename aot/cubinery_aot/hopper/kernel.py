@@ -20,9 +20,8 @@ that one's epilogue overlaps the other's main loop.
     inbox read          each consumer warp, in every multicast peer                  producers, if it overlays stages
 
 Named barriers 0 and 6 end the set-up (`prologue`). 1 to 3 each join one consumer warpgroup in its epilogue, 4 and 5
-pass the pingpong turn, 7 joins all consumers after their last tile, and 8 to 10 order the MMAs of block-scaled FP8. A
-CTA does not exit until it has seen every arrival that other CTAs owe it: a relaxed cluster barrier would not
-guarantee that.
+pass the pingpong turn, and 7 joins all consumers after their last tile. A CTA does not exit until it has seen every
+arrival that other CTAs owe it: a relaxed cluster barrier would not guarantee that.
 """
 
 from __future__ import annotations

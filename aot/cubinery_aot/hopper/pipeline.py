@@ -51,7 +51,12 @@ class Pipeline:
 
     def _next(self) -> tuple[Int32, Int32]:
         stage, parities = self._index.get(), self._parities.get()
-        self._index.set(select(stage == self.ctx.g.stages - 1, 0, stage + 1))
+        wraps = stage == self.ctx.g.stages - 1
+        self._index.set(select(wraps, 0, stage + 1))
+        if self.ctx.g.scale_slot and self.ctx.g.turns == 1:
+            # Where no stage is skipped, one bit serves them all. That main loop feels the instructions that it saves.
+            self._parities.set(select(wraps, parities ^ 1, parities))
+            return stage, parities
         self._parities.set(parities ^ Int32(1) << stage)
         return stage, parities >> stage & 1
 
