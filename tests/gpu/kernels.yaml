@@ -122,3 +122,23 @@ kernels:
     configs:
       - {function: [cubinery_aot.epilogue.loss:capped_statistics, cubinery_aot.epilogue.loss:capped_exponentials]}
       - {function: cubinery_aot.epilogue.loss:exponentials, ragged: m}
+
+  pack_codes: {entry: "cubinery:pack_codes"}
+  packed:
+    op: gemm
+    swap_ab: true
+    tile: 32x64
+    epilogue: rowvec_bias
+    configs:
+      - {dtype: [bf16, fp16], b_dtype: [int4, mxfp4, nvfp4]}
+      - {b_dtype: [int4, mxfp4, nvfp4], ragged: m}
+      - {b_dtype: [int4, nvfp4], ragged: m+gather}
+  packed_gated:
+    op: gemm_gated
+    swap_ab: true
+    tile: 32x128
+    gate_layout: concat
+    configs:
+      - {b_dtype: int4}
+      - {b_dtype: [int4, mxfp4], ragged: m+gather}
+      - {b_dtype: mxfp4, ragged: m+gather, gate_layout: interleaved, activation: swiglu_oai, epilogue: rowvec_bias+limit}
