@@ -1,8 +1,5 @@
 """Block-scaled FP8, `out_scale` and masked rows: their checks, their way to a kernel, and what `verify` asks of one."""
 
-import subprocess
-import sys
-
 import pytest
 
 import cubinery
@@ -17,7 +14,7 @@ torch = pytest.importorskip("torch")
 from cubinery_aot.verify import reference  # noqa: E402
 from cubinery_aot.verify.cases import Case  # noqa: E402
 from cubinery_aot.verify.check import check  # noqa: E402
-from fp8_support import E4M3, exact_operand, numbers  # noqa: E402
+from fp8_support import E4M3, exact_operand, numbers, really_built  # noqa: E402
 
 MANIFEST = """
 package: {name: block-fp8, version: 1.0}
@@ -30,24 +27,19 @@ kernels:
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    pytest.importorskip("cutlass")
-    root = tmp_path_factory.mktemp("block_fp8")
-    (root / "kernels.yaml").write_text(MANIFEST)
-    build = [sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache", "--check-plans", "--trials", "100"]
-    subprocess.run(build, cwd=root, check=True)
-    return root / "artifacts"
+    return really_built(tmp_path_factory.mktemp("block_fp8"), MANIFEST)
 
 
 def masked_call(lib, **options):
-    a, b = Array(32, 1024, 4096, dtype="e4m3"), Array(32, 4096, 4096, dtype="e4m3")
-    scales = {"a_scale": Array(32, 1024, 32, dtype="fp32"), "b_scale": Array(32, 32, 32, dtype="fp32")}
-    return lib.gemm(a, b, out=Array(32, 1024, 4096), **{**scales, "masked_m": Array(32, dtype="int32"), **options})
+    a, b = Array(4, 16384, 4096, dtype="e4m3"), Array(4, 1024, 4096, dtype="e4m3")
+    scales = {"a_scale": Array(4, 16384, 32, dtype="fp32"), "b_scale": Array(4, 8, 32, dtype="fp32")}
+    return lib.gemm(a, b, out=Array(4, 16384, 1024), **{**scales, "masked_m": Array(4, dtype="int32"), **options})
 
 
 def test_expected_m_chooses_the_kernel_without_a_new_check(lib, gpu, monkeypatch):
     masked_call(lib, expected_m=8)
     monkeypatch.setattr(dispatcher, "Problem", None)
-    for rows in (1000, 12):
+    for rows in (16000, 12):
         masked_call(lib, expected_m=rows)
     assert ["64x128" in launch.kernel for launch in gpu.launches] == [True, False, True]
 

@@ -1,7 +1,5 @@
 """`quantize_fp8`, and with it the way to our kernels that are no GEMMs."""
 
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -11,18 +9,14 @@ from cubinery import ArgumentError, NoKernelError, _quantize, _small
 from stand_in import disguise_torch
 
 torch = pytest.importorskip("torch")
-E4M3 = torch.float8_e4m3fn
+
+from fp8_support import E4M3, really_built  # noqa: E402
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    pytest.importorskip("cutlass")
-    root = tmp_path_factory.mktemp("quantize")
     entry = '{entry: "cubinery:quantize_fp8", params: {dtype: bf16, block: 128}}'
-    (root / "kernels.yaml").write_text(f"package: {{name: q, version: 1.0}}\nkernels:\n  any_name: {entry}\n")
-    build = [sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache", "--check-plans"]
-    subprocess.run(build, cwd=root, check=True)
-    return root / "artifacts"
+    return really_built(tmp_path_factory.mktemp("quantize"), f"kernels:\n  any_name: {entry}\n")
 
 
 @pytest.fixture

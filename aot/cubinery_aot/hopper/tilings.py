@@ -159,6 +159,8 @@ def _faults(v: Variant) -> Iterator[str]:
         yield "tile K must be 32, 64, 128 or 256"
     if v.b_scale and depth < SCALE_BLOCK:
         yield "with b_scale, tile K must be 128 or 256"
+    if v.b_scale and v.swap_ab and v.has("gate") and not v.halves_b:
+        yield "with b_scale and swap_ab, the gate must be concatenated"
     if v.has("out_scale") and (v.swap_ab or cols % (SCALE_BLOCK * v.operation.merges)):
         yield "out_scale needs whole blocks in a tile: no swap_ab, and tile N 256, or 128 without a gate"
     if min(v.cluster) < 1 or v.cluster[0] * v.cluster[1] > 8:
