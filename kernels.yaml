@@ -67,44 +67,37 @@ kernels:
   moe_clamped_up_many: {extends: moe_clamped_up, ragged: m, tile: 128x256}
 
   # The gradient of a down projection's input, with the derivative of the activation before it.
-  gelu_grad:
-    op: gemm_dact
-    activation: [gelu_tanh_approx, gelu_erf]
+  gelu_grad: {op: gemm_dact, activation: [gelu_tanh_approx, gelu_erf], layout: knn, tile: 128x128, pingpong: true}
+  swiglu_grad:
+    op: gemm_dgated
+    gate_layout: concat
     layout: knn
-    configs: &backward [{tile: 128x128, pingpong: true}, {tile: 64x64x128}]
-  swiglu_grad: {op: gemm_dgated, gate_layout: concat, layout: knn, configs: *backward}
-  swiglu_grad_large:
-    extends: swiglu_grad
-    configs: [{tile: 128x256}, {tile: 128x256, ragged: m, epilogue: colvec_scale+postact+colvec_reduce}]
-  geglu_grad: {extends: swiglu_grad, activation: geglu, configs: [{tile: 128x128, pingpong: true}]}
+    configs: [{tile: [64x64x128, 128x256]}, {tile: 128x128, pingpong: true}]
+  geglu_grad: {extends: swiglu_grad, activation: geglu, configs: [{tile: 128x256}]}
   moe_swiglu_grad:
     op: gemm_dgated
     ragged: m
-    tile: 128x128
-    pingpong: true
     configs:
-      - {gate_layout: concat, layout: knn, epilogue: colvec_scale+postact+colvec_reduce}
-      - {activation: swiglu_oai, epilogue: colvec_scale+postact+colvec_reduce+limit}
+      - &swiglu_rows {gate_layout: concat, layout: knn, epilogue: colvec_scale+postact+colvec_reduce, tile: 128x256}
+      - {<<: *swiglu_rows, tile: 128x128, pingpong: true}
+      - {activation: swiglu_oai, epilogue: colvec_scale+postact+colvec_reduce+limit, tile: 128x128}
 
   # Epilogues written as a user writes them: a QKV projection with the rotary embedding, and `linear_cross_entropy`.
   rotary:
     op: gemm
     function: cubinery_aot.epilogue.rotary:rotary
-    configs:
-      - {tile: [16x64x128, 64x64x128], swap_ab: true}
-      - {tile: [64x128, 128x128, 128x192], pingpong: true}
-  loss_statistics:
+    configs: [{tile: 16x64x128}, {tile: [64x128, 128x192], pingpong: true}]
+  loss:
     op: gemm
-    function: [cubinery_aot.epilogue.loss:statistics, cubinery_aot.epilogue.loss:capped_statistics]
-    tile: 128x160
-    pingpong: true
-  loss_exponentials:
-    extends: loss_statistics
-    function: [cubinery_aot.epilogue.loss:exponentials, cubinery_aot.epilogue.loss:capped_exponentials]
-    ragged: [none, m]
-    tile: 128x192
-  loss_input_grad: {op: gemm, function: cubinery_aot.epilogue.loss:input_gradient, layout: knn, tile: [64x128, 128x256]}
-  loss_weight_grad: {op: gemm, layout: mnn, epilogue: c, tile: 128x256}
+    configs:
+      - {function: cubinery_aot.epilogue.loss:statistics, tile: 128x192, pingpong: true}
+      - {function: cubinery_aot.epilogue.loss:exponentials, tile: 128x192, pingpong: true}
+      - {function: cubinery_aot.epilogue.loss:exponentials, ragged: m, tile: 128x128}
+      - {function: cubinery_aot.epilogue.loss:capped_statistics, tile: 192x128}
+      - {function: cubinery_aot.epilogue.loss:capped_exponentials, tile: 192x128}
+      - {function: cubinery_aot.epilogue.loss:input_gradient, layout: knn, tile: 128x256}
+      - {layout: mnn, epilogue: c, tile: 128x256}
+  loss_labels: {entry: "cubinery:add_rows", params: {dtype: bf16}}
 
   fp8:
     op: gemm

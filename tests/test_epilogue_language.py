@@ -70,6 +70,7 @@ def test_the_built_in_functions_agree_with_the_reference_and_its_autograd(op):
     backward, gated = op.startswith("gemm_d"), op.endswith("gated")
     # Some values lie on relu's bend and on the limit.
     z, dy = (torch.randn(9, 64, dtype=torch.float64) * 8).round() / 4, torch.randn(9, 32 if gated else 64).double()
+    dy[0] = torch.nan
     for activation in OPERATIONS[op].keys[0].values:
         for limit in (None, 1.25)[: 1 + gated]:
             terms = ("colvec_scale", "postact", "colvec_reduce") * backward + ("limit",) * bool(limit)
@@ -81,7 +82,9 @@ def test_the_built_in_functions_agree_with_the_reference_and_its_autograd(op):
                 else {"out": reference.activated(variant, z, limit)}
             )
             got = functions.run(program_of(variant), functions.Bounded(dy if backward else z), inputs)
-            torch.testing.assert_close({name: it.value for name, it in got.items()}, want, msg=variant.name)
+            torch.testing.assert_close(
+                {name: it.value for name, it in got.items()}, want, equal_nan=True, msg=variant.name
+            )
 
 
 def test_the_bound_admits_a_jump_only_where_x_could_cross_it(tmp_path):

@@ -37,7 +37,11 @@ def test_no_logit_is_stored_without_gradients_and_a_sum_takes_three_gemms(traced
     assert [it.entry["function"] for it in traced_calls] == ['"cubinery_aot.epilogue.loss:statistics"']
     traced_calls.clear()
     results(linear_cross_entropy, x, w, labels)
-    assert [it.entry.get("layout") for it in traced_calls if "ragged" not in it.entry] == [None, "knn", "mnn"]
+    assert [it.entry.get("layout") for it in traced_calls if it.op == "gemm" and "ragged" not in it.entry] == [
+        None,
+        "knn",
+        "mnn",
+    ]
 
 
 def test_a_second_backward_pass_and_a_frozen_weight_get_the_same_gradient():

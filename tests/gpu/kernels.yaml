@@ -109,6 +109,13 @@ kernels:
   tables: {op: gemm, function: fusions:tables}
   gate_with_sums: {op: gemm, function: fusions:gate_with_sums, gate_layout: [interleaved, concat]}
   rotary: {op: gemm, function: cubinery_aot.epilogue.rotary:rotary, configs: [{swap_ab: false}, {tile: 16x64, swap_ab: true}]}
+  on_other_formats:
+    op: gemm
+    configs:
+      - {function: fusions:twisted_gate, dtype: e4m3, b_scale: 128x128, gate_layout: concat, epilogue: out_scale, tile: 128x256}
+      - {function: [fusions:soft_cap, fusions:reductions], b_dtype: int4, tile: 16x64, swap_ab: true}
+      - {function: fusions:reductions, ragged: masked, tile: 64x64}
+      - {function: fusions:tables, scheduler: stream_k, tile: 64x64}
 
   loss:
     op: gemm
@@ -117,6 +124,8 @@ kernels:
       - {function: [cubinery_aot.epilogue.loss:statistics, cubinery_aot.epilogue.loss:exponentials]}
       - {function: cubinery_aot.epilogue.loss:input_gradient, layout: knn}
       - {layout: mnn, epilogue: c}
+  loss_labels: {entry: "cubinery:add_rows", params: {dtype: [bf16, fp16]}}
+  loss_rows: {entry: "cubinery:combine", params: {dtype: bf16, weights_dtype: fp32}}
   loss_in_bf16:
     op: gemm
     configs:

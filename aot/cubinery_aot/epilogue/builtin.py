@@ -11,49 +11,50 @@ from cubinery_aot.epilogue import math
 from cubinery_aot.epilogue.program import PRODUCT, Program, leaf
 from cubinery_aot.epilogue.values import Value, as_value
 
-#: From x, the value and the slope. What no output needs is not compiled.
-Curve = Callable[[Any], tuple[Any, Any]]
+#: From x: the value, and the function from its gradient to that of x. What no output needs is not compiled.
+Curve = Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 
 
-def _relu(x: Any) -> tuple[Any, Any]:
-    return math.relu(x), math.where(x <= 0, 0.0, 1.0)
+def _relu(x: Any) -> Any:
+    return math.relu(x), lambda dy: math.where(x <= 0, 0.0, dy)
 
 
-def _relu_sq(x: Any) -> tuple[Any, Any]:
+def _relu_sq(x: Any) -> Any:
     positive = math.relu(x)
-    return positive * positive, 2 * positive
+    return positive * positive, lambda dy: math.where(x <= 0, 0.0, 2 * x * dy)
 
 
-def _sigmoid(x: Any) -> tuple[Any, Any]:
+def _sigmoid(x: Any) -> Any:
     value = math.sigmoid(x)
-    return value, value - value * value
+    return value, lambda dy: (value - value * value) * dy
 
 
-def _swish(x: Any, argument: Any, its_slope: Any) -> tuple[Any, Any]:
+def _swish(x: Any, argument: Any, its_slope: Any) -> Any:
     """`x · sigmoid(argument)`."""
     share = math.sigmoid(argument)
     value = x * share
-    return value, (value - value * share) * its_slope + share
+    return value, lambda dy: ((value - value * share) * its_slope + share) * dy
 
 
-def _gelu_tanh_approx(x: Any) -> tuple[Any, Any]:
+def _gelu_tanh_approx(x: Any) -> Any:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u.
     square, cubic, factor = x * x, 0.044715, 2 * math.sqrt(2 / math.pi)
     return _swish(x, x * (square * cubic + 1) * factor, square * (3 * cubic * factor) + factor)
 
 
-def _gelu_erf(x: Any) -> tuple[Any, Any]:
+def _gelu_erf(x: Any) -> Any:
     half, erf = x * 0.5, math.erf(x * math.sqrt(0.5))
-    return half * erf + half, x * math.exp(x * x * -0.5) * math.rsqrt(2 * math.pi) + (erf * 0.5 + 0.5)
+    density = math.exp(x * x * -0.5) * math.rsqrt(2 * math.pi)
+    return half * erf + half, lambda dy: (x * density + (erf * 0.5 + 0.5)) * dy
 
 
-def _tanh(x: Any) -> tuple[Any, Any]:
+def _tanh(x: Any) -> Any:
     value = math.tanh(x)
-    return value, 1 - value * value
+    return value, lambda dy: (1 - value * value) * dy
 
 
 ACTIVATIONS: dict[str, Curve] = {
-    "none": lambda x: (x, 1.0),
+    "none": lambda x: (x, lambda dy: dy),
     "relu": _relu,
     "relu_sq": _relu_sq,
     "silu": lambda x: _swish(x, x, 1.0),
@@ -72,15 +73,16 @@ GATES: dict[str, tuple[Curve, float]] = {
 }
 
 
-def _gate(name: str, x: Any, limit: Any) -> tuple[Any, Any, Any]:
-    """The value, and its slopes along the gate and the up."""
+def _gate(name: str, x: Any, limit: Any, dy: Any = 1.0) -> tuple[Any, Any]:
+    """The value, and the gradient of x."""
     (curve, offset), (gate, up) = GATES[name], math.split_pairs(x)
-    value, slope = curve(gate if limit is None else math.minimum(gate, limit))
+    value, backward = curve(gate if limit is None else math.minimum(gate, limit))
     factor = up if limit is None else math.clamp(up, -limit, limit)
     factor = factor + offset if offset else factor
-    if limit is None:
-        return value * factor, slope * factor, value
-    return value * factor, math.where(gate > limit, 0.0, slope * factor), math.where(math.abs(up) > limit, 0.0, value)
+    of_gate, of_up = backward(factor * dy), value * dy
+    if limit is not None:
+        of_gate, of_up = math.where(gate > limit, 0.0, of_gate), math.where(math.abs(up) > limit, 0.0, of_up)
+    return value * factor, math.join_pairs(of_gate, of_up)
 
 
 def activation(name: str, x: Any) -> dict[str, Any]:
@@ -92,13 +94,12 @@ def gate(name: str, x: Any, limit: Any = None) -> dict[str, Any]:
 
 
 def dact(name: str, dy: Any, preact: Any, colvec_scale: Any = 1.0) -> dict[str, Any]:
-    value, slope = ACTIVATIONS[name](preact)
-    return {"out": dy * colvec_scale * slope, "postact_out": value * colvec_scale, "colvec_reduce_out": value * dy}
+    value, backward = ACTIVATIONS[name](preact)
+    return {"out": backward(dy * colvec_scale), "postact_out": value * colvec_scale, "colvec_reduce_out": value * dy}
 
 
 def dgate(name: str, dy: Any, preact: Any, colvec_scale: Any = 1.0, limit: Any = None) -> dict[str, Any]:
-    (value, of_gate, of_up), scaled = _gate(name, preact, limit), dy * colvec_scale
-    out = math.join_pairs(scaled * of_gate, scaled * of_up)
+    value, out = _gate(name, preact, limit, dy * colvec_scale)
     return {"out": out, "postact_out": value * colvec_scale, "colvec_reduce_out": value * dy}
 
 

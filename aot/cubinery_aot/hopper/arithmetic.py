@@ -100,6 +100,9 @@ def _lowered(step: Value) -> tuple[Callable[..., Any], tuple[Value, ...]]:
     first, second = step.operands[0], step.operands[-1]
     if step.op == "mul" and second.op == "constant" and second.number == 1:
         return lambda x: x, (first,)
+    if step.op in ("floor", "ceil", "round") and first.op == "div":
+        # With the reciprocal, 6 // 3 could be 1.
+        return lambda a, b: _OF_FLOATS[step.op](_instruction("div.rn")(a, b)), first.operands
     negated = _OF_FLOATS["neg"] if step.op == "sub" else lambda x: x
     if step.op in ("add", "sub") and first.op == "mul":
         return lambda a, b, c: ptx.fma(a, b, negated(c)), (*first.operands, second)

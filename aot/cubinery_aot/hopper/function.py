@@ -7,6 +7,7 @@ two parts, or with `swap_ab` four lanes apart; those of an interleaved gate's gr
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from cubinery_aot.hopper import arithmetic, formats, fragments, ptx
 from cubinery_aot.hopper.column_partials import partials_term
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import select
-from cubinery_aot.hopper.epilogue_io import Sources, Staging
+from cubinery_aot.hopper.epilogue_io import Sources, Staging, Write
 from cubinery_aot.hopper.reducers import REDUCERS
 from cubinery_aot.hopper.terms import Step, Term, VectorTerm, own_origin, scalar_bits
 from cubinery_aot.hopper.work_tile import WorkTile
@@ -64,22 +65,22 @@ class Function(Term):
         given = {PRODUCT: self._sides(step.parts), **{it.keyword: self._read(it, step) for it in self.inputs}}
         if self.program.reads(ROW) or self.program.reads(COLUMN):
             given.update(self._indices(step))
-        units = [
-            arithmetic.evaluate(
-                self.program, {name: [side[at] for side in it] for name, it in given.items()}, self.coarse
-            )
-            for at in range(len(given[PRODUCT][0]))
-        ]
-        found = {name: [list(it) for it in zip(*(it[name] for it in units), strict=True)] for name in units[0]}
+        found = self._evaluate(given)
         for term in self.outputs:
             if term.partials:
                 self.reductions[term.keyword].take(step, found[term.keyword], 1 + self.neighbours)
-                continue
-            for subtile, values in zip(
-                self.ctx.g.stored(term.name), self._parts(term.name, found[term.keyword]), strict=True
-            ):
-                self.staging.put(step, subtile, values)
+            else:
+                parts = self._parts(term.name, found[term.keyword])
+                Write(self.ctx, self.staging, term.name).apply(replace(step, parts=parts))
         step.parts = self._parts("out", found["out"]) if "out" in found else []
+
+    def _evaluate(self, given: dict[str, Sides]) -> dict[str, Sides]:
+        """One element or pair after the other, so that few temporaries are alive at once."""
+        results = []
+        for at in range(len(given[PRODUCT][0])):
+            inputs = {name: [side[at] for side in sides] for name, sides in given.items()}
+            results.append(arithmetic.evaluate(self.program, inputs, self.coarse))
+        return {name: list(map(list, zip(*(it[name] for it in results), strict=True))) for name in results[0]}
 
     def _sides(self, parts: Sides) -> Sides:
         """Of the values that a thread has for each column."""

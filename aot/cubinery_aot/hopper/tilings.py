@@ -15,6 +15,8 @@ from cubinery_aot.interface.base import Tiling, settle_auto
 
 AUTO_SETS = Path(__file__).with_name("auto_sets.yaml")
 _TERM_REGISTERS = 4
+#: As fast as the largest cooperative tiles, which would leave the tensor cores idle during an epilogue function.
+_HIDES_A_FUNCTION = Tiling((128, 192, 64), (2, 1), pingpong=True)
 
 
 @cache
@@ -68,6 +70,8 @@ def resolve(variant: Variant) -> list[Variant | str]:
     if variant.grouped and variant.dtype in FP8 and not variant.b_scale:
         # The ragged sets were chosen for 16 bits. Twice the depth keeps the bytes of a stage.
         auto = [it._replace(tile=(*it.tile[:2], min(256, 2 * it.tile[2]))) for it in auto]
+    if variant.function and family(variant) == "forward with terms":
+        auto.append(_HIDES_A_FUNCTION)
     results = settle_auto(variant, auto, _settle)
     return [it for it in results if isinstance(it, str) or has_room(it)] or results
 
@@ -75,7 +79,7 @@ def resolve(variant: Variant) -> list[Variant | str]:
 def has_room(v: Variant) -> bool:
     """Whether the epilogue is unlikely to spill, which would fail a build that never asked for this very tile."""
     g = Geometry(v)
-    temporaries = min(16, v.function.steps // 4) if v.function else 0
+    temporaries = min(16, v.function.steps // 12 * 4) if v.function else 0
     terms = _TERM_REGISTERS * len(v.epilogue) + g.function_registers + temporaries
     return g.accumulator_registers + SPARE_REGISTERS + terms <= g.consumer_registers
 

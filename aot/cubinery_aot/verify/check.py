@@ -118,6 +118,7 @@ def _matrix(
     buffer, cut = call.outputs[name], partial(call.matrix, share=share)
     dtype, epilogue = buffer.dtype, call.variant.epilogue
     got, want = buffer.read().double(), cut(formats.saturate(exact, dtype))
+    want = torch.where(formats.rounded(want, dtype).isinf(), want * math.inf, want) if dtype == "fp16" else want
     step, slack = formats.step(want, dtype), cut(_slack(exact, baseline) if allowed is None else allowed)
     is_stochastic = name == "out" and "stochastic" in epilogue
     if is_stochastic:

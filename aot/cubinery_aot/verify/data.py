@@ -131,13 +131,13 @@ def draw(variant: Variant, case: Case, device: torch.device) -> Data:
 
 
 def _input(variant: Variant, term: Term, case: Case, random: _Random, sizes: tuple[int, ...], factor: float) -> Any:
-    """An integer is a column, as a label or a boundary would be."""
+    """An integer is a column, as a label or a boundary would be, and can be a divisor."""
     if term.scalar:
         return factor if term.scalar.dtype == "fp32" else case.n // 2 + 1
     l, m, n = sizes
     own = 1 if case.broadcast and term.axes != "mn" else l
     shape = (own, m if "m" in term.axes else 1, int(n * term.columns) if "n" in term.axes else 1)
-    values = random.integers(0, case.n - 1, *shape) if term.dtype == "int32" else random.normal(*shape)
+    values = random.integers(1, max(1, case.n - 1), *shape) if term.dtype == "int32" else random.normal(*shape)
     return formats.rounded(values, variant.dtype_of(term.name)).expand(l, -1, -1)
 
 

@@ -111,7 +111,11 @@ def _pace(variant: Variant) -> tuple[float, float]:
         multiply *= BITS[variant.dtype] / 16
     elif variant.swap_ab:
         multiply += depth * tile_n / 2.6e4
-    return multiply, 0.5 + (variant.scheduler == "grid") + tile_m * tile_n / (1e5 if variant.pingpong else 2.5e4)
+    # Pingpong hides an epilogue function behind the other tile's MMAs.
+    function = variant.function.steps * tile_m * tile_n / 7e4 if variant.function and not variant.pingpong else 0
+    return multiply, function + 0.5 + (variant.scheduler == "grid") + tile_m * tile_n / (
+        1e5 if variant.pingpong else 2.5e4
+    )
 
 
 def nominal_rough(variant: Variant, request: Variant, device: Device) -> Rough:

@@ -116,11 +116,13 @@ def linear_cross_entropy(
         x, weight = F.pad(x, (0, padding)), F.pad(weight, (0, padding))
     counts, shape = labels.flatten() != ignore_index, labels.shape
     # An ignored token has no weight. Its label is any, and they are spread so that no row's sum is long.
-    labels = torch.where(counts, labels.flatten(), torch.arange(len(x), device=x.device) % len(weight))
+    labels = torch.where(counts, labels.flatten(), torch.arange(x.shape[0], device=x.device) % weight.shape[0])
+    # A label that int32 cannot hold stays out of range.
+    labels = labels.clamp(-1, weight.shape[0]).int()
     weights = counts / counts.sum().clamp(min=1) if reduction == "mean" else counts
     how, sums = (None if softcap is None else float(softcap), Settings.of(library, False)[0]), reduction != "none"
     x, weight, weights = x.contiguous(), weight.contiguous(), weights.float()
-    if not len(x):
+    if x.shape[0] == 0:
         loss = _weighted(x.sum(1) + weight[:0].sum(1), weights, sums)
     elif differentiates:
         loss = _Loss.apply(x, weight, labels, weights, how, sums)

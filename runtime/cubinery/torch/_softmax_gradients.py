@@ -12,8 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cubinery import library
+from cubinery import _small, tracing
+from cubinery._device.arrays import dtype_name
 from cubinery._traced.alignment import realigning
+from cubinery.library import Library
+from cubinery.torch._gradients import library_of
+from cubinery.torch._routing import combine
 
 _MODULE = "cubinery_aot.epilogue.loss"
 #: Of a chunk's exponentials. Its tokens are a multiple of a number that fills whole waves, where that many fit.
@@ -26,7 +30,7 @@ _KNOWN_SUM, _UNIT = 10.0, 2.0**-14
 
 
 class Head(NamedTuple):
-    """`x` is a matrix, and every label is in range."""
+    """`x` is a matrix, and every label is an int32 in range."""
 
     x: Tensor
     weight: Tensor
@@ -35,8 +39,8 @@ class Head(NamedTuple):
     library_name: str
 
     @property
-    def library(self) -> library.Library:
-        return library.named(self.library_name) if self.library_name else library.DEFAULT
+    def library(self) -> Library:
+        return library_of(self.library_name)
 
     @property
     def needs_lse(self) -> bool:
@@ -52,7 +56,7 @@ class Head(NamedTuple):
         if self.softcap is not None:
             function, more["cap"] = f"capped_{function}", self.softcap
         call = self.library[f"{_MODULE}:{function}"]
-        return realigning(call, self.x[rows], weight, label=self.labels[rows].int(), **more)
+        return realigning(call, self.x[rows], weight, label=self.labels[rows], **more)
 
 
 def statistics(head: Head) -> tuple[Tensor, Tensor]:
@@ -67,19 +71,23 @@ class Gradients:
 
     def __init__(self, head: Head, weights: Tensor, wants_x: bool, wants_weight: bool, lse: Tensor | None) -> None:
         """`lse` is the log-sum-exp of each token. It may be `None` unless the head `needs_lse`."""
+        head = head._replace(x=head.x.clone()) if head.x.storage_offset() % 8 else head
         self.head, (x, weight, labels, *_) = head, head
         self._weights, self._unit = weights, weights.abs().amax().clamp(min=1e-30) * _UNIT
-        self._of_x = torch.empty_like(x, memory_format=torch.contiguous_format) if wants_x else None
-        self._of_weight = x.new_empty(weight.shape) if wants_weight else None
+        self._of_x = x.new_empty(x.shape) if wants_x else None
+        # A trace lists the call that adds to the gradient, which more tokens would need, also if it sees one chunk.
+        self._adds = bool(tracing.recordings)
+        self._of_weight = (x.new_zeros if self._adds else x.new_empty)(weight.shape) if wants_weight else None
         self.losses, self.lse, self._label_scales = (torch.empty_like(weights) for _ in range(3))
+        self._own_rows = torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None]
         counted = (weights != 0).float()
-        counts = counted.new_zeros(len(weight)).scatter_add_(0, labels, counted)
+        counts = counted.new_zeros(len(weight)).index_add_(0, labels, counted)
         self._rarity = counted.sum() / counts.index_select(0, labels).clamp(min=1)
 
         chunks = head.chunks(x.element_size())
         # Rows that start on a cache line are the fastest to load.
         buffer = x.new_empty(len(x[chunks[0]]), -(-len(weight) // 64) * 64)[:, : len(weight)]
-        self._pending: tuple[Tensor, Tensor, bool] | None = None
+        self._pending: tuple[Tensor, Tensor] | None = None
         for rows in chunks:
             self._add_pending(None)
             self._take(rows, buffer[: len(x[rows])], None if lse is None else lse[rows])
@@ -114,7 +122,7 @@ class Gradients:
         # cancels the others', and must meet them before their sum is rounded. So that share of it joins the GEMMs.
         term = -others if head.softcap is None else others * ((picked / head.softcap) ** 2 - 1)
         share = (term * (own / total * self._rarity[rows]).clamp(max=1)).to(powers.dtype)
-        powers.scatter_(1, labels[:, None], share[:, None])
+        powers.scatter_(1, labels[:, None].long(), share[:, None])
         self._label_scales[rows] = label_scale = (term - share) * scale * self._unit
 
         if self._of_x is not None:
@@ -122,12 +130,12 @@ class Gradients:
             call = head.library[f"{_MODULE}:input_gradient"]
             realigning(call, powers, head.weight.mT, out=self._of_x[rows], alpha=self._unit, **operands)
         if self._of_weight is not None:
-            self._pending = powers, torch.mul(head.x[rows], scale[:, None], out=label_weight), rows.start > 0
+            self._pending = powers, self._scaled(head.x[rows], scale)
 
     def _add_pending(self, factor: Tensor | None) -> None:
         """The last chunk's GEMM waits for the factor, and so applies it to the whole gradient at no cost."""
         if self._pending is not None:
-            (powers, scaled, adds), self._pending = self._pending, None
+            (powers, scaled), adds, self._pending, self._adds = self._pending, self._adds, None, True
             earlier: Any = {"c": self._of_weight, "beta": 1.0 if factor is None else factor} if adds else {}
             alpha = self._unit if factor is None else self._unit * factor
             self.head.library.gemm(powers.mT, scaled.mT, out=self._of_weight, alpha=alpha, **earlier)
@@ -136,18 +144,14 @@ class Gradients:
         """Once only."""
         self._add_pending(factor)
         if self._of_x is not None and factor is not None:
-            torch.mul(self._of_x, factor[None], out=self._of_x)
+            self._of_x = self._scaled(self._of_x, factor.expand(len(self._of_x)))
         if self._of_weight is not None:
-            self._add_labels(self._of_weight, self._label_scales if factor is None else self._label_scales * factor)
+            keys, tokens = self.head.labels.sort(stable=True)
+            runs = torch.stack((keys, tokens.int(), torch.searchsorted(keys, keys, right=True, out_int32=True)))
+            read = self.head.x, self._label_scales if factor is None else self._label_scales * factor, runs
+            _small.launch(self.head.library, "add_rows", {"dtype": dtype_name(read[0].dtype)}, read, (self._of_weight,))
         return self._of_x, self._of_weight
 
-    def _add_labels(self, gradient: Tensor, scales: Tensor) -> None:
-        """Each label's tokens are summed in fp32 and in order. The rows are a fixed number that has all labels."""
-        x, (ordered, tokens) = self.head.x, self.head.labels.sort(stable=True)
-        absent = torch.ones(len(gradient), dtype=torch.uint8, device=x.device).index_fill_(0, ordered, 0)
-        rows = absent.argsort(stable=True)[: len(x)].sort().values
-        offsets, width = torch.searchsorted(ordered, rows), max(8, int(_CHUNK_BYTES / 12 / len(x)) // 8 * 8)
-        for columns, target in zip(x.split(width, 1), gradient.split(width, 1), strict=True):
-            sums = F.embedding_bag(tokens, columns.float(), offsets, mode="sum", per_sample_weights=scales[tokens])
-            before = target.index_select(0, rows)
-            target.index_copy_(0, rows, torch.add(sums, before, out=before))
+    def _scaled(self, matrix: Tensor, scales: Tensor) -> Tensor:
+        """With one rounding. Torch's own product of two types takes several times as long."""
+        return combine(self.head.library_name, matrix, self._own_rows[: len(matrix)], scales[:, None])
