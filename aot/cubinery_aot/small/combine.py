@@ -32,6 +32,8 @@ def build(dtype: str, weights_dtype: str) -> tuple[Any, tuple]:
         strides = cute.sym_int64(divisibility=_COLUMNS), 1
         return make_fake_tensor(_ELEMENTS[dtype], (lines, width), strides, assumed_align=16)
 
+    name = f"cubinery_combine_{dtype}_{weights_dtype}"
+
     @cute.jit
     def launch(outputs: cute.Tensor, rows: cute.Tensor, weights: cute.Tensor, out: cute.Tensor, stream: Any) -> None:
         lines = [
@@ -40,7 +42,8 @@ def build(dtype: str, weights_dtype: str) -> tuple[Any, tuple]:
         ]
         sizes = Int32(outputs.shape[0]), Int32(rows.shape[1]), Int32(out.shape[1])
         grid = [out.shape[0], cute.ceil_div(out.shape[1], _THREADS * _COLUMNS), 1]
-        call = cubinery_combine(dtype, weights_dtype, *lines, *sizes)
+        _add_up.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
+        call = _add_up(dtype, weights_dtype, *lines, *sizes)
         call.launch(grid=grid, block=[_THREADS, 1, 1], stream=stream, use_pdl=True)
 
     return launch, (
@@ -53,7 +56,7 @@ def build(dtype: str, weights_dtype: str) -> tuple[Any, tuple]:
 
 
 @cute.kernel(preprocess=False)
-def cubinery_combine(
+def _add_up(
     dtype: cutlass.Constexpr,
     weights_dtype: cutlass.Constexpr,
     outputs: tuple,

@@ -40,15 +40,14 @@ def _launch(
     """Writes the groups' `offsets`, each row's token, and each slot's row (the number of slots if absent)."""
     slots = Int32(ids.shape[0])
     addresses = [it.iterator.toint() for it in (ids, offsets, tokens, rows)]
-    call = cubinery_route(*addresses, slots, Int32(offsets.shape[0]) - 1, choices)
+    _sort.set_name_prefix("cubinery_route", remove_cutlass_symbol=True, keep_mangled_name=False)
+    call = _sort(*addresses, slots, Int32(offsets.shape[0]) - 1, choices)
     ctas = cutlass.min(slots // THREADS + 1, _MOST_CTAS)
     call.launch(grid=[ctas, 1, 1], block=[THREADS, 1, 1], smem=4 * _SMEM_WORDS, stream=stream, use_pdl=True)
 
 
 @cute.kernel(preprocess=False)
-def cubinery_route(
-    ids: Int64, offsets: Int64, tokens: Int64, rows: Int64, slots: Int32, experts: Int32, choices: Int32
-) -> None:
+def _sort(ids: Int64, offsets: Int64, tokens: Int64, rows: Int64, slots: Int32, experts: Int32, choices: Int32) -> None:
     thread, cta = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
     warp, lane, table = thread >> 5, thread & 31, Int32(cute.arch.get_dyn_smem(Int32).toint())
     # A run's length is the least power of two with which the CTAs cover the slots.

@@ -68,7 +68,8 @@ def convert(
     if classes is None or not all(isinstance(it, type) for it in classes):
         raise ArgumentError(f"gated is {gated!r}; it must be a list of classes, such as [LlamaMLP]")
     settings = partial(_settings, Settings.of(library, batch_invariant), library is not None)
-    how = settings(next((it for it in model.modules() if getattr(it, "_converted", False)), None))
+    ours = (it for it in model.modules() if isinstance(it, (Linear, GatedMLP, Extension)))
+    how = settings(next((it for it in ours if vars(it).get("_converted")), None))
     kernels = Kernels(library or named(how.library_name), how)
     if is_unquantized(model) or type(model) in classes:
         model = shallow_copy(model)

@@ -93,4 +93,4 @@ def redirect(module: Any, is_old: Callable[[Any], bool]) -> None:
             if key == "forward":
                 del vars(module)[key]
             else:
-                vars(module)[key] = MethodType(type(module).forward, module)
+                vars(module)[key] = MethodType(module.__class__.forward, module)
