@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from cubinery import ArgumentError
+from cubinery import ArgumentError, compile_only
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -13,6 +13,7 @@ transformers = pytest.importorskip("transformers")
 from safetensors.torch import load_file, save_file  # noqa: E402
 
 from cubinery.torch import PackedWeight, coverage, from_pretrained  # noqa: E402
+from cubinery_aot.trace.models import run_layers  # noqa: E402
 from four_bit_support import CHECKPOINTS, assert_as_close_to_fp32, checkpoints  # noqa: E402
 from model_support import make  # noqa: E402
 
@@ -74,3 +75,18 @@ def test_a_checkpoint_that_would_be_misread_is_refused(settings, drop, message, 
         from_pretrained(packed, device="cpu")
     with pytest.raises(ArgumentError, match="has no quantization_config"):
         from_pretrained(dense, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "needed"),
+    [
+        ("LlamaForCausalLM", "awq", {("gemm", "int4", None), ("gemm_gated", "int4", None)}),
+        ("GptOssForCausalLM", "mxfp4", {("gemm", "mxfp4", "m"), ("gemm_gated", "mxfp4", "m+gather")}),
+    ],
+)
+def test_trace_finds_a_checkpoints_kernels_from_its_config(name, method, needed, tmp_path):
+    packed, _ = checkpoints(make(name, num_hidden_layers=1), method, tmp_path)
+    with compile_only() as calls:
+        run_layers(str(packed), train=False)
+    entries = [it.entry for it in calls if "b_dtype" in it.entry]
+    assert {(it["op"], it["b_dtype"], it.get("ragged")) for it in entries} == needed

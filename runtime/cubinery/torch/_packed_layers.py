@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cubinery._spec.packing import VERSION
 from cubinery.errors import ArgumentError
 from cubinery.torch import _experts
 from cubinery.torch._extensions import Extension, Projection, extend
@@ -18,17 +19,22 @@ from cubinery.torch._routing import combine, route
 from cubinery.torch._served import INFERENCE
 from cubinery.torch._weights import Weight, project
 
+_PACKED = f"_packed_v{VERSION}"
+
 
 def hold(module: nn.Module, name: str, weight: PackedWeight) -> None:
-    """As integer buffers, which move with the module, and which a change of its dtype leaves alone."""
-    module.register_buffer(f"{name}_packed", weight.data)
+    """As integer buffers, which move with the module, and which a change of its dtype leaves alone.
+
+    The name has the order's version, so that another release's state dict does not load.
+    """
+    module.register_buffer(name + _PACKED, weight.data)
     module.register_buffer(f"{name}_order", weight.order)
     setattr(module, f"_{name}_packing", (weight.packing, weight.order_digest))
 
 
 def held(module: Any, name: str) -> PackedWeight:
     buffers, (packing, digest) = module._buffers, getattr(module, f"_{name}_packing")
-    return PackedWeight(buffers[f"{name}_packed"], packing, buffers[f"{name}_order"], digest)
+    return PackedWeight(buffers[name + _PACKED], packing, buffers[f"{name}_order"], digest)
 
 
 def _in_torch(x: Tensor, matrix: PackedWeight, bias: Tensor | None) -> Tensor:
@@ -124,4 +130,4 @@ def pack_experts(module: Any, attribute: str, weights: list[PackedWeight]) -> No
     for name, weight in zip(names, weights, strict=True):
         hold(module, name, weight)
     order = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
-    extend(module, PackedExperts, _held=tuple(it for it in order if f"{it}_packed" in module._buffers))
+    extend(module, PackedExperts, _held=tuple(it for it in order if it + _PACKED in module._buffers))
