@@ -9,7 +9,7 @@ from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
-from cubinery_aot.hopper import fragments, loads, ptx
+from cubinery_aot.hopper import formats, fragments, loads, ptx
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import Var, divide, max_, min_, repeat, select, when, while_
 from cubinery_aot.hopper.geometry import Subtile, footprint, subtile_offset
@@ -114,9 +114,13 @@ class AddSources(Term):
     def apply(self, step: Step) -> None:
         ctx = self.ctx
         for subtile in (it for it in ctx.g.sources if it.tensor in ("c", "old_out")):
-            part, tile = subtile.half or 0, self.sources.tile(step, subtile)
-            pairs = zip(step.parts[part], fragments.read(ctx, subtile, tile, loads.is_given(ctx, subtile)), strict=True)
-            step.parts[part] = [x + y if subtile.name == "old_out" else ptx.fma(self.beta, y, x) for x, y in pairs]
+            found = fragments.read(ctx, subtile, self.sources.tile(step, subtile), loads.is_given(ctx, subtile))
+            parts: Any = [found]
+            if subtile.packs:
+                parts = zip(*(formats.unpack(subtile.packs, ptx.as_bits(it)) for it in found), strict=True)
+            for part, values in enumerate(parts, subtile.half or 0):
+                pairs = zip(step.parts[part], values, strict=True)
+                step.parts[part] = [x + y if subtile.name == "old_out" else ptx.fma(self.beta, y, x) for x, y in pairs]
 
 
 def _assign(cells: list[Var], values: Sequence[Any]) -> None:
@@ -291,5 +295,8 @@ class Write(Term):
         self.subtiles = ctx.g.stored(name)
 
     def apply(self, step: Step) -> None:
-        for subtile, values in zip(self.subtiles, step.parts, strict=True):
+        parts = step.parts
+        if self.subtiles and (packs := self.subtiles[0].packs):
+            parts = [[ptx.as_float(formats.pack(packs, *pair)) for pair in zip(*parts, strict=True)]]
+        for subtile, values in zip(self.subtiles, parts, strict=True):
             self.staging.put(step, subtile, values)

@@ -246,7 +246,7 @@ class Geometry:
             whole = Subtile(name, dtype, cols, cols_contiguous, min(self.tile_m, 64) if cols_contiguous else box_cols)
             if columns < 1:
                 return [replace(whole, width=cols // (3 - self.parts))] if columns else []
-            if columns == 2 and v.gate_layout == "interleaved":
+            if columns * self.parts == 2 and v.gate_layout == "interleaved":
                 return [replace(whole, dtype="fp32", packs=dtype)]
             return [replace(whole, half=half) for half in (0, 1)] if columns * self.parts == 2 else [whole]
 

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from cubinery._spec.block_scales import SCALE_BLOCK
-from cubinery._spec.formats import FP8
+from cubinery._spec.formats import FP8, HALF
 from cubinery._spec.variant import CHOICES, Variant, spell
 from cubinery_aot.hopper.geometry import SPARE_REGISTERS, Geometry
 from cubinery_aot.interface.base import Tiling, settle_auto
@@ -93,8 +93,10 @@ def _why_not_swapped(v: Variant) -> str | None:
     if v.ragged_axis == "k" or (v.operation.paired and any(term.partials for term in v.terms)):
         return "swap_ab does not combine with ragged k, or with a reduction over pairs of columns"
     matrices = [term for term in v.terms if term.axes == "mn" and term.strided]
-    if v.gate_layout == "interleaved" and v.operation.merges == 2 and (v.layout[1] != "k" or matrices):
-        return "with swap_ab, an interleaved gate needs B contiguous in k, and takes no c or preact; use concat"
+    # A gate's value and its up's then move as one word.
+    as_pairs = all(not it.of_function and v.dtype_of(it.name) in HALF and v.major_of(it.name) == "n" for it in matrices)
+    if v.gate_layout == "interleaved" and v.operation.merges == 2 and (v.layout[1] != "k" or not as_pairs):
+        return "with swap_ab, interleaved pairs need B contiguous in k, and no matrix but a 16-bit c or preact along n"
     if v.operation.merges == 1 and any(term.columns < 1 for term in matrices):
         return "with swap_ab, a matrix can have a column for each pair only if out does"
     return None
