@@ -48,7 +48,8 @@ class Head(NamedTuple):
         return self.x.dtype != torch.bfloat16 or (self.softcap or 0) > _REACH
 
     def chunks(self, bytes_per_logit: float) -> list[slice]:
-        most = max(1, int(_CHUNK_BYTES / (bytes_per_logit * max(self.weight.shape))))
+        # A chunk also has a few copies of its rows of `x`, which count where the vocabulary is small.
+        most = max(1, int(_CHUNK_BYTES / (bytes_per_logit * max(len(self.weight), 8 * self.x.shape[1]))))
         size = next(most // unit * unit for unit in _CHUNK_TOKENS if most >= unit)
         return [slice(first, first + size) for first in range(0, len(self.x), size)]
 
