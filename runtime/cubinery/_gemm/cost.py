@@ -21,9 +21,10 @@ SHORTLIST, MARGIN = 12, 1.5
 _L2_VALUES = 1.5e7
 #: With a shorter k, adding up the parts of stream-K costs more than it saves.
 _LONG_K = 2048
-#: Calls of this many microseconds run at the power limit, which a sweep's short bursts do not reach. So among tilings
-#: that nearly tie, the one that draws less wins: so many bytes from L2 count as a microsecond. Neither is fitted.
-_LONG_CALL, _POWER_L2_BYTES = 150, 2e8
+#: Long calls run at the power limit, which a sweep's short bursts do not reach. So among tilings that nearly tie, the
+#: one that draws less wins: so many bytes from L2 count as a microsecond, or as half of one in a call of so many
+#: microseconds. Neither is fitted.
+_POWER_L2_BYTES, _LONG_CALL = 2e7, 1000
 
 
 class Work(NamedTuple):
