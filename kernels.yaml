@@ -120,11 +120,12 @@ kernels:
     b_scale: 128x128
     configs:
       - {ragged: [none, m, masked]}
-      - {ragged: [m+gather, m+indices], tile: [128x128, 128x256]}
-      - {epilogue: c+rowvec_bias+rowvec_scale+colvec_scale, tile: [16x64x256, 64x64x256, 128x192]}
+      - {ragged: m+gather, tile: 128x128}
+      - {ragged: m+indices, tile: [128x128, 128x256]}
+      - {epilogue: c+rowvec_bias+rowvec_scale+colvec_scale, tile: [16x64x256, 128x128]}
       - {out_dtype: [fp16, fp32], epilogue: rowvec_bias, tile: 128x128}
       - {op: gemm_sq_reduce, epilogue: c+rowvec_scale, tile: 128x128}
-      - {op: gemm_act, activation: [gelu_tanh_approx, silu], epilogue: [rowvec_bias, rowvec_bias+out_scale], tile: 128x128}
+      - {op: gemm_act, activation: gelu_tanh_approx, epilogue: [rowvec_bias, rowvec_bias+out_scale], tile: 128x128}
   block_fp8_weight_grad:
     op: gemm
     dtype: e4m3
@@ -138,10 +139,12 @@ kernels:
     b_scale: 128x128
     configs:
       - {ragged: [none, m+gather], epilogue: [none, out_scale]}
+      - {ragged: [none, m+gather], epilogue: out_scale, tile: 16x256, split_k: 2}
+      - {epilogue: out_scale, tile: 64x256}
       - {ragged: [m, masked], epilogue: [none, out_scale], tile: 128x256}
       - {gate_layout: interleaved, epilogue: [none, out_scale], tile: 128x256}
       - {b_scale: 1x128, tile: 128x128}
-  masked: {op: gemm, ragged: masked, tile: [16x64x256, 64x128x128, 128x256]}
+  masked: {op: gemm, ragged: masked, tile: [64x128x128, 128x256]}
   padded_groups: {op: gemm, ragged: m+indices, layout: [kkn, knn], tile: 128x256}
   logits: {op: gemm, out_dtype: fp32, tile: [16x64x128, 128x128]}
   quantize_fp8: {entry: "cubinery:quantize_fp8", params: {dtype: [bf16, fp16, fp32], block: [128, null]}}

@@ -330,21 +330,35 @@ packed ragged gated:
 - 64x128x128 c1x1 swap
 - 128x256x64 c1x1 swap
 FP8 blocks:
-- 8x64x256 c1x1 swap
-- 32x64x256 c1x1 swap
+- 64x128x256 c1x1
+- 16x64x256 c1x1 swap
+- 128x128x128 c1x1
+- 64x64x256 c1x1 split4
+- 128x192x128 c2x1
 - 64x64x256 c1x1
+- 128x256x128 c2x1
+- 128x96x128 c1x1
+- 16x64x256 c1x1 swap split3
+- 8x64x256 c1x1 swap
+- 64x64x256 c1x1 split2
+- 128x224x128 c2x1
+- 128x160x128 c1x1
+- 192x128x128 c1x1
+- 128x256x128 c1x1
+- 64x32x256 c1x1
+- 128x80x128 c1x1
+FP8 blocks gated:
 - 64x128x256 c1x1
 - 128x128x128 c1x1
-- 128x192x128 c2x1
-- 128x256x128 c2x1
-FP8 blocks gated:
-- 16x128x256 c1x1 swap
-- 64x128x256 c1x1
-- 64x256x128 c1x1
+- 64x64x256 c1x1
+- 64x64x256 c1x1 split4
 - 128x256x128 c2x1
 FP8 blocks grouped:
+- 32x128x256 c1x1 swap
+- 16x64x256 c1x1 swap
 - 64x128x256 c1x1
 - 128x128x128 c1x1
+- 192x128x128 c1x1
 - 128x256x128 c1x1
 FP8 blocks grouped gated:
 - 64x256x128 c1x1
