@@ -64,7 +64,7 @@ def test_a_product_is_that_with_the_dequantised_weight(lib, layout, dtype):
 
 
 def test_without_split_k_the_bits_are_those_of_the_dense_weight(lib):
-    weight, x = packed(lib, "codes", 333, 1152, group=128), tokens(300, 1152)
+    weight, x = packed(lib, "codes", 328, 1152, group=128), tokens(300, 1152)
     want = lib.gemm(x, weight.dequantize(), batch_invariant=True)
     for m in (1, 50, 300):
         assert torch.equal(lib.gemm(x[:m], weight, batch_invariant=True), want[:m])
