@@ -296,7 +296,7 @@ class Write(Term):
 
     def apply(self, step: Step) -> None:
         parts = step.parts
-        if self.subtiles and (packs := self.subtiles[0].packs):
+        if len(parts) == 2 and (packs := self.subtiles[0].packs):
             parts = [[ptx.as_float(formats.pack(packs, *pair)) for pair in zip(*parts, strict=True)]]
         for subtile, values in zip(self.subtiles, parts, strict=True):
             self.staging.put(step, subtile, values)

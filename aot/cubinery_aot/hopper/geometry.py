@@ -381,6 +381,8 @@ class Geometry:
     def _defers(self) -> bool:
         """Whether results can wait in registers for the next tile's main loop. Pingpong hides its stores anyway."""
         busy = self.splits > 1 or self.promotes or self.widens or not self.variant.operation.columns
+        # Two blocks of a packed weight leave no registers over.
+        busy = busy or (self.packed is not None and len(self.mma_rows) > 1)
         return self.tile_warpgroups > 1 and not busy and self.variant.scheduler in ("static", "dynamic")
 
     @property
