@@ -139,7 +139,6 @@ kernels:
     b_scale: 128x128
     configs:
       - {ragged: [none, m+gather], epilogue: [none, out_scale]}
-      - {ragged: [none, m+gather], epilogue: out_scale, tile: 16x256, split_k: 2}
       - {epilogue: out_scale, tile: 64x256}
       - {ragged: [m, masked], epilogue: [none, out_scale], tile: 128x256}
       - {gate_layout: interleaved, epilogue: [none, out_scale], tile: 128x256}

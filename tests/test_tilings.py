@@ -64,6 +64,11 @@ def test_auto_has_a_large_tile_for_fp8_experts(ragged):
     assert (128, 256, 128) in tiles and min(tile[2] for tile in tiles) == 128
 
 
+def test_auto_has_a_large_tile_for_experts_that_gather_and_quantise():
+    keys = {"dtype": "e4m3", "b_scale": "128x128", "ragged": "m+gather", "epilogue": ("out_scale",)}
+    assert (128, 256, 128) in {v.tile for v in resolve(Variant.create(op="gemm_gated", **keys))}
+
+
 def test_auto_keeps_the_keys_that_are_listed():
     results = resolve(Variant.create(op="gemm", dtype="bf16", cluster=(1, 1), pingpong=True, scheduler="dynamic"))
     assert len(results) > 1

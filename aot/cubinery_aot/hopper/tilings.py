@@ -80,7 +80,8 @@ def has_room(v: Variant) -> bool:
     """Whether the epilogue is unlikely to spill, which would fail a build that never asked for this very tile."""
     g = Geometry(v)
     temporaries = min(16, v.function.steps // 12 * 4) if v.function else 0
-    terms = _TERM_REGISTERS * len(v.epilogue) + g.function_registers + temporaries
+    # `out_scale` holds nothing during the main loop.
+    terms = _TERM_REGISTERS * (len(v.epilogue) - v.has("out_scale")) + g.function_registers + temporaries
     return g.accumulator_registers + SPARE_REGISTERS + terms <= g.consumer_registers
 
 
