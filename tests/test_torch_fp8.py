@@ -56,6 +56,14 @@ def test_torch_widens_the_weights_for_a_call_that_the_kernels_do_not_take(traced
     torch.testing.assert_close(outcome(model, False), outcome(plain, False), rtol=0.03, atol=0.03)
 
 
+def test_fp8_experts_can_ask_for_the_implementation_by_name(traced_calls):
+    model = CHECKPOINTS["blocks, experts"]()[0]
+    model.set_experts_implementation("cubinery")
+    with torch.no_grad():
+        model.model.layers[0].mlp(torch.randn(1, 4, 256).bfloat16())
+    assert [it.op for it in traced_calls] == ["route", "quantize_fp8", "gemm_gated", "gemm", "combine"]
+
+
 def test_other_blocks_are_left_with_the_reason(traced_calls):
     model = CHECKPOINTS["blocks, experts"]()[0]
     layer = model.model.layers[0]
@@ -94,7 +102,7 @@ def load(folder):
 
 def test_compressed_tensors_stay_in_fp8(compressed, traced_calls):
     folder, plain = compressed
-    model = convert(load(folder))
+    model = convert(convert(load(folder)))
     assert coverage(model).fraction == 1, str(coverage(model))
     expect_alike(model, plain)
     assert any(it.entry.get("dtype") == "e4m3" for it in traced_calls)

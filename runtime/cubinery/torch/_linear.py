@@ -83,6 +83,7 @@ def shallow_copy(module: nn.Module) -> Any:
 
 def redirect(module: Any, is_old: Callable[[Any], bool]) -> None:
     """A wrapper that replaced `forward`, as accelerate's hooks do, keeps the old method. It gets the class's."""
+    cls: Any = type(module)
     for key, it in list(vars(module).items()):
         if (
             type(it) is MethodType
@@ -93,4 +94,4 @@ def redirect(module: Any, is_old: Callable[[Any], bool]) -> None:
             if key == "forward":
                 del vars(module)[key]
             else:
-                vars(module)[key] = MethodType(module.__class__.forward, module)
+                vars(module)[key] = MethodType(cls.forward, module)

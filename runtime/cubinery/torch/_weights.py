@@ -119,12 +119,8 @@ def project(how: Settings, op: str, x: Any, weight: Weight, up: Any = None, then
     with torch.no_grad():
         scales = (scale.float(),) if up is None else (scale.float(), up.scale.float())
         if type(x) is not Quantized:
-            x = Quantized(
-                *quantize_fp8(
-                    library_of(how[0]), x, SCALE_BLOCK if weight.has_blocks else None, False, None, None, None
-                ),
-                x.dtype,
-            )
+            block = SCALE_BLOCK if weight.has_blocks else None
+            x = Quantized(*quantize_fp8(library_of(how[0]), x, block, False, None, None, None), x.dtype)
         if weight.has_blocks:
             options.update(a_scale=x.scales, b_scale=scales[0] if up is None else scales)
         else:
