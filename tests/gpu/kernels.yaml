@@ -114,6 +114,7 @@ kernels:
     configs:
       - {function: fusions:twisted_gate, dtype: e4m3, b_scale: 128x128, gate_layout: concat, epilogue: out_scale, tile: 128x256}
       - {function: [fusions:soft_cap, fusions:reductions], b_dtype: int4, tile: 16x64, swap_ab: true}
+      - {function: cubinery_aot.epilogue.rotary:rotary, ragged: m+gather, tile: [8x64, 40x128], swap_ab: true}
       - {function: fusions:reductions, ragged: masked, tile: 64x64}
       - {function: fusions:tables, scheduler: stream_k, tile: 64x64}
 

@@ -70,9 +70,9 @@ class Function(Term):
             if term.partials:
                 self.reductions[term.keyword].take(step, found[term.keyword], 1 + self.neighbours)
             else:
-                parts = self._parts(term.name, found[term.keyword])
+                parts = self._parts(found[term.keyword])
                 Write(self.ctx, self.staging, term.name).apply(replace(step, parts=parts))
-        step.parts = self._parts("out", found["out"]) if "out" in found else []
+        step.parts = self._parts(found["out"]) if "out" in found else []
 
     def _evaluate(self, given: dict[str, Sides]) -> dict[str, Sides]:
         """One element or pair after the other, so that few temporaries are alive at once."""
@@ -94,10 +94,8 @@ class Function(Term):
     def _is_odd(self) -> Any:
         return self.ctx.lane & 4 != 0
 
-    def _parts(self, tensor: str, sides: Sides) -> Sides:
-        """The values for each of a result's subtiles."""
-        if packs := self.ctx.g.stored(tensor)[0].packs:
-            return [[ptx.as_float(formats.pack(packs, *pair)) for pair in zip(*sides, strict=True)]]
+    def _parts(self, sides: Sides) -> Sides:
+        """A result's values, as `Write` takes them."""
         if self.across_lanes:
             return [list(map(partial(select, self._is_odd()), *sides[::-1]))]
         if not self.neighbours:

@@ -31,7 +31,9 @@ class Gatherer:
         self.lines = self.layout.outer // GATHER_WARPS
         self.first_line = warp * self.lines
         self.own_byte = (ctx.lane & 7) * 16
-        self.own_offset = self.layout.offset(ctx.lane >> 3, self.own_byte)
+        # Lines are counted from this warp's first. If that is in the middle of a swizzle atom, their halves swap.
+        self.stored_byte = self.own_byte ^ (self.first_line & 4) << 4 if self.lines % 8 else self.own_byte
+        self.own_offset = self.layout.offset(ctx.lane >> 3, self.stored_byte)
 
     def run(self, queue: WorkQueue, pipeline: Pipeline) -> None:
         ctx, g = self.ctx, self.ctx.g
@@ -106,7 +108,7 @@ class Gatherer:
                     size = select(line < lines_left, clamp(bytes_left - byte, 0, 16), 0)
                     # A copy of no bytes reads nothing, but is still given an address inside the matrix.
                     address = select(size > 0, source + byte, view.address)
-                    ptx.run(f"{_COPY}, $2;", tile + layout.offset(line, self.own_byte + byte), address, size)
+                    ptx.run(f"{_COPY}, $2;", tile + layout.offset(line, self.stored_byte + byte), address, size)
 
             for first in range(0, self.lines, 32):
                 repeat(first, min(first + 32, self.lines), partial(copy_four, first), step=4)
