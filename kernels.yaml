@@ -147,3 +147,50 @@ kernels:
   padded_groups: {op: gemm, ragged: m+indices, layout: [kkn, knn], tile: 128x256}
   logits: {op: gemm, out_dtype: fp32, tile: [16x64x128, 128x128]}
   quantize_fp8: {entry: "cubinery:quantize_fp8", params: {dtype: [bf16, fp16, fp32], block: [128, null]}}
+
+  # 4-bit weights. Most kinds have one tiling for decode and one for prefill.
+  pack_codes: {entry: "cubinery:pack_codes"}
+  four_bit:
+    op: gemm
+    epilogue: rowvec_bias
+    configs:
+      - {b_dtype: int4}
+      - {b_dtype: int4, dtype: fp16, tile: [16x64x256, 64x128x128], split_k: 2}
+      - {b_dtype: int4, dtype: fp16, tile: [16x64x256, 128x128x128, 256x128x64]}
+      - {b_dtype: [mxfp4, nvfp4], tile: 16x64x256, split_k: 2}
+      - {b_dtype: [mxfp4, nvfp4], tile: 256x128x64}
+      - {b_dtype: [mxfp4, nvfp4], dtype: fp16, tile: 64x64x128}
+      - {b_dtype: mxfp4, tile: 64x128x128}
+  four_bit_fused:
+    op: gemm
+    b_dtype: int4
+    tile: 64x128x64
+    configs:
+      - {epilogue: c+rowvec_bias+colvec_bias+rowvec_scale+colvec_scale}
+      - {op: gemm_act, activation: gelu_tanh_approx, epilogue: rowvec_bias}
+      - {op: gemm_sq_reduce, epilogue: c+rowvec_scale}
+      - {op: gemm_gated}
+  four_bit_swiglu:
+    op: gemm_gated
+    gate_layout: concat
+    cluster: 1x1
+    configs:
+      - {b_dtype: int4, dtype: [bf16, fp16], tile: [16x128x128, 96x256x64]}
+      - {b_dtype: mxfp4, tile: 64x128x128}
+  four_bit_moe:
+    op: gemm
+    ragged: m
+    configs:
+      - {b_dtype: mxfp4, epilogue: rowvec_bias}
+      - {b_dtype: int4, tile: [16x64x256, 128x128x128]}
+      - {b_dtype: [int4, mxfp4], dtype: fp16, tile: 48x64x128}
+      - {b_dtype: [int4, mxfp4], ragged: m+gather, epilogue: rowvec_bias, tile: 48x64x128}
+  four_bit_moe_up:
+    op: gemm_gated
+    gate_layout: concat
+    ragged: m+gather
+    configs:
+      - {b_dtype: mxfp4}
+      - {b_dtype: mxfp4, activation: swiglu_oai, gate_layout: interleaved, epilogue: rowvec_bias+limit}
+      - {b_dtype: int4, tile: [16x128x128, 96x256x64]}
+      - {b_dtype: int4, dtype: fp16, tile: 48x128x128}

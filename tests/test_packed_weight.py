@@ -65,7 +65,7 @@ def test_a_weight_takes_the_checkpoints_bytes_and_padding():
     for layer in (as_gptq(*int4(256, 1024, group=group)) for group in (32, 128, 1024)):
         assert 0 <= PackedWeight.from_gptq(*layer).nbytes - sum(it.nbytes for it in layer) <= 256
     blocks, scales = torch.zeros(2, 64, 90, 16).byte(), torch.zeros(2, 64, 90).byte()
-    assert PackedWeight.from_mxfp4(blocks, scales).nbytes <= 1.025 * (blocks.nbytes + scales.nbytes)
+    assert PackedWeight.from_mxfp4(blocks, scales).nbytes <= 1.005 * (blocks.nbytes + scales.nbytes)
 
 
 def test_the_order_changes_only_with_its_version():

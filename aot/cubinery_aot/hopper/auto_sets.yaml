@@ -312,23 +312,29 @@ block-scaled:
 - 32x64x256 c1x1 swap split2
 - 128x128x64 c1x1
 packed:
-- 16x64x256 c1x1 swap
 - 16x64x256 c1x1 swap split2
-- 64x128x128 c1x1 swap
-- 128x128x64 c1x1 swap
 - 256x128x64 c1x2 swap
+- 32x64x128 c1x1 swap split2
+- 64x64x128 c1x1 swap split2
+- 128x128x128 c1x1 swap split2
+- 16x64x256 c1x1 swap split4
+- 8x64x256 c1x1 swap
+- 128x128x128 c1x1 swap stream_k
+- 64x128x128 c1x1 swap
+- 32x128x256 c1x1 swap
+- 128x128x128 c1x1 swap
 packed gated:
-- 16x128x256 c1x1 swap
-- 64x128x128 c1x1 swap
-- 128x256x64 c1x1 swap
+- 16x128x128 c1x1 swap
+- 96x256x64 c1x1 swap
+- 48x256x128 c1x1 swap
 packed ragged:
-- 16x64x256 c1x1 swap
-- 64x128x128 c1x1 swap
-- 128x128x64 c1x1 swap
+- 16x64x256 c1x1 swap split2
+- 128x128x128 c1x1 swap
+- 48x128x128 c1x1 swap
 packed ragged gated:
-- 16x128x256 c1x1 swap
-- 64x128x128 c1x1 swap
-- 128x256x64 c1x1 swap
+- 16x128x128 c1x1 swap split2
+- 96x256x64 c1x1 swap
+- 48x256x128 c1x1 swap
 FP8 blocks:
 - 64x128x256 c1x1
 - 16x64x256 c1x1 swap

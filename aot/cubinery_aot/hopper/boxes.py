@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from cubinery._spec.packing import ROW_BYTES
 from cubinery_aot.hopper.context import Context
 from cubinery_aot.hopper.control import ceil_div, clamp, divide, either, max_, min_, repeat, select, when
 from cubinery_aot.hopper.geometry import TOLERATED_LINES, Operand
@@ -126,10 +125,6 @@ class Boxes:
         operand, layout, parts = self.operand, self.operand.layout, len(self.operand.names)
         inner, line = (k, self._first) if operand.k_major else (self._first, k)
         unit = in_units(layout, inner) + panel * self._panel_units
-        if (packed := self.ctx.p.packed) and operand is self.ctx.g.weight:
-            # Its descriptor has one panel's rows after another's.
-            below, unit = divide(unit, ROW_BYTES)
-            line += below * packed.panel_lines
         for part, name in enumerate(operand.names):
             tensor_map = self.ctx.p.maps[name + suffix]
             part_offset = part * (layout.panel_bytes if operand.k_major else layout.bytes) // parts

@@ -12,7 +12,7 @@ from math import gcd
 
 from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery._spec.formats import BITS, FP8
-from cubinery._spec.packing import PACKED, PANEL_K, RECORD_ROWS, ROW_BYTES
+from cubinery._spec.packing import PACKED, PANEL_K, RECORD_ROWS
 from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper.smem import SmemAllocator, SmemLayout
 
@@ -194,7 +194,7 @@ class Geometry:
         def operand(names: tuple[str, ...], dtype: str, extent: int, major: str, multicast: int) -> Operand:
             bits = BITS[dtype]
             layout = (
-                SmemLayout(self.tile_k, extent, bits, widest_swizzle=ROW_BYTES if dtype in PACKED else 128)
+                SmemLayout(self.tile_k, extent, bits)
                 if major == "k"
                 else SmemLayout(extent, self.tile_k, bits, len(names))
             )

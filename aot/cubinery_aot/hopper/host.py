@@ -8,7 +8,6 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cubinery._spec.formats import BITS
 from cubinery._spec.operations import INDEXED_ROWS
-from cubinery._spec.packing import PANEL_K, ROW_BYTES
 from cubinery._spec.variant import Variant
 from cubinery_aot.hopper import kernel, packed_scales, partials, ptx, stream_k, widen
 from cubinery_aot.hopper.control import ceil_div, divide, max_, min_, select, when
@@ -60,12 +59,6 @@ class _Host:
             self.n, rows = self.n >> 1, self.views["b"]
             self.views["b"] = even = rows._replace(outer=self.n, line_stride=2 * rows.line_stride)
             self.views["b_up"] = even._replace(address=rows.address + rows.line_stride)
-        for name in g.weight.names if g.packed else ():
-            # The lines go on through every panel, so their stride counts even if there is only one row.
-            earlier = (max_(ceil_div(self.k, PANEL_K), 1) - 1) * (arguments["b_rows"] >> int(g.deals_rows))
-            self.views[name] = self.views[name]._replace(
-                outer=earlier + self.n, line_stride=Int64(ROW_BYTES << g.deals_rows)
-            )
         self.maps: dict[str, TensorMap] = {}
         self.edges: dict[str, Edge] = {}
         self.tail: Tail | None = None

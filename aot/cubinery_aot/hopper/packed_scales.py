@@ -40,10 +40,7 @@ def describe(g: Geometry, arguments: Mapping[str, Any]) -> PackedScales:
         tensor = arguments[f"{name}_scales"]
         first_row = arguments["b_up_row"] if name == "b_up" else Int32(0)
         panels[name] = Panels(tensor.iterator.toint(), Int64(tensor.stride[0]), first_row)
-    lines = arguments["b_rows"] >> _row_step(g) - 1
-    return PackedScales(
-        lines, panels, Int32(first.shape[2]), Int32(first.shape[1]) - 1, record_bytes, group, zeros, converts
-    )
+    return PackedScales(panels, Int32(first.shape[2]), Int32(first.shape[1]) - 1, record_bytes, group, zeros, converts)
 
 
 def _row_step(g: Geometry) -> int:

@@ -67,8 +67,6 @@ class Panels(NamedTuple):
 
 
 class PackedScales(NamedTuple):
-    #: Of the codes' descriptor.
-    panel_lines: Int32
     panels: dict[str, Panels]
     panel_bytes: Int32
     last_panel: Int32

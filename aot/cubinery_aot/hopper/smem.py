@@ -32,8 +32,6 @@ class SmemLayout:
     bits: int
     #: The inner dimension is filled from this many tensors, and no panel may straddle two.
     inner_parts: int = 1
-    #: Less where the lines in global memory are shorter.
-    widest_swizzle: int = 128
 
     @property
     def line_bytes(self) -> int:
@@ -41,7 +39,7 @@ class SmemLayout:
 
     @property
     def swizzle_bytes(self) -> int:
-        return gcd(self.line_bytes // self.inner_parts, self.widest_swizzle)
+        return gcd(self.line_bytes // self.inner_parts, 128)
 
     @property
     def panels(self) -> int:

@@ -103,7 +103,7 @@ class GemmArguments:
             self._matrix(name, v.b_dtype, b_shape, v.layout[1] == "k")
             if v.packed:
                 self._matrix(f"{name}_scales", v.b_dtype, ("l", "panels", "panel_bytes"), True)
-        for name in ("b_group", "b_zeros", "b_fp16_scales", "b_rows", "b_up_row") if v.packed else ():
+        for name in ("b_group", "b_zeros", "b_fp16_scales", "b_up_row") if v.packed else ():
             self._add(name, cutlass.Int32(0))
         batches = 1 if by_m else "l"
         out_columns = v.operation.columns / per_unit(v.out_dtype)

@@ -11,7 +11,7 @@ from cutlass import Int32, Int64, Uint8, cute
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from cubinery._spec.code_layouts import AWQ, BYTES, GPTQ, ROWS
-from cubinery._spec.packing import CHUNK_K, PANEL_K, ROW_BYTES
+from cubinery._spec.packing import CHUNK_K
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.control import ceil_div, divide, either, min_, select, when
 
@@ -33,8 +33,8 @@ class _Parameters(NamedTuple):
     n: Int32
     k: Int32
     layout: Int32
-    #: 1 if the chunks are aligned and in order.
-    plain_chunks: Int32
+    #: 1 if every chunk is whole, aligned and in order.
+    whole_chunks: Int32
 
 
 def _transposed(words: list[Int32]) -> list[Int32]:
@@ -90,7 +90,7 @@ class _Chunk:
 
 
 def _pack(p: _Parameters, layout: int) -> None:
-    thread, chunks = Int32(cute.arch.thread_idx()[0]), ceil_div(p.k, PANEL_K) * (PANEL_K // CHUNK_K)
+    thread, chunks = Int32(cute.arch.thread_idx()[0]), ceil_div(p.k, CHUNK_K)
     block, across = divide(cute.arch.block_idx()[0], ceil_div(chunks, _CHUNKS))
     matrix, down = divide(block, ceil_div(p.n, _ROWS))
     # A warp reads along the source's lines, and writes whole sectors.
@@ -99,18 +99,13 @@ def _pack(p: _Parameters, layout: int) -> None:
         row, chunk = thread >> 1 & _ROWS - 1, (thread & 1) + 2 * divide(thread, 2 * _ROWS)[0]
     row, chunk = down * _ROWS + row, across * _CHUNKS + chunk
     codes = _Chunk(p, Int64(matrix), row, chunk * CHUNK_K)
-    panel, place = divide(chunk, PANEL_K // CHUNK_K)
-    target = p.target + Int64(matrix) * p.target_stride + (Int64(panel) * Int64(p.n) + Int64(row)) * ROW_BYTES
+    target = p.target + Int64(matrix) * p.target_stride + (Int64(row) * Int64(chunks) + Int64(chunk)) * 16
 
     def write(read: Callable[[int], list[Int32]]) -> None:
-        ptx.store("global", target + Int64(place) * 16, *read(layout))
+        ptx.store("global", target, *read(layout))
 
     with when((row < p.n) & (chunk < chunks)):
-        either(
-            (p.plain_chunks != 0) & (codes.first + CHUNK_K <= p.k),
-            partial(write, codes.at_once),
-            partial(write, codes.one_by_one),
-        )
+        either(p.whole_chunks != 0, partial(write, codes.at_once), partial(write, codes.one_by_one))
 
 
 def build() -> tuple[Any, tuple]:
@@ -125,11 +120,11 @@ def build() -> tuple[Any, tuple]:
     def pack_codes(
         stored: cute.Tensor, order: cute.Tensor, rows: cute.Tensor, layout: Int32, k: Int32, stream: Any
     ) -> None:
-        source, size, n = stored.iterator.toint(), Int64(stored.shape[1]), Int32(rows.shape[2])
+        source, size, n = stored.iterator.toint(), Int64(stored.shape[1]), Int32(rows.shape[1])
         lines = select(layout == GPTQ, k >> 3, select(layout == AWQ, k, n))
         line_bytes = size // Int64(select(lines > 0, lines, 1))
         columns = select(order.shape[0] > 0, order.iterator.toint(), 0)
-        excess = columns | (source | size) & 15 | select(layout <= ROWS, line_bytes & 15, 0)
+        excess = columns | Int64(k & CHUNK_K - 1) | source & 15 | select(layout <= ROWS, line_bytes & 15, 0)
         target = rows.iterator.toint(), Int64(rows.stride[0])
         p = _Parameters(source, size, line_bytes, columns, *target, n, k, layout, select(excess == 0, 1, 0))
         ctas = Int32(rows.shape[0]) * ceil_div(n, _ROWS) * ceil_div(k, _CHUNKS * CHUNK_K)
@@ -138,6 +133,6 @@ def build() -> tuple[Any, tuple]:
     matrices, aligned = cute.sym_int(symbol="matrices"), partial(cute.sym_int64, divisibility=16)
     stored = make_fake_tensor(Uint8, (matrices, cute.sym_int64()), (cute.sym_int64(), 1), assumed_align=1)
     order = make_fake_tensor(Int32, (cute.sym_int(), cute.sym_int()), (cute.sym_int64(), 1), assumed_align=4)
-    shape = (matrices, cute.sym_int(), cute.sym_int(), ROW_BYTES)
-    rows = make_fake_tensor(Uint8, shape, (aligned(), aligned(), ROW_BYTES, 1), assumed_align=16)
+    shape = (matrices, cute.sym_int(), cute.sym_int())
+    rows = make_fake_tensor(Uint8, shape, (aligned(), aligned(), 1), assumed_align=16)
     return cute.jit(pack_codes, preprocess=False), (stored, order, rows, Int32(0), Int32(0), make_fake_stream())

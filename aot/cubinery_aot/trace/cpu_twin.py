@@ -134,7 +134,7 @@ def _interleaved(variant: Variant, values: torch.Tensor, columns: float, back: b
 def _unpacked(data: torch.Tensor, packing: str, codes: View) -> torch.Tensor:
     """The rows of a packed weight that this view of its codes covers."""
     (l, rows, row_bytes), dense = codes.shape, PackedWeight(data, packing).dequantize()
-    first = codes.offset // row_bytes
+    first = codes.offset // max(row_bytes, 1)
     return dense.expand(l, *dense.shape[-2:])[:, first : first + rows]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cubinery._device.arrays import Array
 from cubinery._device.views import View
-from cubinery._spec.packing import PANEL_K, ROW_BYTES, VERSION, Packing
+from cubinery._spec.packing import PANEL_K, VERSION, Packing
 from cubinery.errors import ArgumentError
 
 
@@ -31,14 +31,14 @@ class PackedOperand:
                 raise ArgumentError(
                     f"{name}'s data is {it.dtype} of shape {it.shape}; its packing needs rows of {packing.nbytes} bytes"
                 )
-            shape, strides = (*it.shape[:-1], packing.n, packing.k), (*it.strides[:-1], ROW_BYTES, 1)
+            shape, strides = (*it.shape[:-1], packing.n, packing.k), (*it.strides[:-1], packing.row_bytes, 1)
             arrays[name] = it._replace(shape=shape, strides=strides, dtype=packing.format)
 
     def add_arguments(self, views: dict[str, View], numbers: dict[str, Any]) -> None:
-        """The views of B and of any up half become their codes' first panels, and get their scales beside them."""
+        """The views of B and of any up half become those of their codes, and get their scales beside them."""
         packing = self.packing
         for name, view in [(name, views[name]) for name in ("b", "b_up") if name in views]:
-            views[name] = view._replace(shape=(*view.shape[:2], ROW_BYTES), dtype="uint8")
+            views[name] = view._replace(shape=(*view.shape[:2], packing.row_bytes), dtype="uint8")
             shape, strides = (packing.panels, packing.panel_bytes), (packing.panel_bytes, 1)
             views[f"{name}_scales"] = View(
                 view.source, (view.shape[0], *shape), (view.strides[0], *strides), "uint8", packing.scales_offset
@@ -47,6 +47,5 @@ class PackedOperand:
             "b_group": packing.group or PANEL_K,
             "b_zeros": int(packing.zeros),
             "b_fp16_scales": int(packing.scale_dtype == "fp16"),
-            "b_rows": packing.n,
             "b_up_row": 0 if "b_up" in self._bytes else packing.n // 2,
         }

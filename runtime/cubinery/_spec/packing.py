@@ -1,12 +1,12 @@
-"""The private order of a packed 4-bit weight. Each matrix is one run of bytes, and a panel covers 128 along k:
+"""The private order of a packed 4-bit weight. Each matrix is one run of bytes:
 
-    codes    panels of `n` rows of 64 bytes. Sixteen bytes hold 32 codes as four words, one for each thread of an MMA's
-             quad. Nibble `i` of word `q` is code `8 * (i % 4) + 2 * q + i // 4`, so one mask gives an MMA's register
+    codes    `n` rows. Sixteen bytes hold 32 codes along k as four words, one for each thread of an MMA's quad. Nibble
+             `i` of word `q` is code `8 * (i % 4) + 2 * q + i // 4`, so that one mask gives a register of the MMA
     factor   16 bytes, which start with the fp32 scale of the whole matrix
-    scales   panels, or a single one if a group is all of k. A panel has a record for each 32 rows: their scales, row by
-             row, and then any zero points in the same order, two to a byte
+    scales   a panel for each 128 along k, or a single one if a group is all of k. A panel has a record for each 32
+             rows: their scales, row by row, and then any zero points in the same order, two to a byte
 
-So a tile can start at any row, and what a stage needs of a panel is contiguous. Padding is zero.
+So a tile can start at any row, and a stage's scales are one copy for each panel. Padding is zero.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 #: Raise it with any change to the order. A weight and a kernel each state theirs.
 VERSION = 1
 CHUNK_K, PANEL_K, RECORD_ROWS, FACTOR_BYTES = 32, 128, 32, 16
-ROW_BYTES = PANEL_K // 2
 
 
 class PackedFormat(NamedTuple):
@@ -59,17 +58,12 @@ class Packing(NamedTuple):
         return Packing(format, int(n), int(k), int(group), scale_dtype, zeros == "zeros", int(version))
 
     @property
-    def code_panels(self) -> int:
-        return -(-self.k // PANEL_K)
-
-    @property
-    def code_bytes(self) -> int:
-        """A kernel reads one panel even if k is 0."""
-        return max(1, self.code_panels) * self.n * ROW_BYTES
+    def row_bytes(self) -> int:
+        return -(-self.k // CHUNK_K) * (CHUNK_K // 2)
 
     @property
     def panels(self) -> int:
-        return max(1, self.code_panels) if self.group else 1
+        return max(1, -(-self.k // PANEL_K)) if self.group else 1
 
     @property
     def records(self) -> int:
@@ -82,7 +76,7 @@ class Packing(NamedTuple):
     @property
     def scales_offset(self) -> int:
         """On a cache line, as the codes are."""
-        return -(-(self.code_bytes + FACTOR_BYTES) // 128) * 128
+        return -(-(self.n * self.row_bytes + FACTOR_BYTES) // 128) * 128
 
     @property
     def nbytes(self) -> int:

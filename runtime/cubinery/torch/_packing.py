@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cubinery._spec import code_layouts
-from cubinery._spec.packing import CHUNK_K, FACTOR_BYTES, PACKED, PANEL_K, RECORD_ROWS, ROW_BYTES, Packing
+from cubinery._spec.packing import CHUNK_K, FACTOR_BYTES, PACKED, PANEL_K, RECORD_ROWS, Packing
 
 #: So many codes at a time are spread out to a byte each.
 _SLAB = 2**24
@@ -36,27 +36,25 @@ def unshuffled(nibbles: Tensor) -> Tensor:
 
 
 def code_rows(data: Tensor, packing: Packing) -> Tensor:
-    """A view, `(matrices, panels, n, 64)`."""
-    return data[:, : packing.code_bytes].unflatten(1, (max(1, panels := packing.code_panels), packing.n, ROW_BYTES))[
-        :, :panels
-    ]
+    """A view, `(matrices, n, row_bytes)`."""
+    return data[:, : packing.n * packing.row_bytes].unflatten(1, (packing.n, packing.row_bytes))
 
 
 def pack_codes(codes: Tensor) -> Tensor:
-    """From `(n, k)` to `(panels, n, 64)`."""
-    padded = F.pad(codes, (0, -codes.shape[-1] % PANEL_K))
-    return joined(padded.unflatten(1, (-1, PANEL_K // CHUNK_K, 4, 4, 2)).movedim(-3, -1).flatten(2)).transpose(0, 1)
+    """From `(..., k)` to a row's bytes."""
+    chunks = -(-codes.shape[-1] // CHUNK_K)
+    padded = F.pad(codes, (0, -codes.shape[-1] % CHUNK_K))
+    return joined(padded.unflatten(-1, (chunks, 4, 4, 2)).movedim(-3, -1).flatten(-4))
 
 
 def unpack_codes(rows: Tensor, k: int) -> Tensor:
-    return (
-        split(rows).transpose(-3, -2).unflatten(-1, (PANEL_K // CHUNK_K, 4, 2, 4)).movedim(-1, -3).flatten(-5)[..., :k]
-    )
+    chunks = 2 * rows.shape[-1] // CHUNK_K
+    return split(rows).unflatten(-1, (chunks, 4, 2, 4)).movedim(-1, -3).flatten(-4)[..., :k]
 
 
 def write_codes(stored: Tensor, order: Tensor, rows: Tensor, layout: int, k: int) -> None:
     """What the packing kernel does. `stored` has each matrix's bytes, and `order` its columns or no rows."""
-    n, step = rows.shape[2], max(1, _SLAB // max(8 * k, 1)) * 8
+    n, step = rows.shape[1], max(1, _SLAB // max(8 * k, 1)) * 8
     for matrix in range(len(rows) if rows.numel() and not rows.is_meta else 0):
         for first in range(0, n, step):
             if layout == code_layouts.GPTQ:
@@ -66,7 +64,7 @@ def write_codes(stored: Tensor, order: Tensor, rows: Tensor, layout: int, k: int
             else:
                 codes = stored[matrix].view(n, -1)[first : first + step]
                 codes = split(codes)[:, :k] if layout == code_layouts.ROWS else codes
-            rows[matrix, :, first : first + step] = pack_codes(codes[:, order[matrix]] if len(order) else codes)
+            rows[matrix, first : first + step] = pack_codes(codes[:, order[matrix]] if len(order) else codes)
 
 
 def factors(data: Tensor, packing: Packing) -> Tensor:
@@ -85,7 +83,7 @@ def _records(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, int]:
 
 def write_scales(data: Tensor, packing: Packing, scales: Tensor, zeros: Tensor | None) -> None:
     """Both are integers `(matrices, n, groups)`, of the stored width. All that follows the codes is written."""
-    data[:, packing.code_bytes :].zero_()
+    data[:, packing.n * packing.row_bytes :].zero_()
     scale_bytes, zero_bytes, groups = _records(data, packing)
 
     def by_record(values: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from cubinery._spec.code_layouts import AWQ, BYTES, GPTQ, ROWS
-from cubinery._spec.packing import PANEL_K, ROW_BYTES
 from cubinery.torch._packing import write_codes
 from cubinery_aot.verify.buffers import GUARD
 
@@ -28,8 +27,8 @@ def check(kernel: Any, device: str = "cuda") -> None:
             limit, shape = 16 if layout == BYTES else 256, (1 + count * size,)
             values = torch.randint(limit, shape, dtype=torch.uint8, generator=generator, device=device)
             for skipped, order in ((0, shuffled[:0]), (1, shuffled[:0]), (0, shuffled)):
-                stored, panels = values[skipped:][: count * size].view(count, size), -(-k // PANEL_K)
-                got, want = torch.full((2, count, panels + 2, n, ROW_BYTES), GUARD, dtype=torch.uint8, device=device)
+                stored, row_bytes = values[skipped:][: count * size].view(count, size), -(-k // 32) * 16
+                got, want = torch.full((2, count, n + 2, row_bytes), GUARD, dtype=torch.uint8, device=device)
                 kernel(stored, order, got[:, 1:-1], layout, k)
                 twin(stored, order, want[:, 1:-1], layout, k)
                 case = f"layout {layout} of {count} x {n} x {k}, {skipped} bytes off, {len(order)} orders"
