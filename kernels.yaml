@@ -34,7 +34,11 @@ kernels:
   weight_grad_fp16: {extends: weight_grad, dtype: fp16, configs: [{tile: [64x64, 128x256]}, {tile: 128x128, pingpong: true}]}
   weight_grad_sum: {op: gemm, layout: mnn, out_dtype: fp32, epilogue: add_to_output}
 
-  gelu: {op: gemm_act, activation: gelu_tanh_approx, epilogue: rowvec_bias}
+  gelu:
+    op: gemm_act
+    activation: gelu_tanh_approx
+    epilogue: rowvec_bias
+    configs: [{tile: auto}, {tile: 128x192, cluster: 2x1, pingpong: true}]
   exact_gelu: {op: gemm_act, activation: gelu_erf, epilogue: rowvec_bias, configs: *few}
   geglu: {op: gemm_gated, activation: geglu, gate_layout: concat, configs: *few_gated}
   swiglu_fp16: {op: gemm_gated, activation: swiglu, gate_layout: concat, dtype: fp16, configs: *few_gated}

@@ -110,6 +110,8 @@ def fit(tier: Tier, measurements: list[Measurement], steps: int) -> dict[str, st
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+    if not logarithms.isfinite().all():
+        raise SystemExit("the fit diverged, and nothing is stored")
     factors = logarithms.exp().tolist()
     return {name: " ".join(f"{value:.3g}" for value in factors[at]) for name, at in names.items()}
 
@@ -159,6 +161,8 @@ def main() -> None:
     parser.add_argument("--manifest", type=Path, help="report on picks among its tilings alone")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    # A long call's microseconds, raised to a fitted power, can overflow fp32.
+    torch.set_default_dtype(torch.float64)
     measurements = [it for path in options.sweeps for it in read(path)]
     if options.steps:
         store([it for it in measurements if not it.held_out], options.steps)
