@@ -1,5 +1,5 @@
 # The GEMMs of a Llama layer and of a mixture-of-experts layer, forward and backward, with FP8 and block-scaled forms.
-# docs/manifest.md explains the keys. An entry that lists no tiles gets the set of tilings that `tile: auto` stands for.
+# docs/reference/manifest.md explains the keys. An entry that lists no tiles gets the set of tilings that `tile: auto` stands for.
 package: {name: cubinery-kernels, version: 0.1.0}
 arch: [sm_90a]
 cuda: 12
@@ -44,6 +44,7 @@ kernels:
   swiglu_fp16: {op: gemm_gated, activation: swiglu, gate_layout: concat, dtype: fp16, configs: *few_gated}
   swiglu: {op: gemm_gated, activation: swiglu, gate_layout: [interleaved, concat]}
   swiglu_training: {extends: swiglu, gate_layout: concat, epilogue: colvec_scale+preact}
+  swiglu_clamped: {op: gemm_gated, activation: swiglu_oai, epilogue: rowvec_bias+limit, tile: 128x128}
   geglu_training: {extends: geglu, epilogue: preact, configs: &training [{tile: 128x128, pingpong: true}]}
   gelu_training: {extends: gelu, activation: [gelu_tanh_approx, gelu_erf], epilogue: rowvec_bias+preact, configs: *training}
 
@@ -58,6 +59,7 @@ kernels:
   moe_route: {entry: "cubinery:route"}
   moe_combine: {entry: "cubinery:combine", params: {dtype: [bf16], weights_dtype: [bf16, fp32]}}
   moe_linear: {op: gemm, ragged: [m, m+gather]}
+  moe_linear_biased: {extends: moe_linear, epilogue: rowvec_bias, tile: 64x128x128}
   moe_input_grad: {op: gemm, layout: knn, ragged: [m, m+gather]}
   moe_biased: {extends: moe_input_grad, epilogue: rowvec_bias, tile: [16x64x256, 64x128x128, 128x256]}
   moe_weight_grad: {op: gemm, layout: mnn, ragged: [k, k+gather]}
@@ -77,6 +79,7 @@ kernels:
     gate_layout: concat
     layout: knn
     configs: [{tile: [64x64x128, 128x256]}, {tile: 128x128, pingpong: true}]
+  swiglu_grad_interleaved: {op: gemm_dgated, layout: knn, tile: 128x128}
   geglu_grad: {extends: swiglu_grad, activation: geglu, configs: [{tile: 128x256}]}
   moe_swiglu_grad:
     op: gemm_dgated
@@ -147,7 +150,9 @@ kernels:
       - {ragged: [m, masked], epilogue: [none, out_scale], tile: 128x256}
       - {gate_layout: interleaved, epilogue: [none, out_scale], tile: 128x256}
       - {b_scale: 1x128, tile: 128x128}
+      - {b_scale: 1x128, epilogue: out_scale, tile: 128x256}
   masked: {op: gemm, ragged: masked, tile: [64x128x128, 128x256]}
+  masked_swiglu: {op: gemm_gated, gate_layout: concat, ragged: masked, tile: 128x256}
   padded_groups: {op: gemm, ragged: m+indices, layout: [kkn, knn], tile: 128x256}
   logits: {op: gemm, out_dtype: fp32, tile: [16x64x128, 128x128]}
   quantize_fp8: {entry: "cubinery:quantize_fp8", params: {dtype: [bf16, fp16, fp32], block: [128, null]}}
@@ -184,11 +189,13 @@ kernels:
   four_bit_moe:
     op: gemm
     ragged: m
+    epilogue: rowvec_bias
     configs:
-      - {b_dtype: mxfp4, epilogue: rowvec_bias}
+      - {b_dtype: mxfp4}
       - {b_dtype: int4, tile: [16x64x256, 128x128x128]}
       - {b_dtype: [int4, mxfp4], dtype: fp16, tile: 48x64x128}
-      - {b_dtype: [int4, mxfp4], ragged: m+gather, epilogue: rowvec_bias, tile: 48x64x128}
+      - {b_dtype: [int4, mxfp4], ragged: m+gather, tile: 48x64x128}
+      - {b_dtype: nvfp4, tile: 48x64x128}
   four_bit_moe_up:
     op: gemm_gated
     gate_layout: concat
@@ -198,3 +205,4 @@ kernels:
       - {b_dtype: mxfp4, activation: swiglu_oai, gate_layout: interleaved, epilogue: rowvec_bias+limit}
       - {b_dtype: int4, tile: [16x128x128, 96x256x64]}
       - {b_dtype: int4, dtype: fp16, tile: 48x128x128}
+      - {b_dtype: [int4, mxfp4], ragged: m, tile: 48x128x128}

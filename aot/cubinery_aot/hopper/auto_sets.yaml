@@ -102,9 +102,6 @@ forward with terms:
 - 128x128x64 c1x1
 - 8x64x128 c1x1 swap split3
 - 80x128x64 c1x1 swap
-- 144x192x64 c1x1 swap
-- 64x32x128 c1x1 split4
-- 160x192x64 c1x1 swap
 gated:
 - 64x128x64 c1x1 swap
 - 64x32x128 c1x4
@@ -122,8 +119,6 @@ gated:
 - 16x32x256 c1x1
 - 32x64x128 c1x1
 - 160x256x64 c1x1 swap
-- 16x32x128 c1x1 split4
-- 16x128x128 c1x1 swap
 - 128x256x64 c2x1
 unswapped:
 - 64x128x64 c1x1
@@ -139,8 +134,6 @@ unswapped:
 - 16x32x256 c1x1
 - 128x224x64 c2x1
 - 64x160x64 c1x1
-- 64x64x128 c1x1 split4
-- 192x160x64 c1x1
 - 128x256x64 c2x1
 input gradient:
 - 112x64x64 c1x4 swap
@@ -207,9 +200,6 @@ input gradient:
 - 192x64x64 c1x1
 - 128x256x64 c1x1
 - 112x128x64 c2x1 swap
-- 128x128x64 c1x1 split4
-- 128x192x64 c1x1 split2
-- 216x128x64 c1x1 swap stream_k
 - 128x256x64 c2x1
 weight gradient:
 - 128x128x32 c1x1
@@ -252,7 +242,6 @@ weight gradient:
 - 160x256x64 c1x2 swap
 - 160x128x64 c1x1 swap
 - 96x192x64 c1x2 swap
-- 128x192x64 c1x1 split2
 - 128x256x64 c2x1
 weight gradient with terms:
 - 128x128x64 c1x1
@@ -284,8 +273,6 @@ FP8:
 - 128x128x128 c2x1 pingpong
 - 160x128x128 c1x1 swap
 - 64x80x256 c1x1
-- 64x64x256 c1x1 swap split2
-- 80x128x128 c1x1 swap
 - 128x256x128 c2x1
 ragged m:
 - 192x128x64 c1x1

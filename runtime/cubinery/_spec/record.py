@@ -49,6 +49,9 @@ class Record:
     def __post_init__(self) -> None:
         pass
 
+    def without_defaults(self) -> dict[str, Any]:
+        return {name: it for name, default in self._defaults.items() if (it := getattr(self, name)) != default}
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise FrozenInstanceError(f"cannot assign to field {name!r}")
 

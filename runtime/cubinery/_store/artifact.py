@@ -56,7 +56,10 @@ class Artifact(Record):
         record = {
             "format": FORMAT,
             "variant": self.variant.keys(),
-            "signature": asdict(self.signature),
+            "signature": {
+                "arguments": [it.without_defaults() for it in self.signature.arguments],
+                "symbols": [it.without_defaults() for it in self.signature.symbols],
+            },
             "plan": self.plan.to_json(),
             "resources": asdict(self.resources),
             "cubin_sha256": self.cubin_sha256,
