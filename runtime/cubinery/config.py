@@ -15,9 +15,23 @@ def _is_count(value: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Narrows the selection to variants with these values. A field left as `None` is free."""
+    """A call's `config=`. It narrows the choice to kernels with these values, and a field left as `None` is free.
 
-    #: Output rows and columns, and optionally the depth.
+    What `tile: auto` builds may change between releases, so list a tile in the manifest if you pin it here.
+
+    Attributes:
+        tile: The rows and columns of the output that a CTA computes, as `(128, 256)`, and optionally the depth in k.
+        cluster: CTAs along the rows and along the columns, as `(2, 1)`.
+        pingpong: Whether the warpgroups take turns, on a tile each.
+        scheduler: "static", "dynamic", "grid" or "stream_k".
+        swap_ab: Whether the weight is the MMA's A operand, which suits few tokens.
+        split_k: How many CTAs share a tile's k.
+        stages: The depth of the pipeline.
+        max_swizzle_size: The most clusters across the bands in which tiles are visited. It selects nothing.
+        max_sms: A persistent kernel takes at most so many multiprocessors, or one cluster, and leaves the others free,
+            as for communication. It selects nothing either.
+    """
+
     tile: tuple[int, ...] | None = None
     cluster: tuple[int, int] | None = None
     pingpong: bool | None = None
@@ -25,9 +39,7 @@ class Config:
     swap_ab: bool | None = None
     split_k: int | None = None
     stages: int | None = None
-    #: How many clusters wide the bands are in which tiles are scheduled. A run-time value: it selects nothing.
     max_swizzle_size: int = 8
-    #: A persistent kernel takes at most so many multiprocessors, or one cluster. It selects nothing either.
     max_sms: int | None = None
 
     def __post_init__(self) -> None:

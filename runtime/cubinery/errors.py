@@ -2,15 +2,15 @@
 
 
 class Error(Exception):
-    """The base of all of cubinery's errors."""
+    """The base of all of cubinery's errors. Nothing falls back to a compiler or to another library."""
 
 
 class ArgumentError(Error, ValueError):
-    """A call's arguments break a rule. Nothing was launched."""
+    """A type, shape, stride, alignment, device or option breaks a rule. Nothing was launched. It is a `ValueError`."""
 
 
 class NoKernelError(Error):
-    """The call is valid, but no artifact serves it."""
+    """No kernel serves a valid call. The message has the nearest, why each does not fit, and the entry to add."""
 
 
 class ArtifactError(Error):

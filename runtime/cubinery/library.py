@@ -27,7 +27,11 @@ if TYPE_CHECKING:
 
 
 class Library(Operations):
-    """Get one from `cubinery.load`. It can be shared between threads and devices."""
+    """The kernels of some folders. Get one from `cubinery.load`. It can be shared between threads and devices.
+
+    Its methods are the GEMMs, `quantize_fp8`, `bind`, `explain`, `preload` and `replay`. The functions of those names
+    in `cubinery` are those of a default library, which is `load()` at its first use.
+    """
 
     #: Python would otherwise iterate by calling `__getitem__` with 0, 1, ...
     __iter__ = None
@@ -40,8 +44,18 @@ class Library(Operations):
         return {}
 
     def __getitem__(self, name: str) -> Any:
-        """The call of an entry with an `entry:` or a `function:`, by its name or, where packages share that, by
-        `package:name`. An epilogue function is also found by its `module:function`."""
+        """`library[name]`: the call of a manifest entry that has an `entry:` or a `function:`.
+
+        Args:
+            name: The entry's name, or "package:entry" where packages share it. An epilogue function is also found by
+                its "module:function".
+
+        Returns:
+            A `UserKernel` for an `entry:`, or a `FunctionCall` for a `function:`.
+
+        Example:
+            y = cubinery.load()["soft_cap"](x, w, bias=bias, cap=30.0)
+        """
         if is_dynamo_tracing():
             return _traced_kernel(self._name, name)
         if name not in self._user_kernels:
@@ -60,21 +74,43 @@ class Library(Operations):
         out_scale: Any = None,
         stream: Any = None,
     ) -> tuple[Any, Any]:
-        """`x`, a torch tensor `(..., k)` of bf16, fp16 or fp32, as e4m3 values and the fp32 scales that multiply them.
+        """Quantise activations to e4m3, in one launch.
 
-        The scales are `(..., ceil(k / 128))`, for a GEMM's `a_scale`. With `block=None` they are `(...)`, one for each
-        row, for `colvec_scale`. A scale is its block's largest magnitude over 448, or with `power_of_two` the next
-        power of two. A block of zeros has the scale 0, and a block with a NaN is all NaN.
+        A scale is its block's largest magnitude over 448, and at least 2⁻¹²⁶. A value is `x / scale`, rounded to
+        nearest. A block of zeros has zeros and the scale 0, and one with a NaN or an infinity has NaNs. The manifest
+        entry is `{entry: "cubinery:quantize_fp8", params: {dtype: [bf16], block: [128, null]}}`.
+
+        Args:
+            x: A torch tensor `(..., k)` of bf16, fp16 or fp32. It is copied first if it is not contiguous in k, or if
+                its leading dimensions do not merge.
+            block: 128 gives scales `(..., ceil(k / 128))`, for `a_scale`. They are contiguous along the rows, as
+                `torch._scaled_mm` takes them. `None` gives one for each row, `(...)`, for `colvec_scale`.
+            power_of_two: Round each scale up to a power of two.
+            out, out_scale: Where to write the values and the scales. By default they are allocated.
+            stream: As in `gemm`.
+
+        Returns:
+            `(values, scales)`: e4m3 of `x`'s shape, and the fp32 scales that multiply them.
+
+        Example:
+            xq, xs = cubinery.quantize_fp8(x)
+            y = cubinery.gemm(xq, w, a_scale=xs, b_scale=weight_scale_inv)
         """
         from cubinery._quantize import quantize_fp8
 
         return quantize_fp8(self, x, block, power_of_two, out, out_scale, stream)
 
     def replay(self, *, on_miss: str = "error") -> Replay:
-        """From now on, `cute.compile` looks its kernel up among those that `capture:` entries built.
+        """From now on, and in all threads, `cute.compile` looks its kernel up among those of `capture:` entries.
 
-        A miss raises `NoKernelError`; with `on_miss="compile"` it is logged and compiled. Use the result in a `with`
-        block, or call its `close`, to end this. It needs the DSL installed.
+        Call it before the captured library first compiles. It needs the DSL installed, and never runs its compiler.
+
+        Args:
+            on_miss: "error" raises `NoKernelError` for a kernel that was not captured. "compile" compiles it, with a
+                warning of the logger "cubinery".
+
+        Returns:
+            What ends this, by its `close()` or as the context of a `with` block.
         """
         try:
             from cubinery._replay.lookup import Replay
@@ -85,14 +121,18 @@ class Library(Operations):
         return Replay(self.indexes, on_miss)
 
     def only(self, name: str) -> Library:
-        """A library of the one artifact with this name, as `cubinery list` and `explain` give it."""
+        """A library of the one kernel with this `name`, as `cubinery list` and `explain` give it."""
         index = only_artifact(self.indexes, name)
         library = Library([str(index.folder)], name)
         library.indexes = [index]
         return library
 
     def preload(self, *, device: int | None = None) -> None:
-        """Check and load every artifact for a device, the current one by default. No call then reads a file."""
+        """Check and load every kernel for a GPU. No call then reads a file or loads a module.
+
+        Args:
+            device: The GPU's number. By default that of the thread's context, or else 0.
+        """
         if device is not None and not (type(device) is int and 0 <= device < 2**31):
             raise ArgumentError(f"device is {device!r}; it must be a GPU's number, such as 0")
         if tracing.recordings:
@@ -105,13 +145,39 @@ class Library(Operations):
                     kernel.loaded(index, entry, target)
 
     def bind(self, op: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
-        """Check a call once. The function returned launches it on the same tensors, and returns its results."""
+        """Check a call and choose its kernel once, for the least cost on the host.
+
+        Args:
+            op: A GEMM's name, such as "gemm", or that of an entry with a `function:`.
+            arguments, options: That call's.
+
+        Returns:
+            A function of no arguments, which keeps the tensors alive. It launches on the same memory, on the stream
+            that is current then, and returns the same results. Bind again if a tensor's memory is replaced, as by
+            `resize_` or `module.to`.
+
+        Example:
+            step = cubinery.bind("gemm", x, w, out=y)
+            step()
+        """
         if function := self._function(op):
             return function.bind(*arguments, **options)
         return self._bound(OPERATIONS[op], arguments, options)
 
     def explain(self, op: str, *arguments: Any, **options: Any) -> Explanation:
-        """Which artifact a call would use, and why each other one would not. Launches nothing."""
+        """Which kernel a call would use, and why each other one would not. It launches nothing.
+
+        Args:
+            op: A GEMM's name, such as "gemm", or that of an entry with a `function:`.
+            arguments, options: That call's.
+
+        Returns:
+            What prints as a list. Its `chosen` is a kernel's name, or `None`. By name, `rejected` has a reason for each
+            other kernel, and `microseconds` the time expected of each that fits.
+
+        Example:
+            print(cubinery.explain("gemm", x, w))
+        """
         if function := self._function(op):
             return function.explain(*arguments, **options)
         return self._explain(OPERATIONS[op], OPERATIONS[op].name_arguments(arguments, options))
@@ -139,9 +205,22 @@ def _traced_kernel(library: str, name: str, selected: tuple = ()) -> Any:
 
 
 def load(*folders: str | os.PathLike | None) -> Library:
-    """The artifacts in these folders; without any, those of `CUBINERY_PATH` or else of the installed kernel wheels.
+    """Open built kernels. This does not touch the driver.
 
     Only the indexes are read. A cubin is read, and its checksum checked, when a call first needs it.
+
+    Args:
+        folders: What `cubinery build` wrote, in order of precedence; `~` is expanded. Without any, the folders in
+            `CUBINERY_PATH` if that is set, and otherwise every installed kernel wheel, in order of name.
+
+    Returns:
+        A `Library`, whose methods are the GEMMs.
+
+    Raises:
+        ArtifactError: A folder is missing, damaged or of a newer format.
+
+    Example:
+        y = cubinery.load("artifacts").gemm(x, w)
     """
     given = [folder for folder in folders if folder is not None]
     for folder in given:

@@ -15,7 +15,13 @@ from cubinery.config import Config
 
 
 class RecordedCall(Record):
-    """One call under `compile_only`. With a ragged call, `l` counts the groups and `m` or `k` is their total."""
+    """One call under `compile_only`.
+
+    Attributes:
+        op: The GEMM's name. It is "user" for a kernel of your own, which has its name in `kernel` and sizes of 0.
+        l, m, n, k: The sizes. In a grouped GEMM, `l` counts the groups, and `m` or `k` is their total.
+        config: The call's `Config`.
+    """
 
     op: str
     l: int
@@ -45,9 +51,19 @@ checked: Any = None
 
 @contextmanager
 def compile_only() -> Iterator[list[RecordedCall]]:
-    """Calls on meta or fake tensors are checked, listed and given results of the right shape. Nothing is launched.
+    """A context in which calls on meta or fake tensors are checked, listed and given results of the right shape.
 
-    It needs torch, and no GPU or artifacts. It holds for every thread, since autograd has threads of its own.
+    Nothing is launched for them, so it needs torch and no GPU or artifacts: `load` reads nothing until it must, and
+    `preload` does nothing. Calls on real tensors run as usual, and are listed only while torch compiles them. It holds
+    for every thread, since autograd has threads of its own.
+
+    Yields:
+        The list of the calls, each a `RecordedCall`.
+
+    Example:
+        with cubinery.compile_only() as calls:
+            model(torch.empty(8, 4096, dtype=torch.bfloat16, device="meta"))
+        print(calls[0].entry, calls[0].m)
     """
     calls: list[RecordedCall] = []
     recordings[id(calls)] = calls

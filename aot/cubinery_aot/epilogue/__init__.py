@@ -1,4 +1,4 @@
-"""Write a GEMM's epilogue as one Python function. This module is public, and docs/epilogues.md describes it.
+"""Write a GEMM's epilogue as one Python function. This module is public.
 
     @epilogue(bias=RowVector("bf16"), cap=Scalar("fp32"))
     def soft_cap(x, bias, cap):

@@ -25,30 +25,45 @@ class Input:
 
 
 class Scalar(Input):
-    """A number, or a one-element array that is read on the device: "fp32" or "int32"."""
+    """An input for which the call passes a number, or a one-element array that is read on the device.
+
+    Args:
+        dtype: "fp32", or "int32", of which the low 32 bits count.
+    """
 
     def __init__(self, dtype: str = "fp32") -> None:
         super().__init__("scalar", dtype)
 
 
 class RowVector(Input):
-    """`(n,)` or `(l, n)`, as a bias is: "bf16", "fp16", "fp32" or "int32". With `per_pair`, n / 2 long."""
+    """An input with a value for each column, as a bias has. The call passes `(n,)` or `(l, n)`, with any strides.
+
+    Args:
+        dtype: "bf16", "fp16", "fp32" or "int32".
+        per_pair: It is n / 2 long, and goes with the halves that `math.split_pairs` gives.
+    """
 
     def __init__(self, dtype: str, *, per_pair: bool = False) -> None:
         super().__init__("rowvec", dtype, per_pair)
 
 
 class ColVector(Input):
-    """A value for each row of the output, such as a token's position: "bf16", "fp16", "fp32" or "int32"."""
+    """An input with a value for each row, such as a position. The call passes `(m,)`, or `out`'s shape without n.
+
+    Args:
+        dtype: "bf16", "fp16", "fp32" or "int32".
+    """
 
     def __init__(self, dtype: str) -> None:
         super().__init__("colvec", dtype)
 
 
 class Matrix(Input):
-    """Of the product's shape, and contiguous in n: "bf16", "fp16", "fp32", or by default the type of `out`.
+    """An input of the product's shape, which the call passes contiguous in n.
 
-    With `per_pair`, it is n / 2 wide.
+    Args:
+        dtype: "bf16", "fp16" or "fp32". By default that of `out`.
+        per_pair: It is n / 2 wide, and goes with the halves that `math.split_pairs` gives.
     """
 
     def __init__(self, dtype: str = "out", *, per_pair: bool = False) -> None:
@@ -56,7 +71,7 @@ class Matrix(Input):
 
 
 class Row(Input):
-    """The element's row, an int32 that counts through all batches and groups. A call does not pass it."""
+    """The element's row, an int32 that counts through all leading dimensions and groups. A call does not pass it."""
 
     def __init__(self) -> None:
         super().__init__("colvec", "int32", name=ROW)
@@ -70,7 +85,11 @@ class Column(Input):
 
 
 class Epilogue:
-    """What `epilogue` makes of a function. It can be called on torch tensors, and from another epilogue."""
+    """What `epilogue` makes of a function.
+
+    It can be called from another epilogue, and with no GPU on torch tensors, as a reference:
+    `soft_cap(x.float() @ w.float().T, bias, 30.0)`. There `Row` and `Column` may be left out.
+    """
 
     def __init__(self, function: Callable[..., Any], inputs: Mapping[str, Input]) -> None:
         self._function, self._signature = function, inspect.signature(function)
@@ -161,12 +180,21 @@ def _broadcasting(x: Any, slot: Slot, given: Any) -> Any:
 
 
 def epilogue(function: Callable[..., Any] | None = None, /, **inputs: Input) -> Any:
-    """Declares a function as an epilogue. A manifest entry names it as `function: "module:name"`.
+    """Declares a function as a GEMM's epilogue. A manifest entry names it as `function: "module:name"`.
 
-    Its first parameter is the fp32 result of `gemm` with the entry's terms. Each other one is declared here by name:
-    `Scalar`, `RowVector`, `ColVector` and `Matrix` become keywords of the call, and `Row` and `Column` are indices.
+    Write it as for whole tensors, with operators and `math`. Its first parameter is the fp32 result of `gemm` with the
+    entry's terms, against which each input broadcasts. It returns a value, or a tuple or dict of values and reductions.
 
-    It computes with operators and `math`, and returns a value, or a tuple or dict of values and row reductions.
+    Args:
+        function: What a bare `@epilogue` passes.
+        inputs: For each other parameter that has no default, what it stands for. `Scalar`, `RowVector`, `ColVector` and
+            `Matrix` become keywords of the call, and `Row` and `Column` are indices. An input may take a term's name,
+            such as `alpha` or `c`, and the call then lacks that term. The call's other keywords are refused as names.
+
+    Example:
+        @epilogue(bias=RowVector("bf16"), cap=Scalar("fp32"))
+        def soft_cap(x, bias, cap):
+            return cap * math.tanh((x + bias) / cap)
     """
     if function is not None and not callable(function):
         raise EpilogueError("inputs are declared by name, as in @epilogue(bias=RowVector('bf16')).")

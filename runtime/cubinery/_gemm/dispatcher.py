@@ -105,7 +105,7 @@ class Dispatcher:
 
     @cached_property
     def indexes(self) -> list[Index]:
-        """The folders' indexes, in order of precedence."""
+        """The folders' indexes, in order of precedence. Each has a `package`, a `version` and a `folder`."""
         found = [index.parsed() for index in self._opened]
         return found if self._only is None else [only_artifact(found, self._only)]
 

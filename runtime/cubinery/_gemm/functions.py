@@ -44,9 +44,12 @@ def find(indexes: Sequence[Index], name: str, traced: Any = None) -> FunctionCal
 
 
 class FunctionCall(Dispatcher):
-    """Call it as `gemm`, with the function's inputs as keywords. It returns what the function does.
+    """What `library[name]` gives for an entry with a `function:`. It chooses among that entry's kernels alone.
 
-    `out_dtype`, `accumulate` and `gate_layout` default to the entry's, where it has only one.
+    Call it as `gemm`, with the function's inputs as keywords. `out_dtype`, `accumulate` and `gate_layout` default to
+    the entry's, where it has only one. It returns what the function does: a tensor, or a tuple in the same order. Each
+    output is allocated unless it is passed, under its key in the function's dict or, at place i of its tuple, as
+    `out{i}`.
     """
 
     def __init__(self, function: Function, indexes: list[Index], traced: Any) -> None:
@@ -66,11 +69,11 @@ class FunctionCall(Dispatcher):
         return self._call(self, *arguments, **({**self._defaults, **keywords} if self._defaults else keywords))
 
     def bind(self, /, *arguments: Any, **keywords: Any) -> Callable[[], Any]:
-        """Check a call once. The function returned launches it on the same tensors, and returns its results."""
+        """Check a call with these `arguments` and `keywords` once, as `Library.bind` does."""
         return self._bound(self._operation, arguments, {**self._defaults, **keywords})
 
     def explain(self, /, *arguments: Any, **keywords: Any) -> Explanation:
-        """Which artifact a call would use, and why each other one of the entry would not. Launches nothing."""
+        """Which of the entry's kernels a call with these `arguments` and `keywords` would use, and why no other."""
         return self._explain(self._operation, self._named(arguments, keywords))
 
     def _named(self, arguments: tuple, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -81,9 +81,11 @@ def find(indexes: Sequence[Index], name: str, traced: Any = None) -> UserKernel:
 
 
 class UserKernel:
-    """Call it as the kernel's host function, without the stream and the resident cluster count.
+    """What `library[name]` gives for an entry with an `entry:`.
 
-    Where several variants fit a call, add their params as keywords.
+    Call it with the host function's arguments, by position or by name, without the stream and the count of resident
+    clusters. `stream=` is as in `gemm`. It returns nothing. The variant is the one whose signature fits; if several do,
+    add the params that differ as keywords.
     """
 
     def __init__(self, name: str, variants: Sequence[Built], traced: Any = None, selected: tuple = ()) -> None:
@@ -94,7 +96,7 @@ class UserKernel:
         self._prepared: tuple[guards.PreparedCall, ...] = ()
 
     def select(self, **params: Any) -> UserKernel:
-        """The variants with these params. It serves where a param has the name of an argument."""
+        """The kernel with only the variants that have these `params`, for one that has the name of an argument."""
         selected = (*self._selected, *params.items())
         if is_dynamo_tracing():
             return self._traced(selected)
@@ -124,7 +126,7 @@ class UserKernel:
         return True
 
     def bind(self, *arguments: Any, **keywords: Any) -> Callable[[], None]:
-        """Check a call once. The function returned launches it on the same tensors."""
+        """Check a call with these `arguments` and `keywords` once. The function returned repeats its launch."""
         if is_dynamo_tracing() or any(map(has_no_memory, self._named(arguments, keywords).values())):
             return self._traced(self._selected).bind(*arguments, **keywords)
         call, launcher = self._check(*self._flatten(arguments, keywords))

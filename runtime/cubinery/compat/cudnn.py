@@ -53,6 +53,17 @@ def _m_major(a: Tensor, b: Tensor, dtype: torch.dtype, stream: Any) -> Tensor:
 
 
 class GemmAmaxSm100:
+    """`cubinery.gemm_amax` as an object: make it from tensors like those of the calls, then `execute` it.
+
+    Args:
+        sample_a, sample_b, sample_c: `(m, k, l)`, `(n, k, l)`, and the output `(m, n, l)`.
+        sample_sfa, sample_sfb: Their scales, `(32, 4, ceil(rows / 128), 4, ceil(k / sf_vec_size / 4), l)`.
+        sample_amax: fp32 `(1, 1, 1)`.
+        acc_dtype: It must be `torch.float32`.
+        mma_tiler_mn, cluster_shape_mn: They are accepted and not followed.
+        sf_vec_size: How many values share a scale: 32 or 16.
+    """
+
     # fmt: off
     def __init__(
         self, sample_a: Tensor, sample_b: Tensor, sample_sfa: Tensor, sample_sfb: Tensor, sample_c: Tensor,
@@ -70,14 +81,21 @@ class GemmAmaxSm100:
         return True
 
     def compile(self, current_stream: Any = None) -> None:
-        """Loads the kernel; nothing is compiled."""
+        """Loads the kernel. Nothing is compiled, and `current_stream` is unused."""
         self.check_support()
 
     def execute(
         self, a_tensor: Tensor, b_tensor: Tensor, sfa_tensor: Tensor, sfb_tensor: Tensor, c_tensor: Tensor,
         amax_tensor: Tensor, current_stream: Any = None, skip_compile: bool = False,
     ) -> None:
-        """`amax_tensor` keeps the larger of its value and this product's amax."""
+        """Launches the product.
+
+        Args:
+            a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor: Like the samples.
+            amax_tensor: It keeps the larger of its value and this product's largest magnitude.
+            current_stream: As `stream` in `cubinery.gemm`.
+            skip_compile: It is accepted and changes nothing.
+        """
         _expect_fp32(self._acc_dtype)
         *inputs, c = _operands(a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor)
         options = {"sf_vec_size": self._sf_vec_size, "stream": current_stream}
@@ -98,7 +116,18 @@ def gemm_amax_wrapper_sm100(
     stream: Any = None,
 ) -> tuple[Tensor, Tensor]:
     # fmt: on
-    """Allocates and returns `(c, amax)`."""
+    """`cubinery.gemm_amax` with the batch last.
+
+    Args:
+        a_tensor, b_tensor, sfa_tensor, sfb_tensor, acc_dtype, mma_tiler_mn, cluster_shape_mn, sf_vec_size: As for
+            `GemmAmaxSm100`.
+        c_major: The output's contiguous dimension, "n" or "m".
+        c_dtype: Its torch dtype.
+        stream: As in `cubinery.gemm`.
+
+    Returns:
+        `(c, amax)`, newly allocated: `(m, n, l)` and `(1, 1, 1)`.
+    """
     _expect_fp32(acc_dtype)
     if c_major not in ("m", "n"):
         raise ArgumentError(f"c_major is {c_major!r}; it must be 'm' or 'n'")

@@ -28,6 +28,8 @@ _with_tile_sums = entry_point(Operation("gemm_sq_reduce", "alpha", "c", _TILE_SU
 
 
 class RoundingMode(IntEnum):
+    """`RN` rounds to nearest, and `RS` stochastically."""
+
     RN = 0
     RS = 1
 
@@ -50,7 +52,23 @@ def gemm(
     add_to_output: bool = False, rounding_mode: int = RoundingMode.RN, sr_seed: int | Tensor = 0,
     use_tma_gather: bool = False, concat_layout: Collection[str] | None = None, trace_ptr: Any = None,
 ) -> None:
-    """`use_tma_gather` is accepted and not followed. Each tensor that `concat_layout` names is copied."""
+    """`D = alpha · (A @ B.mT) + beta · C + rowvec_bias + colvec_bias`.
+
+    Args:
+        A, B, D, C: `(l, m, k)`, `(l, n, k)`, the output `(l, m, n)`, and one like it or `None`.
+        tile_count_semaphore: It is never read.
+        tile_M, tile_N, cluster_M, cluster_N, pingpong: They select a kernel exactly, so the manifest must list them.
+        persistent, is_dynamic_persistent: So do these: the scheduler is "grid" without the first, "dynamic" with both,
+            and otherwise "static".
+        max_swizzle_size: As in `cubinery.Config`.
+        rowvec_bias, colvec_bias, alpha, beta, cu_seqlens_m, cu_seqlens_k, A_idx, batch_idx_permute, add_to_output,
+        sr_seed: As in `cubinery.gemm`.
+        rounding_mode: A `RoundingMode`.
+        use_tma_gather: It is accepted and not followed.
+        concat_layout: The tensors that hold two halves, among "A", "B", "out", "C", "mRowVecBroadcast" and
+            "mColVecBroadcast". Each is copied on every call; `cubinery.gemm_gated` takes that layout with no copy.
+        trace_ptr: It must be `None`.
+    """
     if trace_ptr is not None:
         raise ArgumentError("trace_ptr is given, but cubinery's kernels record no trace; pass None")
     tile, cluster, out = (tile_M, tile_N), (cluster_M, cluster_N), _required("D", D)
@@ -74,7 +92,18 @@ def gemm_act(
     rounding_mode: int = RoundingMode.RN, sr_seed: int | Tensor = 0,
     use_tma_gather: bool = False, concat_layout: Collection[str] | None = None,
 ) -> None:
-    """`D`, which may be None, gets the pre-activation. A gate's name selects the interleaved gated form."""
+    """`PostAct = activation(A @ B.mT + C + rowvec_bias + colvec_bias)`.
+
+    Args:
+        D: Gets the pre-activation, unless it is `None`.
+        PostAct: The output: `(l, m, n)`, or `(l, m, n / 2)` for a gate.
+        tile_count_semaphore: It is never read. Passing one chooses the dynamic scheduler.
+        activation: One of `cubinery.gemm_act`'s, or a gate of `cubinery.gemm_gated`, over interleaved columns.
+            "silu-tanh", "swiglu-tanh" and "swiglu_oai-tanh" are other names for the same formulas.
+        rounding_mode, sr_seed: Only `RoundingMode.RN` is taken, so the seed is unused.
+        A, B, C, tile_M, tile_N, cluster_M, cluster_N, pingpong, persistent, is_dynamic_persistent, max_swizzle_size,
+        rowvec_bias, colvec_bias, cu_seqlens_m, A_idx, use_tma_gather, concat_layout: As in `gemm`.
+    """
     if rounding_mode != RoundingMode.RN:
         raise ArgumentError(f"rounding_mode is {rounding_mode!r}; only gemm has another than RoundingMode.RN")
     preact = D
@@ -98,7 +127,14 @@ def gemm_sq_reduce(
     is_dynamic_persistent: bool = False, max_swizzle_size: int = 8,
     rowvec: Tensor = None,
 ) -> None:
-    """`colvec_reduce`, contiguous fp32 `(l, m, ceil(n / tile_N))`, gets each tile's sums of squares."""
+    """With `x = A @ B.mT + C`: `D = x · rowvec`, and each tile's sums of `x²`.
+
+    Args:
+        colvec_reduce: Gets the sums: contiguous fp32 `(l, m, ceil(n / tile_N))`.
+        rowvec: `(n,)` or `(l, n)`.
+        A, B, D, C, tile_count_semaphore, tile_M, tile_N, cluster_M, cluster_N, pingpong, persistent,
+        is_dynamic_persistent, max_swizzle_size: As in `gemm`.
+    """
     tile, cluster = (tile_M, tile_N), (cluster_M, cluster_N)
     config = _config(tile, cluster, pingpong, persistent, is_dynamic_persistent, max_swizzle_size)
     outputs = {"out": _required("D", D), "colvec_reduce": _required("colvec_reduce", colvec_reduce)}

@@ -51,16 +51,30 @@ def convert(
     library: Library | None = None,
     batch_invariant: bool = False,
 ) -> nn.Module:
-    """In place, put a model's linear layers, MLPs and experts on cubinery's kernels.
+    """Put a model's linear layers, MLPs and experts on cubinery's kernels, in place.
 
     Each plain `torch.nn.Linear` becomes a `Linear`. MLPs, GPT-2's `Conv1D`, FP8 layers and transformers' experts are
-    taken over where `library` has their kernels. A module of a `gated` class becomes a `GatedMLP` whether it has them
-    or not, or gets a warning if its `forward` is no gated MLP. `skip` names modules to leave with all that they hold:
-    a whole name or its end, such as "lm_head", in which `*` matches anything. `coverage` then tells what runs where.
+    taken over where the library has their kernels; `cubinery trace --model NAME` writes a manifest of those.
 
-    The model computes what it did: the modules keep their identity, attributes and hooks, and torch runs whatever the
-    kernels do not take. Returns the model, or its replacement if it is itself a `torch.nn.Linear` or of a `gated`
-    class. An error leaves the model unchanged.
+    The model computes what it did. Its modules keep their identity, attributes, hooks and state-dict keys, and torch
+    runs the calls that the kernels do not take, such as those on the CPU or of fp32 LoRA factors. An error leaves the
+    model unchanged. A second `convert` keeps the first one's `library` and `batch_invariant` unless it gives its own.
+
+    Args:
+        model: Any module. The kernels take bf16 and fp16, after autocast.
+        gated: Classes whose modules become a `GatedMLP` whether the library has the kernels or not. One whose `forward`
+            is no gated MLP gets a warning.
+        skip: Modules to leave with all that they hold, as in `["lm_head", "layers.0.*"]`. Each is a whole name or its
+            end, in which `*` matches anything. One that matches nothing is an error.
+        library: From `cubinery.load`. By default the installed kernels.
+        batch_invariant: Make each token's bits in the forward GEMMs independent of the other tokens.
+
+    Returns:
+        The model, or its replacement if it is itself a `torch.nn.Linear` or of a `gated` class.
+
+    Example:
+        model = cubinery.torch.convert(model)
+        print(cubinery.torch.coverage(model))
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")

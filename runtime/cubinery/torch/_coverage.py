@@ -61,10 +61,17 @@ class Coverage:
 
 
 def coverage(model: nn.Module) -> Coverage:
-    """A table of a model's GEMM weights: those that inference runs through cubinery, and why each other is left.
+    """Which of a model's GEMM weights inference runs through cubinery, and why each other is left to torch.
 
-    They are the parameters with two or three dimensions, but for embeddings, norms and convolutions. It judges by the
-    weights' types and the library's kernels, and runs nothing, so the model may be on any device.
+    It counts the parameters of two or three dimensions, but for biases, scales, embeddings, norms and convolutions. It
+    judges by the weights' types and the library's kernels, and runs nothing.
+
+    Args:
+        model: Any module, on any device, as a rule after `convert`.
+
+    Returns:
+        What prints as a table. Each of its `rows` has a `name`, a `kind`, a number of `weights`, and the `reason` why
+        they are left to torch, or `None`. Its `fraction` is the share of the weights that run through cubinery.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"model is of type {type(model).__name__}; it must be a torch.nn.Module")

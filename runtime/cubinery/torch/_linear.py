@@ -19,7 +19,16 @@ from cubinery.torch._operands import prepare
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear` on cubinery's kernels, with the same arguments, parameters and state-dict keys."""
+    """`torch.nn.Linear` on cubinery's kernels, with the same parameters and state-dict keys, and with gradients.
+
+    It takes bf16 or fp16, follows CUDA autocast, and makes a padded copy of an operand that is misaligned. The output's
+    rows are padded to 16 bytes, so it may not be contiguous, except after `convert`. There is no second derivative.
+
+    Args:
+        arguments, keywords: Those of `torch.nn.Linear`: `in_features`, `out_features`, `bias`, `device` and `dtype`.
+        library: From `cubinery.load`. By default the installed kernels.
+        batch_invariant: Make each token's bits in the forward pass independent of the other tokens.
+    """
 
     #: Set by `convert`: what the kernels do not take is left to torch, and the output is contiguous.
     _converted = False
@@ -33,9 +42,11 @@ class Linear(nn.Linear):
 
     @classmethod
     def from_module(cls, linear: nn.Linear, *, library: Library | None = None, batch_invariant: bool = False) -> Linear:
-        """It shares the other's parameters and buffers, so tied weights and optimisers go on working.
+        """One that shares another's parameters and buffers, so tied weights and optimisers go on working.
 
-        It has the other's attributes, and the hooks that the other has now.
+        Args:
+            linear: A plain `torch.nn.Linear`. The result has its attributes, and the hooks that it has now.
+            library, batch_invariant: As for the class.
         """
         expect_plain("the module", linear)
         made = cls(linear.in_features, linear.out_features, bias=False, device="meta")

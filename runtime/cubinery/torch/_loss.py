@@ -96,13 +96,26 @@ def linear_cross_entropy(
     softcap: float | None = None,
     library: Library | None = None,
 ) -> Tensor:
-    """`F.cross_entropy(x @ weight.T, labels)` in fp32, without ever holding all the logits.
+    """`F.cross_entropy(x @ weight.T, labels)` in fp32, with at most 800 MB of logits held at a time.
 
-    `x` is `(..., hidden)` and `weight` `(vocabulary, hidden)`, both bf16 or fp16 after autocast; `labels` is `(...)`,
-    int64 or int32. A token whose label is `ignore_index` adds nothing, and does not count in the mean. `reduction` is
-    "mean", "sum" or "none". With `softcap`, each logit z becomes `softcap · tanh(z / softcap)` first.
+    `x` and `weight` have gradients, with the same bits on every run. The forward pass may already compute most of them,
+    so call it under `torch.no_grad()` if you want none. Nothing waits for the GPU, and it runs under `torch.compile`
+    and in a graph.
 
-    `x` and `weight` have gradients, with the same bits on every run. Nothing waits for the GPU.
+    Args:
+        x: `(..., hidden)`, bf16 or fp16 after autocast.
+        weight: `(vocabulary, hidden)`, of the same type.
+        labels: `(...)`, int64 or int32, already shifted. One out of range is a device-side assertion, as in torch.
+        ignore_index: A token with this label adds nothing, and does not count in the mean.
+        reduction: "mean", "sum" or "none".
+        softcap: With it, each logit z first becomes `softcap · tanh(z / softcap)`.
+        library: From `cubinery.load`. By default the installed kernels.
+
+    Returns:
+        The fp32 loss: one number, or `(...)` with "none".
+
+    Example:
+        cubinery.torch.linear_cross_entropy(hidden[:, :-1], model.lm_head.weight, ids[:, 1:]).backward()
     """
     _check(x, weight, labels, ignore_index, reduction, softcap)
     prepared = prepare((x.reshape(-1, x.shape[-1]), weight), False)

@@ -30,9 +30,16 @@ _REPLACEABLE |= {"__firstlineno__", "__static_attributes__", "__dict__", "__weak
 
 
 class GatedMLP(Proven):
-    """`down_proj(gate(gate_proj(x), up_proj(x)))` in two launches. It shares the three modules' parameters.
+    """`down_proj(gate(gate_proj(x)) * up_proj(x))` in two launches, with gradients.
 
-    While `gate_proj` or `up_proj` is wrapped or has a hook, each is called as a module, and torch applies the gate.
+    It treats its input as `Linear` does. While `gate_proj` or `up_proj` is wrapped or has a hook, as with LoRA, each is
+    called as a module, and torch applies the gate.
+
+    Args:
+        gate_proj, up_proj, down_proj: Plain `torch.nn.Linear`s, whose parameters it shares. The first two are alike.
+        activation: "swiglu", "geglu", "reglu" or "glu", as in `cubinery.gemm_gated`.
+        library: From `cubinery.load`. By default the installed kernels.
+        batch_invariant: Make each token's bits in the forward pass independent of the other tokens.
     """
 
     _converted = _batch_invariant = False
@@ -65,9 +72,12 @@ class GatedMLP(Proven):
         library: Library | None = None,
         batch_invariant: bool = False,
     ) -> GatedMLP:
-        """From a module whose `forward` is a gated MLP. With `activation`, that gate takes the place of `act_fn`.
+        """One that shares another module's parameters and buffers, and has its attributes and present hooks.
 
-        It shares the other's parameters and buffers, and has its attributes and the hooks that it has now.
+        Args:
+            mlp: A module whose `forward` is a gated MLP, such as transformers' `LlamaMLP`.
+            activation: A gate to take the place of its `act_fn`. By default the one that it computes.
+            library, batch_invariant: As for the class.
         """
         made, own_class = shallow_copy(mlp), own_class_of(mlp)
         if activation is not None:

@@ -229,15 +229,28 @@ def moe(
     library: Library | None = None,
     batch_invariant: bool = False,
 ) -> Tensor:
-    """For each token, the weighted sum of its experts' gated MLPs.
+    """A mixture-of-experts layer: for each token, the weighted sum of its experts' gated MLPs, by grouped GEMMs.
 
-    `x` is `(..., hidden)`, `w_gate_up` `(experts, 2 · inner, hidden)` and `w_down` `(experts, hidden, inner)`; the
-    biases are `(experts, 2 · inner)` and `(experts, hidden)`. `expert_ids` and `expert_weights` are `(..., choices)`.
-    An id outside the range, as for an expert on another GPU, adds nothing. Every float tensor has a gradient,
-    unless both weights are `PackedWeight`s.
+    Every float tensor has a gradient, except with packed weights and in an exported program: there, call it under
+    `torch.no_grad()`. The host reads nothing, so it can be captured in a graph. Every run gives the same bits.
 
-    `activation`, `gate_layout` and `limit` are as in `gemm_gated`. Torch applies a gate for which `library` has no
-    kernel.
+    Args:
+        x: The tokens, `(..., hidden)` of bf16 or fp16.
+        w_gate_up: `(experts, 2 · inner, hidden)`.
+        w_down: `(experts, hidden, inner)`. Both weights are tensors, or both are `PackedWeight`s.
+        expert_ids: Integers `(..., choices)`. An id outside the range, as of an expert on another GPU, adds nothing.
+        expert_weights: The routing weights, `(..., choices)`.
+        activation, gate_layout, limit: As in `cubinery.gemm_gated`. Torch applies a gate that has no kernel.
+        gate_up_bias, down_bias: `(experts, 2 · inner)` and `(experts, hidden)`.
+        library: From `cubinery.load`. By default the installed kernels.
+        batch_invariant: Make each token's bits in the forward pass independent of the other tokens.
+
+    Returns:
+        `(..., hidden)`.
+
+    Example:
+        weights, ids = router(x).softmax(-1).topk(8)
+        y = cubinery.torch.moe(x, w_gate_up, w_down, ids, weights)
     """
     given: dict[str, Any] = {"x": x, "w_gate_up": w_gate_up, "w_down": w_down, "expert_ids": expert_ids}
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}

@@ -28,13 +28,22 @@ _DTYPES = {
 
 
 class PackedWeight(Packed):
-    """A 4-bit weight `(..., n, k)`, which the operations take as `b` beside bf16 or fp16 activations.
+    """A 4-bit weight `(..., n, k)`, which stands as `b` beside bf16 or fp16 activations.
 
-    Make one with a `from_` method, once, on any device. On a GPU that runs the packing kernel of `library`, by default
-    the installed one; without that kernel, torch packs it more slowly. The arguments are not kept.
+    Make one with a `from_` method, once, on any device. Each takes any leading dimensions, such as a layer's experts,
+    does not keep its arguments, and has these keywords where they apply:
 
-    The size of an int4 group follows from the scales' shape. `group_size` is needed only if the last group is short and
-    the number of groups divides k all the same.
+    - `group_size`: an int4 group is 32, 64, 128 or all of k, and follows from the scales' shape. Pass it only if the
+      last group is short and the number of groups divides k all the same.
+    - `library`: where to find the kernel that moves the codes on a GPU, `{entry: "cubinery:pack_codes"}`. By default
+      the installed kernels. Without that kernel, and on the CPU, torch packs the weight more slowly.
+
+    Its order is private and has a version. A weight or a kernel of another version is refused, so keep the checkpoint,
+    and not only the packed bytes.
+
+    Example:
+        w = PackedWeight.from_gptq(layer.qweight, layer.qzeros, layer.scales)
+        y = cubinery.gemm(x, w)
     """
 
     def __init__(self, data: Tensor, packing: str, order: Tensor | None = None, order_digest: int = 0) -> None:
@@ -52,10 +61,13 @@ class PackedWeight(Packed):
         group_size: int | None = None,
         library: Library | None = None,
     ) -> PackedWeight:
-        """`(codes - zeros) * scales`, in groups of 32, 64, 128 or all of k.
+        """The int4 weight `(codes - zeros) * scales`. It waits for the GPU, to check the values.
 
-        `codes` is uint8 `(..., n, k)` from 0 to 15, and `scales` bf16 or fp16 `(..., n, k / group)`. `zeros` is uint8
-        like the scales, and 8 if absent.
+        Args:
+            codes: uint8 `(..., n, k)`, from 0 to 15.
+            scales: bf16 or fp16 `(..., n, k / group)`.
+            zeros: uint8 of the scales' shape. By default 8.
+            group_size, library: As the class describes them.
         """
         return cls._pack(_layouts.of_codes(codes, scales, zeros, group_size), library)
 
@@ -71,10 +83,16 @@ class PackedWeight(Packed):
         group_size: int | None = None,
         library: Library | None = None,
     ) -> PackedWeight:
-        """From int32 `(..., k / 8, n)`, int32 `(..., k / group, n / 8)`, 16-bit `(..., k / group, n)` and `(..., k)`.
+        """From a GPTQ layer's tensors.
 
-        `checkpoint_format` is the config's: "gptq" stores each zero point less 1, and "gptq_v2" as it is. If `g_idx`
-        is out of order, each call first copies the activations into that order.
+        Args:
+            qweight: int32 `(..., k / 8, n)`.
+            qzeros: int32 `(..., k / group, n / 8)`.
+            scales: bf16 or fp16 `(..., k / group, n)`.
+            g_idx: Each column's group, `(..., k)`. Checking it waits for the GPU. If it is out of order, each call
+                first copies the activations into that order.
+            checkpoint_format: The config's. "gptq" stores each zero point less 1, modulo 16, and "gptq_v2" as it is.
+            group_size, library: As the class describes them.
         """
         return cls._pack(_layouts.of_gptq(qweight, qzeros, scales, g_idx, checkpoint_format, group_size), library)
 
@@ -88,7 +106,14 @@ class PackedWeight(Packed):
         group_size: int | None = None,
         library: Library | None = None,
     ) -> PackedWeight:
-        """AWQ's "gemm" version: `qweight` is int32 `(..., k, n / 8)`, and the others are shaped as GPTQ's."""
+        """From the tensors of a layer in AWQ's "gemm" version.
+
+        Args:
+            qweight: int32 `(..., k, n / 8)`.
+            qzeros: int32 `(..., k / group, n / 8)`.
+            scales: bf16 or fp16 `(..., k / group, n)`.
+            group_size, library: As the class describes them.
+        """
         return cls._pack(_layouts.of_awq(qweight, qzeros, scales, group_size), library)
 
     @classmethod
@@ -104,26 +129,42 @@ class PackedWeight(Packed):
         group_size: int | None = None,
         library: Library | None = None,
     ) -> PackedWeight:
-        """From a layer's tensors, under their names in the checkpoint.
+        """From a compressed-tensors layer of int4, MXFP4 or NVFP4. The arguments have the checkpoint's names.
 
-        `weight_packed` is int32 `(..., n, k / 8)` for "pack-quantized", with zero points as int32
-        `(..., n / 8, k / group)`. It is uint8 `(..., n, k / 2)` for MXFP4 and for NVFP4, whose global scale divides.
+        Args:
+            weight_packed: int32 `(..., n, k / 8)` for int4, or uint8 `(..., n, k / 2)` for MXFP4 and NVFP4.
+            weight_scale: `(..., n, k / group)`.
+            weight_zero_point: int32 `(..., n / 8, k / group)`, if the layer has any.
+            weight_g_idx: As `g_idx` in `from_gptq`.
+            weight_shape: `(n, k)` before packing.
+            weight_global_scale: NVFP4's, which divides.
+            group_size, library: As the class describes them.
         """
         extras = weight_zero_point, weight_g_idx, weight_shape, weight_global_scale
         return cls._pack(_layouts.of_compressed_tensors(weight_packed, weight_scale, *extras, group_size), library)
 
     @classmethod
     def from_mxfp4(cls, blocks: Tensor, scales: Tensor, *, library: Library | None = None) -> PackedWeight:
-        """From pairs of e2m1, uint8 `(..., n, k / 32, 16)` or `(..., n, k / 2)`, and e8m0 bytes `(..., n, k / 32)`."""
+        """From MXFP4, as gpt-oss stores its experts.
+
+        Args:
+            blocks: Pairs of e2m1, as uint8 `(..., n, k / 32, 16)` or `(..., n, k / 2)`.
+            scales: e8m0 bytes `(..., n, k / 32)`.
+            library: As the class describes it.
+        """
         return cls._pack(_layouts.of_mxfp4(blocks, scales), library)
 
     @classmethod
     def from_nvfp4(
         cls, values: Tensor, scales: Tensor, global_scale: float | Tensor, *, library: Library | None = None
     ) -> PackedWeight:
-        """`values * scales * global_scale`: pairs of e2m1, uint8 `(..., n, k / 2)`, and e4m3 `(..., n, k / 16)`.
+        """The NVFP4 weight `values * scales * global_scale`.
 
-        `global_scale` is a number, or a tensor with one for each matrix. ModelOpt calls it `weight_scale_2`.
+        Args:
+            values: Pairs of e2m1, as uint8 `(..., n, k / 2)`.
+            scales: e4m3 `(..., n, k / 16)`.
+            global_scale: A number, or a tensor with one for each matrix. ModelOpt calls it `weight_scale_2`.
+            library: As the class describes it.
         """
         return cls._pack(_layouts.of_nvfp4(values, scales, global_scale), library)
 
@@ -151,6 +192,7 @@ class PackedWeight(Packed):
 
     @property
     def shape(self) -> torch.Size:
+        """`(..., n, k)`, as the dense weight's."""
         return torch.Size((*self.data.shape[:-1], *Packing.parse(self.packing)[1:3]))
 
     @property
@@ -160,6 +202,7 @@ class PackedWeight(Packed):
 
     @property
     def device(self) -> torch.device:
+        """Where it is."""
         return self.data.device
 
     @property
@@ -169,10 +212,11 @@ class PackedWeight(Packed):
 
     @property
     def nbytes(self) -> int:
+        """The checkpoint's bytes, with k padded to 32, and the scales to 32 rows and to 128 along k."""
         return self.data.nbytes if self.order is None else self.data.nbytes + self.order.nbytes
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> PackedWeight:
-        """The same weight on another device."""
+        """The same weight on another `device`. `non_blocking` is as in `torch.Tensor.to`."""
         if not isinstance(device, (torch.device, str, int)):
             raise ArgumentError(f"device is {device!r}; a packed weight can only be moved. Call dequantize(dtype).")
         data, order = (it if it is None else it.to(device, non_blocking=non_blocking) for it in (self.data, self.order))
@@ -180,13 +224,15 @@ class PackedWeight(Packed):
         return PackedWeight(data, self.packing, order, self.order_digest)
 
     def cuda(self, device: torch.device | str | int | None = None) -> PackedWeight:
+        """The same weight on the GPU `device`, by default the current one."""
         return self.to("cuda" if device is None else device)
 
     def cpu(self) -> PackedWeight:
+        """The same weight on the CPU."""
         return self.to("cpu")
 
     def __getitem__(self, index: int | slice) -> PackedWeight:
-        """Some of the matrices, along the first dimension. They share this weight's memory."""
+        """`weight[index]`: some of the matrices, by an int or a slice of the first dimension, in the same memory."""
         if self.data.dim() == 1 or not isinstance(index, (int, slice)):
             raise ArgumentError(f"{self!r} takes only an int or a slice, and only for a dimension before n and k")
         order = None if self.order is None else self.order[index]

@@ -48,7 +48,14 @@ def _taken(x: Tensor, *others: Tensor | None) -> Tensor | None:
 
 
 class PackedLinear(Projection):
-    """A linear layer with a `PackedWeight` of `(out_features, in_features)`. Its bias is a frozen parameter."""
+    """A linear layer with a 4-bit weight, for bf16 or fp16 inputs.
+
+    On the CPU, and where the input needs a gradient, torch multiplies by a dense copy of the weight.
+
+    Args:
+        weight: A `PackedWeight` of `(out_features, in_features)`. The attribute of that name gives it back.
+        bias: `(out_features,)`. It becomes a frozen parameter.
+    """
 
     _own_class: Any = None
     _served = INFERENCE

@@ -32,13 +32,18 @@ def from_pretrained(
     batch_invariant: bool = False,
     **options: Any,
 ) -> Any:
-    """The model in a Hugging Face checkpoint folder with 4-bit weights, frozen, on `device` and converted.
+    """The transformers model of a 4-bit checkpoint, frozen and converted.
 
-    It takes GPTQ, AWQ, compressed-tensors, gpt-oss's MXFP4 and ModelOpt's NVFP4, dense or with experts, and needs only
-    transformers 5. Each weight is packed as it is read, and none of a linear layer or an expert is ever dense.
+    It takes GPTQ, AWQ, compressed-tensors, gpt-oss's MXFP4 and ModelOpt's NVFP4, dense or with experts. It needs
+    transformers 5, and no quantisation package. Each weight is packed as it is read, and none of a linear layer or an
+    expert is ever dense. `cubinery trace --model FOLDER` writes the manifest that it needs.
 
-    `dtype` is that of the activations and of the other weights: bf16 or fp16, by default the config's. `library` and
-    `batch_invariant` are `convert`'s, and `options`, such as `attn_implementation`, go to transformers.
+    Args:
+        folder: With `config.json` and safetensors files, as `huggingface_hub.snapshot_download` gives one.
+        device: Where to put the model.
+        dtype: Of the activations and the other weights: `torch.bfloat16` or `torch.float16`. By default the config's.
+        library, batch_invariant: As in `convert`.
+        options: For transformers' `from_pretrained`, such as `attn_implementation`.
     """
     import transformers
 

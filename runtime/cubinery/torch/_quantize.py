@@ -25,9 +25,14 @@ _FORMATS = {
 
 
 def pack_scales(scales: torch.Tensor) -> torch.Tensor:
-    """Lay plain `(l, rows, blocks)` scales out as `gemm_amax` takes them: `(l, Rm, Rk, 32, 4, 4)`, zero-padded.
+    """Lay block scales out as `gemm_amax` takes them, which is Blackwell's layout.
 
-    `(rows, blocks)` counts as `l = 1`. The dtype is kept.
+    Args:
+        scales: Plain e8m0 or e4m3 scales `(l, rows, blocks)`, as `quantize` gives them. `(rows, blocks)` has l = 1.
+
+    Returns:
+        Contiguous `(l, ceil(rows / 128), ceil(blocks / 4), 32, 4, 4)` of the same type, padded with zeros. The scale of
+        row r and block s is at `[l, r // 128, s // 4, r % 32, r % 128 // 32, s % 4]`.
     """
     if scales.dim() not in (2, 3) or scales.element_size() != 1:
         raise ArgumentError(
@@ -43,12 +48,18 @@ def pack_scales(scales: torch.Tensor) -> torch.Tensor:
 
 
 def quantize(x: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantise the last dimension to `"mxfp8"`, `"mxfp4"` or `"nvfp4"`. A reference: exact, not fast.
+    """Quantise the last dimension for `gemm_amax`. It is a reference: exact, and not fast.
 
-    Returns the values (e4m3, or e2m1 packed two to a uint8, low nibble first) and their plain scales, one for each
-    block of 32 (16 for NVFP4), which `pack_scales` takes. An MX scale is the least power of two that fits the block.
-    An NVFP4 scale is the nearest e4m3 value, with no second scale for the tensor. Values round to nearest even and
-    saturate. A block that holds a NaN or an infinity gets a NaN scale.
+    An MX scale is the least power of two that fits the block. An NVFP4 scale is the nearest e4m3 value, with no second
+    scale for the tensor. Values round to nearest even and saturate. A block with a NaN or an infinity gets a NaN scale.
+
+    Args:
+        x: Floating-point `(..., k)`, on any device. For 4 bits, k is even.
+        format: "mxfp8", "mxfp4" or "nvfp4".
+
+    Returns:
+        `(values, scales)`: e4m3, or e2m1 packed two to a uint8, low nibble first; and a plain scale for each block of
+        32, or of 16 for NVFP4, which `pack_scales` takes.
     """
     spec = _format(format)
     if x.dim() == 0 or not x.is_floating_point():
@@ -69,7 +80,7 @@ def quantize(x: torch.Tensor, format: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, format: str) -> torch.Tensor:
-    """The fp32 numbers that `values` and their plain `scales` stand for. The inverse of `quantize`."""
+    """The inverse of `quantize`: the fp32 numbers that `values` and their plain `scales` stand for in a `format`."""
     spec = _format(format)
     value_dtypes = (torch.uint8, torch.float4_e2m1fn_x2) if spec.packed else (torch.float8_e4m3fn, torch.float8_e5m2)
     if values.dim() == 0 or values.dtype not in value_dtypes:
