@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 # quack brings in the DSL's CUDA 13 flavour, which would change every cubin built beside it.
 UPSTREAM := $(VENV)-upstream
 
-.PHONY: build-kernels build-upstream wheel runtime-wheel test test-upstream lint
+.PHONY: build-kernels build-upstream wheel runtime-wheel test test-upstream lint docs
 # Two runs of pip in one environment would race.
 .NOTPARALLEL:
 
@@ -39,13 +39,18 @@ test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
 test-upstream: $(UPSTREAM)/.has-upstream
-	CUBINERY_TEST_NEEDS_UPSTREAM=1 $(UPSTREAM)/bin/python -m pytest tests/test_upstream.py $(PYTEST_FLAGS)
+	CUBINERY_TEST_NEEDS_UPSTREAM=1 $(UPSTREAM)/bin/python -m pytest tests/test_upstream.py \
+		tests/test_guides.py::test_library $(PYTEST_FLAGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --explicit-package-bases examples benchmarks
+	$(BIN)/mypy --explicit-package-bases examples benchmarks docs/tools
+
+docs: $(VENV)/.has-dev
+	$(BIN)/python docs/tools/reference.py
+	$(BIN)/mkdocs build
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

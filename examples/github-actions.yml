@@ -1,5 +1,5 @@
 # Copy this to .github/workflows/kernels.yml in a repository that has a kernels.yaml, and a requirements-kernels.txt
-# that pins cubinery[build] to one version or commit. docs/pipelines.md explains each step.
+# that pins cubinery[build] to one version or commit. docs/guides/release.md explains each step.
 name: kernels
 
 on:

@@ -1,6 +1,10 @@
-"""`python replay_example.py ARTIFACTS EXAMPLE`: replays each workload of a folder on the stand-in for the driver."""
+"""`python replay_example.py ARTIFACTS EXAMPLE`: replays each workload of a folder on the stand-in for the driver.
+
+With a script as its one argument, it runs that in the same way.
+"""
 
 import importlib
+import runpy
 import sys
 
 import pytest
@@ -14,7 +18,6 @@ from stand_in import MULTIPROCESSORS, Driver, disguise_torch
 
 with pytest.MonkeyPatch.context() as patch, machine._RealBodies():
     patch.setenv("CUTE_DSL_ARCH", "sm_90a")
-    patch.syspath_prepend(sys.argv[2])
     patch.setattr(type(cute.compile), "_compile", None)
     Driver().install(patch)
     disguise_torch(patch)
@@ -22,6 +25,10 @@ with pytest.MonkeyPatch.context() as patch, machine._RealBodies():
     machine._answer_questions("sm_90a", MULTIPROCESSORS)
     torch.Tensor.is_cuda, machine.HardwareInfo.device_id = is_cuda, 0
 
+    if len(sys.argv) == 2:
+        runpy.run_path(sys.argv[1])
+        sys.exit()
+    patch.syspath_prepend(sys.argv[2])
     library = cubinery.load(sys.argv[1])
     library.replay()
     for kernel in library.indexes[0].kernels:

@@ -1,4 +1,4 @@
-# The variants that the GPU tests call. docs/verification.md says how to build and use them.
+# The variants that the GPU tests call. docs/contributing.md says how to build and use them.
 package: {name: cubinery-gpu-tests, version: 0.1.0}
 arch: [sm_90a]
 defaults: {dtype: bf16, tile: 128x128, cluster: 1x1, pingpong: false, swap_ab: false, split_k: 1}

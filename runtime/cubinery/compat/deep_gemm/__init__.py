@@ -32,6 +32,7 @@ def _all_sms() -> int:
 
 
 def get_num_sms() -> int:
+    """How many multiprocessors the calls may use."""
     return _limit["config"].max_sms if _limit else _all_sms()
 
 
@@ -45,10 +46,18 @@ def set_num_sms(num_sms: int) -> None:
 
 
 def _setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    return lambda: _settings[name], lambda value: _settings.update({name: value})
+    def read() -> Any:
+        """What was last set."""
+        return _settings[name]
+
+    def write(value: Any) -> None:
+        """The value is only remembered."""
+        _settings[name] = value
+
+    return read, write
 
 
-# These are only remembered. Our launches always use programmatic dependent launch, and nothing is compiled.
+# These change nothing: our launches always use programmatic dependent launch, and nothing is compiled.
 get_tc_util, set_tc_util = _setting("tc_util")
 get_pdl, set_pdl = _setting("pdl")
 get_compile_mode, set_compile_mode = _setting("compile_mode")

@@ -23,6 +23,7 @@ __all__ = [
 
 
 def get_mk_alignment_for_contiguous_layout() -> int:
+    """128: each group starts at a multiple of it."""
     return INDEXED_ROWS
 
 
@@ -30,15 +31,18 @@ get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = 
 
 
 def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+    """128."""
     return INDEXED_ROWS
 
 
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
+    """Takes only 128."""
     if new_value != INDEXED_ROWS:
         raise ArgumentError(f"the alignment is {new_value!r}; on Hopper it must be {INDEXED_ROWS}")
 
 
 def get_tma_aligned_size(mn: int, element_size: int) -> int:
+    """`mn`, rounded up to whole 16 bytes."""
     return padded(mn, element_size)
 
 

@@ -14,10 +14,12 @@ __all__ = ["align", "ceil_div", "per_block_cast_to_fp8", "per_channel_cast_to_fp
 
 
 def ceil_div(x: Any, y: int) -> Any:
+    """`x / y`, rounded up."""
     return (x + (y - 1)) // y
 
 
 def align(x: Any, y: int) -> Any:
+    """`x`, rounded up to a multiple of `y`."""
     return ceil_div(x, y) * y
 
 

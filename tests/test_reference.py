@@ -1,0 +1,40 @@
+"""The manual's reference is whole and current."""
+
+import inspect
+import pkgutil
+import re
+import runpy
+
+import pytest
+
+from build_support import ROOT
+from cubinery_aot.cli import main
+
+pytest.importorskip("torch")
+
+TOOL = runpy.run_path(str(ROOT / "docs/tools/reference.py"))
+TEXT = "".join(page.read_text() for page in TOOL["PAGES"])
+MODULES = ("cubinery", "cubinery.torch", "cubinery_aot.epilogue", "cubinery_aot.epilogue.math")
+MODULES += ("cubinery.compat.quack", "cubinery.compat.cudnn", "cubinery.compat.deep_gemm")
+
+
+@pytest.mark.parametrize("page", TOOL["PAGES"], ids=lambda page: page.name)
+def test_a_page_is_as_make_docs_writes_it(page):
+    assert page.read_text() == TOOL["current"](page.read_text()), "run `make docs`, and commit the page"
+
+
+def test_every_command_has_its_part():
+    assert sorted(re.findall(r"<!-- command: (\S+) -->", TEXT)) == sorted(main.commands)
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_every_public_name_is_described_with_its_arguments(module):
+    for name, public in TOOL["members"](pkgutil.resolve_name(module)).items():
+        if inspect.ismodule(public):
+            continue
+        assert re.search(rf"`{name}[`(]", TEXT), name
+        for it in (public, *(TOOL["members"](public).values() if inspect.isclass(public) else ())):
+            assert it.__doc__, name
+            # A function of one value needs no word on it.
+            if len(names := [each.name for each in TOOL["parameters"](it)]) > 1 and "deep_gemm" not in module:
+                assert set(names) <= set(re.findall(r"\w+", it.__doc__)), it
