@@ -34,8 +34,17 @@ def test_the_key_covers_the_files_that_compiling_imports_and_not_the_rest():
     # Exception types; checks that accept or refuse and change no byte; what is in the key by its result; and what
     # only other providers use.
     spared = {"errors.py", "rules.py", "oracle.py", "toolchain.py", "packages.py", "user_variant.py"}
+    # Epilogue functions ask it whether they were given torch tensors, which a build never gives them.
+    spared.add("frameworks.py")
     assert {path.name for path in used - registry} - keyed == spared
     assert not keyed & {"tilings.py", "oracle.py", "cost.py", "library.py", "wheel.py", "making.py"}
+
+
+def test_the_key_of_a_kernel_that_is_no_gemm_covers_what_it_imports():
+    used = set()
+    for path in (ROOT / "aot/cubinery_aot/small").glob("*.py"):
+        imported_files(f"cubinery_aot.small.{path.stem}", used)
+    assert {path.name for path in used} - cache.fingerprint("user", TOOLCHAIN)["sources"].keys() == {"errors.py"}
 
 
 def entries(project):

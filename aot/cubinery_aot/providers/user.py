@@ -10,14 +10,14 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-from cubinery._spec import user_variant
+from cubinery._spec import code_layouts, user_variant
 from cubinery._spec.user_variant import CapturedVariant, UserVariant
 from cubinery._user import arguments as user_arguments
 from cubinery._user.arguments import members
 from cubinery_aot import small
 from cubinery_aot.blame import explained
 from cubinery_aot.errors import BuildError, did_you_mean
-from cubinery_aot.interface.base import KernelSource
+from cubinery_aot.interface.base import GEMM_FILES, KernelSource
 
 #: An integer argument with one of these names gets the number of clusters that the GPU can hold at once.
 RESIDENT_CLUSTERS = ("resident_clusters", "max_active_clusters")
@@ -32,6 +32,7 @@ def files() -> list[Path]:
     runtime, build_side = Path(user_variant.__file__).parents[1], Path(__file__).parents[1]
     captures = [runtime / "_replay/request.py", *sorted(build_side.glob("capture/*.py"))]
     ours = [path for folder in ("small", "hopper", "interface") for path in sorted(build_side.glob(f"{folder}/*.py"))]
+    ours += [*GEMM_FILES, Path(code_layouts.__file__)]
     return [Path(user_variant.__file__), Path(user_arguments.__file__), *captures, *ours]
 
 
