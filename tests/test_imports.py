@@ -28,7 +28,7 @@ ALLOWED = {
     "manifest": {"epilogue", "providers"},
     "capture": {"providers", "interface"},
     "compiler": {"capture", "providers", "upstream", "interface"},
-    "building": {"compiler", "manifest", "providers", "interface"},
+    "building": {"compiler", "epilogue", "manifest", "providers", "interface"},
     "verify": {"epilogue"},
     "wheel": {"building", "verify"},
     "bench": {"verify"},

@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -111,6 +113,25 @@ def test_each_cubin_states_its_architecture(sample):
         assert read_cubin(cubin).arch == arch.removesuffix("f") and f"-arch {arch} ".encode() in cubin
 
 
+def packages_in_wheel(folder):
+    """Those whose licence files it has, which must be all of each one's, as they are installed."""
+    subprocess.run([sys.executable, "-m", "cubinery_aot", "wheel"], cwd=folder.parent, check=True)
+    with zipfile.ZipFile(next(folder.parent.glob("dist/*.whl"))) as wheel:
+        files = {name.partition("/licenses/")[2]: wheel.read(name) for name in wheel.namelist() if "/licenses/" in name}
+    names = {name.partition("/")[0].rpartition("-")[0] for name in files}
+    assert files == {
+        f"{name}-{metadata.version(name)}/{path.name}": path.read_binary()
+        for name in names
+        for path in metadata.files(name)
+        if path.match("*.dist-info/licenses/*")
+    }
+    return names
+
+
+def test_the_wheel_has_their_licences(sample):
+    assert packages_in_wheel(sample) == {"quack-kernels", "nvidia-cudnn-frontend"}
+
+
 def public_calls():
     """For each: the operation, its arguments, and the architecture that serves it on each GPU that has one."""
     a, b, out, bias = Array(300, 64), Array(512, 64), Array(300, 512), Array(512)
@@ -175,6 +196,7 @@ def test_an_example_captures_an_installed_library_and_replays_it(example, params
     )
     folder = build(home / "kernels.yaml", tmp_path, "--trials", "200")
     assert len(json.loads((folder / "index.json").read_text())["kernels"]) == count
+    assert packages_in_wheel(folder) == {"quack-kernels", *["flash-attn-4"] * (example == "flash_attention")}
     # With no compiler to be had, as these examples are tested on a GPU.
     subprocess.run([sys.executable, ROOT / "tests/dsl_stand_in.py", tmp_path / "dsl"], check=True)
     path = os.pathsep.join(filter(None, (str(ROOT / "tests"), os.environ.get("PYTHONPATH"))))

@@ -1,10 +1,11 @@
-"""The name and version of a kernel package. What passes here is safe in file names, metadata and Python source."""
+"""A kernel package's name, version and licence. What passes here is safe in file names, metadata and source."""
 
 from __future__ import annotations
 
 import re
 from importlib import metadata
 
+from packaging.licenses import InvalidLicenseExpression, canonicalize_license_expression
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
@@ -13,11 +14,12 @@ from cubinery._store.artifact import ENTRY_POINT_GROUP
 # Installing a wheel of one of these names would replace something that the kernels need.
 _TAKEN = ("cubinery", "click", "cuda-bindings", "cuda-pathfinder")
 _LONGEST = 100
+NAME = r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?"
 
 
 def parse_name(text: str) -> str:
     """The name as pip normalises it. Raises `ValueError`."""
-    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?", text) or len(text) > _LONGEST:
+    if not re.fullmatch(NAME, text) or len(text) > _LONGEST:
         raise ValueError(
             f"{text!r} is not a package name. Use up to {_LONGEST} letters, digits and hyphens, as in acme-kernels."
         )
@@ -44,3 +46,14 @@ def parse_version(text: str) -> str:
         return str(Version(text))
     except InvalidVersion:
         raise ValueError(f"{text!r} is not a version that pip accepts. Write one such as 1.2.0 or 1.2.0rc1.") from None
+
+
+def parse_license(text: str) -> str:
+    """The SPDX expression as a wheel's metadata must spell it. Raises `ValueError`."""
+    try:
+        return canonicalize_license_expression(text)
+    except InvalidLicenseExpression:
+        raise ValueError(
+            f"{text!r:.80} is not an SPDX licence expression. Write one such as Apache-2.0, MIT AND BSD-3-Clause or "
+            "LicenseRef-Proprietary. A file with a licence's text goes under license_files."
+        ) from None

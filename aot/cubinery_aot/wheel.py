@@ -19,7 +19,8 @@ import jinja2
 from cubinery._store.artifact import ENTRY_POINT_GROUP, INDEX, Index
 from cubinery.errors import ArtifactError
 from cubinery_aot import package
-from cubinery_aot.building import output, shards
+from cubinery_aot.building import licenses, output, shards
+from cubinery_aot.building.licenses import Licenses
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
 from cubinery_aot.verify import record
@@ -35,8 +36,8 @@ Passes = dict[record.Checksums, set[str]]
 
 def write_wheels(
     index: Index, destination: Path, *, records: Sequence[Path], split_by_arch: bool, max_bytes: int | None
-) -> list[Path]:
-    """Write wheels into the folder `destination`, and return their paths. If one is refused, none is written."""
+) -> tuple[list[Path], list[str]]:
+    """Write wheels into the folder `destination`; return their paths, and warnings. A refusal writes none."""
     try:
         name, version = package.parse_name(index.package), package.parse_version(index.version)
     except (ValueError, TypeError) as error:
@@ -44,6 +45,7 @@ def write_wheels(
     if marker := shards.read_marker(index.folder):
         raise BuildError(f"{index.folder} holds only {marker.name}. Join the shards with `cubinery merge` first.")
     passes = _required_passes(index, records) if records else None
+    notices = licenses.read(index)
 
     parts = {name: index}
     if split_by_arch:
@@ -55,13 +57,13 @@ def write_wheels(
         }
     wheels = {}
     for part_name, part in parts.items():
-        file, data = _pack(part, part_name, version, passes)
+        file, data = _pack(part, part_name, version, passes, notices.of(part))
         if max_bytes is not None and len(data) > max_bytes:
             raise BuildError(f"{file} would be {len(data):,} bytes, over the budget of {max_bytes:,}. {_savings(part)}")
         wheels[destination / file] = data
     for path, data in wheels.items():
         write_atomically(path, data)
-    return list(wheels)
+    return list(wheels), [*filter(None, map(package.clash, parts)), *notices.gaps(index)]
 
 
 def _required_passes(index: Index, records: Sequence[Path]) -> Passes:
@@ -89,7 +91,7 @@ def _savings(index: Index) -> str:
     return f"The largest entries, in bytes of cubin before compression: {largest}. Build fewer variants{split}."
 
 
-def _pack(index: Index, name: str, version: str, passes: Passes | None) -> tuple[str, bytes]:
+def _pack(index: Index, name: str, version: str, passes: Passes | None, notices: Licenses) -> tuple[str, bytes]:
     """A wheel's file name and contents."""
     escaped = name.replace("-", "_")
     module, info = _MODULE_PREFIX + escaped, f"{escaped}-{version}.dist-info"
@@ -99,10 +101,15 @@ def _pack(index: Index, name: str, version: str, passes: Passes | None) -> tuple
         packed = map(record.checksums_of, index.kernels)
         contents[record.FILE] = record.dump({checksums: passes[checksums] for checksums in packed})
     files = {f"{module}/{file}": data for file, data in contents.items()}
+    theirs = {f"{owner}/{file}": text for owner, texts in notices.packages.items() for file, text in texts.items()}
+    license_files = {**notices.files, **theirs}
+    for file, text in license_files.items():
+        files[f"{info}/licenses/{file}"] = text.encode(errors="surrogateescape")
 
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("cubinery_aot", "templates/wheel"),
         undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
         keep_trailing_newline=True,
     )
     values = {
@@ -112,6 +119,9 @@ def _pack(index: Index, name: str, version: str, passes: Passes | None) -> tuple
         "tag": _TAG,
         "group": ENTRY_POINT_GROUP,
         "runtime_version": _runtime_version(),
+        "license": notices.license,
+        "license_files": license_files,
+        "packages": notices.packages,
     }
     for folder, file in ((module, "__init__.py"), (info, "METADATA"), (info, "WHEEL"), (info, "entry_points.txt")):
         files[f"{folder}/{file}"] = templates.get_template(f"{file}.j2").render(values).encode()

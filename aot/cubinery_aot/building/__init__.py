@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cubinery._spec.user_variant import AnyVariant, CapturedVariant, UserVariant
 from cubinery._store.artifact import TUNING, Artifact, Index, IndexEntry, sha256
-from cubinery_aot.building import cache, captures, imports, output, shards, tables, workers
+from cubinery_aot.building import cache, captures, imports, licenses, output, shards, tables, workers
 from cubinery_aot.building.cache import Compiled, Fingerprint
 from cubinery_aot.building.progress import progress
 from cubinery_aot.building.shards import Shard
@@ -80,7 +80,7 @@ def build(
                     cache.put(cache_folder, keys[variant], outcome)
                 advance(f"{'compiled' if isinstance(outcome, Compiled) else 'failed'} {variant.name}")
 
-    kernels, files, failures = [], {}, {}
+    kernels, modules, files, failures = [], {}, {}, {}
     for variant in keys:
         outcome = outcomes[variant]
         if isinstance(outcome, str):
@@ -91,6 +91,7 @@ def build(
             failures[variant] = f"it spills {spilled} bytes of registers. Choose a smaller tile, or exclude it."
             continue
         kernels.append(kernel)
+        modules[variant] = outcome.modules
         files.update({f"{kernel.stem}.cubin": outcome.cubin, f"{kernel.stem}.json": outcome.record})
 
     files.update({f"{TUNING}/{name}": data for name, data in tuned.items()})
@@ -102,6 +103,7 @@ def build(
     if kernels or not failures:
         if shard is not None:
             files.update(shards.marker_file(shard, manifest, fingerprints, index))
+        files.update(licenses.collect(manifest, index, modules).file(index))
         output.publish(index, files)
     compiled = sum(kernel.variant not in cached for kernel in kernels)
     return Report(

@@ -14,6 +14,7 @@ from pathlib import Path
 from cubinery._spec.user_variant import AnyVariant
 from cubinery._store import artifact
 from cubinery._store.artifact import sha256
+from cubinery_aot.building import origins
 from cubinery_aot.building.imports import Imports
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import PARTIAL, write_atomically
@@ -41,6 +42,8 @@ class Compiled:
     cubin: bytes
     #: For a user's kernel, what it was made from.
     imports: Imports = field(default_factory=dict)
+    #: The top-level modules whose code is compiled in: see `origins`.
+    modules: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -74,6 +77,7 @@ def fingerprint(provider: str, toolchain: dict[str, str]) -> Fingerprint:
         runtime / "_spec/record.py",
         compiler.with_name("evaluation.py"),
         *(runtime / f"_store/{name}.py" for name in ("artifact", "contract", "fields")),
+        *([] if provider == "native" else [Path(origins.__file__)]),
     ]
     switches = {
         name: value
@@ -104,14 +108,14 @@ def get(folder: Path, key: str) -> Compiled | None:
     with suppress(OSError):
         os.utime(_path(folder, key))
     length, _, contents = body.partition(b"\n")
-    imports, _, cubin = contents[int(length) :].partition(b"\n")
-    return Compiled(contents[: int(length)], cubin, json.loads(imports))
+    sources, _, cubin = contents[int(length) :].partition(b"\n")
+    return Compiled(contents[: int(length)], cubin, **json.loads(sources))
 
 
 def put(folder: Path, key: str, compiled: Compiled) -> None:
     # One file for each entry, so builds can share a cache with no lock.
-    body = b"%d\n" % len(compiled.record) + compiled.record + json.dumps(compiled.imports).encode() + b"\n"
-    body += compiled.cubin
+    sources = {name: value for name in ("imports", "modules") if (value := getattr(compiled, name))}
+    body = b"%d\n" % len(compiled.record) + compiled.record + json.dumps(sources).encode() + b"\n" + compiled.cubin
     try:
         write_atomically(_path(folder, key), _checksum(key, body) + b"\n" + body)
     except BuildError as error:

@@ -63,6 +63,11 @@ def shard_file(index: bytes) -> str:
     return f"shard-{sha256(index)[:12]}.json"
 
 
+def licenses_file(index: bytes) -> str:
+    """The name of the file with the licences of this index's kernels."""
+    return f"licenses-{sha256(index)[:12]}.json"
+
+
 def publish(index: Index, files: Mapping[str, bytes]) -> None:
     """Write `files`, given by their paths in the folder; then the index; then remove what earlier builds wrote."""
     for attempt in range(_ATTEMPTS):
@@ -127,6 +132,6 @@ def _written_before(folder: Path) -> set[tuple[str, str]]:
         for kernel in index.kernels:
             written |= {(f"{kernel.stem}.cubin", kernel.cubin_sha256), (f"{kernel.stem}.json", kernel.json_sha256)}
         written |= {(f"{TUNING}/{name}", checksum) for name, checksum in index.tuning.items()}
-        marker = shard_file((folder / INDEX).read_bytes())
-        written.add((marker, sha256((folder / marker).read_bytes())))
+        beside = (named((folder / INDEX).read_bytes()) for named in (shard_file, licenses_file))
+        written |= {(name, sha256((folder / name).read_bytes())) for name in beside if (folder / name).exists()}
     return written

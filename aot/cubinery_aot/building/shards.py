@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cubinery._spec.user_variant import AnyVariant
 from cubinery._store.artifact import INDEX, Index, IndexEntry
 from cubinery.errors import ArtifactError
-from cubinery_aot.building import imports, output
+from cubinery_aot.building import imports, licenses, output
 from cubinery_aot.building.cache import Fingerprint, digest
 from cubinery_aot.errors import BuildError
 from cubinery_aot.manifest import Manifest
@@ -53,6 +53,7 @@ def marker_file(
     for part in next(iter(fingerprints.values())):
         inputs[part] = digest({provider: fingerprint[part] for provider, fingerprint in fingerprints.items()})
     inputs["tuning tables"] = digest(index.tuning)
+    inputs["licence"] = digest([manifest.license, manifest.license_files])
     inputs["kernels' modules"] = digest(imports.entry_modules(manifest))
     positions = [position for position, variant in enumerate(manifest.variants) if shard.holds(variant)]
     marker = Marker(number=shard.number, of=shard.of, inputs=inputs, positions=positions)
@@ -88,6 +89,7 @@ def merge(folders: Sequence[Path], destination: Path) -> Index:
         raise BuildError("the shards' variants overlap or leave gaps. Build them again with one version of cubinery.")
     first, _ = shards[0]
     merged = replace(first, folder=destination, kernels=kernels)
+    files.update(licenses.joined([licenses.read(index) for index, _ in shards]).file(merged))
     output.claim(destination)
     output.publish(merged, files)
     return merged

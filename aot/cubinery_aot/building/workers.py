@@ -25,7 +25,7 @@ from cubinery._spec.user_variant import AnyVariant, UserVariant
 from cubinery._store.artifact import Artifact
 from cubinery.errors import ArtifactError, Error
 from cubinery_aot.blame import explained
-from cubinery_aot.building import imports
+from cubinery_aot.building import imports, origins
 from cubinery_aot.building.cache import Compiled
 from cubinery_aot.errors import BuildError
 
@@ -48,14 +48,15 @@ def compile_all(
 def _compile(compile_kernel: Compile, folder: Path, variant: AnyVariant) -> Compiled:
     # A captured kernel's key has its sources already.
     tracking: Any = imports.tracked(folder) if type(variant) is UserVariant else nullcontext({})
-    with tracking as used:
+    recording: Any = nullcontext(()) if origins.is_ours(variant) else origins.recorded()
+    with tracking as used, recording as modules:
         artifact, cubin = compile_kernel(variant)
     record = artifact.dump()
     try:
         Artifact.parse(record, Path(variant.name))
     except ArtifactError as error:
         raise BuildError(f"the runtime could not launch it: {error.__cause__}") from None
-    return Compiled(record, cubin, used)
+    return Compiled(record, cubin, used, sorted(modules))
 
 
 def run_all(

@@ -61,6 +61,6 @@ def main() -> None:
     """
 
 
-_MAKING = (making.check, making.build, making.merge, making.wheel, making.prune)
+_MAKING = (making.check, making.schema, making.build, making.merge, making.wheel, making.prune)
 for command in (*_MAKING, listing.list_kernels, listing.show, doctor, report, trace, export_c, verify, tune, bench):
     main.add_command(command)

@@ -1,4 +1,4 @@
-"""`check`, `build`, `merge`, `wheel` and `prune`: the commands that need the build extra."""
+"""`check`, `schema`, `build`, `merge`, `wheel` and `prune`: the commands that need the build extra."""
 
 from __future__ import annotations
 
@@ -49,6 +49,17 @@ def check(path: Path, as_json: bool) -> None:
         echo_json({**_manifest_data(manifest), "cuda": manifest.cuda, "variants": variants})
     else:
         _echo_manifest(manifest)
+
+
+@click.command()
+def schema() -> None:
+    """Print the manifest's JSON Schema, with which an editor completes and explains its keys.
+
+    It knows each key's values. Only `check` knows the rules between keys.
+    """
+    from cubinery_aot.manifest.schema import json_schema
+
+    echo_json(json_schema())
 
 
 @click.command()
@@ -173,15 +184,15 @@ def wheel(
 ) -> None:
     """Pack an artifact folder as a wheel that the runtime finds once installed.
 
-    DIR is artifacts unless given. Prints each wheel's path.
+    DIR is artifacts unless given. Prints each wheel's path. The wheel's metadata has the licence files of every
+    package that is compiled in, such as quack.
     """
-    from cubinery_aot import package
     from cubinery_aot.wheel import write_wheels
 
-    paths = write_wheels(Index.read(folder), output, records=records, split_by_arch=split_by_arch, max_bytes=max_size)
-    for path in paths:
-        if clash := package.clash(package.parse_name(path.name.partition("-")[0])):
-            click.echo(f"warning: {clash}", err=True)
+    index = Index.read(folder)
+    paths, warnings = write_wheels(index, output, records=records, split_by_arch=split_by_arch, max_bytes=max_size)
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
     if as_json:
         echo_json({"wheels": list(map(str, paths))})
     else:

@@ -14,8 +14,9 @@ from cubinery._spec.variant import Variant
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 from cubinery_aot.manifest.exclusions import Exclusions
+from cubinery_aot.manifest.keys import COMBINING, TOP, USER, USER_KINDS, VARIANT
 from cubinery_aot.manifest.user_entries import UserEntry
-from cubinery_aot.manifest.values import KEYS, Choice, axis
+from cubinery_aot.manifest.values import Choice, axis
 from cubinery_aot.providers import registry
 
 Axes = dict[str, tuple[Choice, ...]]
@@ -68,7 +69,7 @@ def read_entries(top: dict[str, Node]) -> dict[str, Entry | UserEntry]:
 
 def _extend(base: Entry, parent: Entry | UserEntry | None, node: Node, what: str) -> Entry | UserEntry:
     """Of `defaults`, a user's kernel takes only the architecture."""
-    if parent is None and node.mapping(what, _ENTRY_EXAMPLE).keys() & {"entry", "capture"}:
+    if parent is None and node.mapping(what, _ENTRY_EXAMPLE).keys() & USER_KINDS.keys():
         archs = tuple(choice.value for choice in base.axes.get("arch", ()))
         parent = UserEntry(place=node.place, archs=archs or (Variant.arch,))
     if isinstance(parent, UserEntry):
@@ -147,12 +148,13 @@ def _items(node: Node) -> list[Node]:
 def _axes(node: Node, what: str, *other_keys: str) -> Axes:
     given = node.mapping(what, "{tile: 128x128, cluster: 2x1}")
     for key in given:
-        if key in ("entry", "capture", "params", "options", "writes", "multiprocessors"):
+        if key in VARIANT or key in other_keys:
+            continue
+        if key in USER and key not in COMBINING:
             raise node.key_place(key).error(
                 f'{key} is for an entry of your own kernel, such as {{entry: "mine:rmsnorm"}}, and not for {what}.'
             )
-        if key in ("cuda", "package", "defaults", "kernels"):
+        if key in TOP:
             raise node.key_place(key).error(f"{key} belongs at the top of the manifest, not in {what}.")
-        if key not in KEYS and key not in other_keys:
-            raise node.unknown_key(key, what, (*KEYS, *other_keys))
-    return {key: axis(key, value) for key, value in given.items() if key in KEYS}
+        raise node.unknown_key(key, what, (*VARIANT, *other_keys))
+    return {key: axis(key, value) for key, value in given.items() if key in VARIANT}

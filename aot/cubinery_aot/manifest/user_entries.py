@@ -14,15 +14,12 @@ from cubinery._spec.architectures import capability
 from cubinery._spec.user_variant import FUNCTION, CapturedVariant, UserVariant
 from cubinery_aot.manifest.document import Node, Place
 from cubinery_aot.manifest.exclusions import Item, described
-from cubinery_aot.manifest.values import KEYS, axis
+from cubinery_aot.manifest.keys import USER, USER_KINDS, USER_SHARED, VARIANT
+from cubinery_aot.manifest.values import axis
 
 #: For each param, its values.
 Params = dict[str, tuple[Any, ...]]
 
-_SHARED_KEYS = ("params", "arch", "configs", "exclude", "extends")
-#: An entry is of one of these two kinds, and takes only its own keys.
-_OWN_KEYS = {"entry": ("entry", "options", "writes"), "capture": ("capture", "multiprocessors")}
-_KEYS = (*_OWN_KEYS["entry"], *_OWN_KEYS["capture"], *_SHARED_KEYS)
 #: What a capture is told by default, by compute capability: the counts of the A100, the H100 SXM and the B200.
 _MULTIPROCESSORS = {(8, 0): 108, (9, 0): 132, (10, 0): 148}
 _EXAMPLE = "{width: [4096, 8192]}"
@@ -51,13 +48,13 @@ class UserEntry:
         given = node.mapping(what, '{entry: "my_kernels:rmsnorm"}')
         kind = self.kind or ("entry" if "entry" in given else "capture")
         for key in given:
-            if key in KEYS and key not in _KEYS:
+            if key in VARIANT and key not in USER:
                 raise node.key_place(key).error(
                     f"{key} is for the GEMM operations. Put your kernel's own under params."
                 )
-            if key not in _KEYS:
-                raise node.unknown_key(key, what, _KEYS)
-            if key not in (*_OWN_KEYS[kind], *_SHARED_KEYS):
+            if key not in USER:
+                raise node.unknown_key(key, what, USER)
+            if key not in (*USER_KINDS[kind], *USER_SHARED):
                 raise node.key_place(key).error(f"{key} does not go with {kind}. Remove one of them.")
         changes: dict[str, Any] = {"kind": kind}
         if kind in given:

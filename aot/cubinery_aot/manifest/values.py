@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from cubinery._spec.functions import Function
@@ -14,9 +14,7 @@ from cubinery_aot.epilogue.loading import load
 from cubinery_aot.errors import did_you_mean
 from cubinery_aot.manifest.document import Node, Place
 
-KEYS = tuple(field.name for field in fields(Variant))
-
-_DTYPES = {
+DTYPE_NAMES = {
     "bfloat16": "bf16",
     "float16": "fp16",
     "half": "fp16",
@@ -27,13 +25,18 @@ _DTYPES = {
     "float4_e2m1fn_x2": "e2m1",
     "float8_e8m0fnu": "e8m0",
 }
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 #: How many extents each shape may have, and how to write it.
-_SHAPES = {
+SHAPES = {
     "tile": ((2, 3), "rows by columns, as in 128x256, or 128x256x64 with a depth"),
     "cluster": ((2,), "blocks along the rows by blocks along the columns, as in 2x1"),
 }
-_COUNT = r"0*[1-9][0-9]{0,5}"
+COUNT = r"0*[1-9][0-9]{0,5}"
+#: What stands between a shape's extents.
+TIMES = "[x×*,]"
+SWITCHES = ("pingpong", "swap_ab")
+COUNTS = ("split_k", "stages")
+NULL_IS_NONE = ("epilogue", "activation", "ragged")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +68,7 @@ def axis(key: str, node: Node) -> tuple[Choice, ...]:
     items = node.items()
     if not items:
         raise node.place.error(f"{key} is an empty list, which gives no variants. List a value, or remove the key.")
-    if key in _SHAPES and all(isinstance(item.value, str) and item.value.strip().isdigit() for item in items):
+    if key in SHAPES and all(isinstance(item.value, str) and item.value.strip().isdigit() for item in items):
         items = [node]
     choices: dict[Any, Choice] = {}
     for item in items:
@@ -87,9 +90,9 @@ def _value(key: str, node: Node) -> Any:
         return _function(node)
     if node.value is None and key in TILING:
         return None
-    if node.value is None and key in ("epilogue", "activation", "ragged"):
+    if node.value is None and key in NULL_IS_NONE:
         typed = "none"
-    elif key in _SHAPES and isinstance(node.value, list):
+    elif key in SHAPES and isinstance(node.value, list):
         typed = "x".join(item.text(key, _example(key)) for item in node.value)
     else:
         typed = node.text(key, _example(key))
@@ -110,18 +113,18 @@ def _parse(key: str, word: str) -> Any:
     """Raises `ValueError` with sentences of advice."""
     if key in TILING and word == "auto":
         return None
-    if key in _SHAPES:
-        lengths, form = _SHAPES[key]
-        extents = re.split(r" ?[x×*,] ?", word.removeprefix("(").removesuffix(")").strip())
-        if len(extents) not in lengths or not all(re.fullmatch(_COUNT, extent) for extent in extents):
+    if key in SHAPES:
+        lengths, form = SHAPES[key]
+        extents = re.split(f" ?{TIMES} ?", word.removeprefix("(").removesuffix(")").strip())
+        if len(extents) not in lengths or not all(re.fullmatch(COUNT, extent) for extent in extents):
             raise ValueError(f" Write auto, or {form}.")
         return tuple(map(int, extents))
-    if key in ("pingpong", "swap_ab"):
-        if word not in _BOOLEANS:
+    if key in SWITCHES:
+        if word not in BOOLEANS:
             raise ValueError(" Write auto, true or false.")
-        return _BOOLEANS[word]
-    if key in ("split_k", "stages"):
-        if not re.fullmatch(_COUNT, word):
+        return BOOLEANS[word]
+    if key in COUNTS:
+        if not re.fullmatch(COUNT, word):
             raise ValueError(" Write auto, or a whole number from 1 to 999999.")
         return int(word)
     if key == "epilogue":
@@ -142,7 +145,7 @@ def _terms(word: str) -> tuple[str, ...]:
 def _choice(key: str, word: str) -> Any:
     if key.endswith("dtype"):
         word = word.removeprefix("torch.")
-        word = _DTYPES.get(word, word)
+        word = DTYPE_NAMES.get(word, word)
     elif key == "arch" and (parts := re.fullmatch(r"(?:sm[_ ]?)?([0-9]+)\.?([0-9])([af]?)", word)):
         word = f"sm_{parts[1]}{parts[2]}{parts[3]}"
         word += "a" * (not parts[3] and word not in CHOICES[key])
