@@ -5,7 +5,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from cubinery import ArgumentError  # noqa: E402
-from cubinery.torch import _softmax_gradients, linear_cross_entropy  # noqa: E402
+from cubinery.torch import linear_cross_entropy  # noqa: E402
+from cubinery.torch._loss import gradients  # noqa: E402
 from loss_support import KINDS, assert_as_close_as_torch, draw, results, stock  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("traced_calls")
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("traced_calls")
 
 @pytest.fixture(autouse=True)
 def _three_chunks(monkeypatch):
-    monkeypatch.setattr(_softmax_gradients, "_CHUNK_BYTES", 2 * 1001 * 50)
+    monkeypatch.setattr(gradients, "_CHUNK_BYTES", 2 * 1001 * 50)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -5,7 +5,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from cubinery import ArgumentError, _small  # noqa: E402
-from cubinery.torch import _moe, moe  # noqa: E402
+from cubinery.torch import moe  # noqa: E402
+from cubinery.torch._moe import layer  # noqa: E402
 from moe_support import expect_right, incoming, inputs, outcome  # noqa: E402
 
 
@@ -27,7 +28,7 @@ def test_the_result_and_every_gradient(sizes, activation, layout):
 @pytest.mark.parametrize("lacking", [(), ("gemm_dgated",), ("m+gather",), ("gemm_gated", "route", "combine")])
 @pytest.mark.parametrize("tokens", [37, 200])
 def test_a_clamped_gate_is_right_with_whichever_kernels_the_library_has(lacking, tokens, traced_calls, monkeypatch):
-    monkeypatch.setattr(_moe, "has_kernel", lambda *query: not any(it in str(query) for it in lacking))
+    monkeypatch.setattr(layer, "has_kernel", lambda *query: not any(it in str(query) for it in lacking))
     monkeypatch.setattr(_small, "has", lambda library, name, params: name not in lacking)
     given = inputs((tokens,), biased=True, transposed=True)
     with torch.no_grad():

@@ -9,7 +9,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from cubinery import Config  # noqa: E402
-from cubinery.torch import _softmax_gradients, linear_cross_entropy  # noqa: E402
+from cubinery.torch import linear_cross_entropy  # noqa: E402
+from cubinery.torch._loss import gradients  # noqa: E402
 from gpu import fusions  # noqa: E402
 from gpu.support import DEVICE, assert_exact, capture, int32, ints, offsets, product, ragged_m_product  # noqa: E402
 from loss_support import KINDS, assert_as_close_as_torch, draw, results  # noqa: E402
@@ -85,7 +86,7 @@ def test_the_example_agrees_with_torch(lib):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("reduction", "softcap"), [("mean", None), ("sum", 30.0), ("none", None), ("none", 5.0)])
 def test_the_loss_is_as_close_to_float64_as_torchs(monkeypatch, kind, reduction, softcap):
-    monkeypatch.setattr(_softmax_gradients, "_CHUNK_BYTES", 2 * 9001 * 384)
+    monkeypatch.setattr(gradients, "_CHUNK_BYTES", 2 * 9001 * 384)
     assert_as_close_as_torch(*draw(kind, 1000, 9001, 256, device=DEVICE), reduction=reduction, softcap=softcap)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cubinery.torch._packed import PackedWeight
+from cubinery.torch import PackedWeight
 from cubinery_aot.bench import peers
 from cubinery_aot.bench.contests import Contest, Contests
 from cubinery_aot.bench.suites import Problem

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from cubinery.torch import PackedLinear, _experts
-from cubinery.torch._packed import placeholder
-from cubinery.torch._packed_layers import pack_experts
+from cubinery.torch._four_bit.layers import pack_experts
+from cubinery.torch._four_bit.weight import placeholder
 
 
 def format_of(settings: dict[str, Any]) -> str | None:

@@ -11,7 +11,7 @@ from cubinery._gemm import shapes
 from cubinery._spec.block_scales import SCALE_BLOCK, blocks
 from cubinery._spec.formats import per_unit
 from cubinery._store.tuning import Shape
-from cubinery.torch._packed import PackedWeight, placeholder
+from cubinery.torch._four_bit.weight import PackedWeight, placeholder
 from cubinery_aot.verify.formats import FORMATS
 
 

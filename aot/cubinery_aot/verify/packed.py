@@ -8,7 +8,7 @@ import torch
 
 from cubinery._spec.packing import PACKED
 from cubinery._spec.variant import Variant
-from cubinery.torch._packed import PackedWeight
+from cubinery.torch import PackedWeight
 from cubinery_aot.verify import formats
 
 #: Cases take these in turn, since one kernel serves them all: the group (0 for all of k), whether there are zero

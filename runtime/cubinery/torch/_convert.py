@@ -24,12 +24,12 @@ from cubinery.torch._extensions import (
     linear_cases,
     own_class_of,
 )
-from cubinery.torch._formulas import prove
 from cubinery.torch._fusion import fusion_cases
 from cubinery.torch._gradients import Settings
-from cubinery.torch._interpreter import Unproven
 from cubinery.torch._linear import Linear, redirect, shallow_copy
 from cubinery.torch._modules import GatedMLP, ThreeProjections, become_gated, what_gating_loses
+from cubinery.torch._proof.formulas import prove
+from cubinery.torch._proof.interpreter import Unproven
 from cubinery.torch._served import Cases, Kernels
 from cubinery.torch._weights import Form, Weight
 

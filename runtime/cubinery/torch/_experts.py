@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from cubinery._device.torch_private import is_exporting
 from cubinery._spec.block_scales import SCALE_BLOCK
-from cubinery.torch._formulas import GateFormula, prove_gate
 from cubinery.torch._fp8_layers import FINEGRAINED, scaled
 from cubinery.torch._gates import Gate
 from cubinery.torch._gradients import Settings
-from cubinery.torch._interpreter import Unproven
-from cubinery.torch._moe import MANY_ROWS, can_fuse, layer
+from cubinery.torch._moe.layer import MANY_ROWS, can_fuse, layer
+from cubinery.torch._proof.formulas import GateFormula, prove_gate
+from cubinery.torch._proof.interpreter import Unproven
 from cubinery.torch._served import EVERY_CASE, Cases, Kernels
 from cubinery.torch._weights import FP8, Form, Weight, prepare_layer
 

@@ -13,13 +13,13 @@ from torch.nn.modules import module as torch_module
 from cubinery._device.torch_private import has_global_hooks, is_exporting, is_unhooked
 from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery.torch._exported import differentiable_gate, differentiable_mlp
-from cubinery.torch._formulas import Formula, prove
+from cubinery.torch._four_bit.weight import is_pair
 from cubinery.torch._gates import GATES
 from cubinery.torch._gradients import Settings, is_transposed
-from cubinery.torch._interpreter import Unproven
 from cubinery.torch._linear import Linear
 from cubinery.torch._operands import PLAIN_TENSORS, prepare
-from cubinery.torch._packed import is_pair
+from cubinery.torch._proof.formulas import Formula, prove
+from cubinery.torch._proof.interpreter import Unproven
 from cubinery.torch._served import Cases, Kernels, has_kernel
 from cubinery.torch._weights import Form, Weight, linear, prepare_layer, project
 

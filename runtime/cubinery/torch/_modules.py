@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch._extensions import own_class_of
-from cubinery.torch._formulas import Formula, prove
 from cubinery.torch._fusion import Proven, run_fused
 from cubinery.torch._gates import GATES, expect_gate
 from cubinery.torch._gradients import Settings
-from cubinery.torch._interpreter import Unproven
 from cubinery.torch._linear import Linear, expect_plain, is_plain, shallow_copy
+from cubinery.torch._proof.formulas import Formula, prove
+from cubinery.torch._proof.interpreter import Unproven
 from cubinery.torch._served import EVERY_CASE
 
 _ABSENT = object()

@@ -16,9 +16,9 @@ from cubinery._spec.packing import PACKED
 from cubinery._traced.alignment import new_aligned
 from cubinery.torch import _gradients
 from cubinery.torch._exported import differentiable_linear
+from cubinery.torch._four_bit.weight import placeholder
 from cubinery.torch._gradients import Settings, is_transposed, library_of
 from cubinery.torch._operands import prepare
-from cubinery.torch._packed import placeholder
 
 FP8 = torch.float8_e4m3fn
 

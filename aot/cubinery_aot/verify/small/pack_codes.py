@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cubinery._spec.code_layouts import AWQ, BYTES, GPTQ, ROWS
-from cubinery.torch._packing import write_codes
+from cubinery.torch._four_bit.packer import write_codes
 from cubinery_aot.verify.buffers import GUARD
 
 #: Matrices, n and k: within a chunk, whole CTAs, and an edge in each.

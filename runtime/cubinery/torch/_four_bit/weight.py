@@ -15,7 +15,7 @@ from cubinery._gemm.packed import expect_current
 from cubinery._spec.packing import PACKED, Packed, Packing
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library
-from cubinery.torch import _layouts, _packing
+from cubinery.torch._four_bit import layouts, packer
 from cubinery.torch._quantize import _unpack_e2m1
 
 #: For each type of scale: its own dtype, and the narrowest that holds the weights.
@@ -69,7 +69,7 @@ class PackedWeight(Packed):
             zeros: uint8 of the scales' shape. By default 8.
             group_size, library: As the class describes them.
         """
-        return cls._pack(_layouts.of_codes(codes, scales, zeros, group_size), library)
+        return cls._pack(layouts.of_codes(codes, scales, zeros, group_size), library)
 
     @classmethod
     def from_gptq(
@@ -94,7 +94,7 @@ class PackedWeight(Packed):
             checkpoint_format: The config's. "gptq" stores each zero point less 1, modulo 16, and "gptq_v2" as it is.
             group_size, library: As the class describes them.
         """
-        return cls._pack(_layouts.of_gptq(qweight, qzeros, scales, g_idx, checkpoint_format, group_size), library)
+        return cls._pack(layouts.of_gptq(qweight, qzeros, scales, g_idx, checkpoint_format, group_size), library)
 
     @classmethod
     def from_awq(
@@ -114,7 +114,7 @@ class PackedWeight(Packed):
             scales: bf16 or fp16 `(..., k / group, n)`.
             group_size, library: As the class describes them.
         """
-        return cls._pack(_layouts.of_awq(qweight, qzeros, scales, group_size), library)
+        return cls._pack(layouts.of_awq(qweight, qzeros, scales, group_size), library)
 
     @classmethod
     def from_compressed_tensors(
@@ -141,7 +141,7 @@ class PackedWeight(Packed):
             group_size, library: As the class describes them.
         """
         extras = weight_zero_point, weight_g_idx, weight_shape, weight_global_scale
-        return cls._pack(_layouts.of_compressed_tensors(weight_packed, weight_scale, *extras, group_size), library)
+        return cls._pack(layouts.of_compressed_tensors(weight_packed, weight_scale, *extras, group_size), library)
 
     @classmethod
     def from_mxfp4(cls, blocks: Tensor, scales: Tensor, *, library: Library | None = None) -> PackedWeight:
@@ -152,7 +152,7 @@ class PackedWeight(Packed):
             scales: e8m0 bytes `(..., n, k / 32)`.
             library: As the class describes it.
         """
-        return cls._pack(_layouts.of_mxfp4(blocks, scales), library)
+        return cls._pack(layouts.of_mxfp4(blocks, scales), library)
 
     @classmethod
     def from_nvfp4(
@@ -166,10 +166,10 @@ class PackedWeight(Packed):
             global_scale: A number, or a tensor with one for each matrix. ModelOpt calls it `weight_scale_2`.
             library: As the class describes it.
         """
-        return cls._pack(_layouts.of_nvfp4(values, scales, global_scale), library)
+        return cls._pack(layouts.of_nvfp4(values, scales, global_scale), library)
 
     @classmethod
-    def _pack(cls, source: _layouts.Source, library: Library | None) -> PackedWeight:
+    def _pack(cls, source: layouts.Source, library: Library | None) -> PackedWeight:
         packing, count, (values, layout) = source.packing, math.prod(source.lead), source.codes
         data = values.new_empty((count, packing.nbytes), dtype=torch.uint8)
 
@@ -178,16 +178,16 @@ class PackedWeight(Packed):
 
         stored = values.contiguous().view(-1).view(torch.uint8).view(count, values.nbytes // max(count, 1))
         order = data.new_empty((0, 1), dtype=torch.int32) if source.order is None else source.order.view(count, -1)
-        rows, library = _packing.code_rows(data, packing), library or DEFAULT
+        rows, library = packer.code_rows(data, packing), library or DEFAULT
         launches = data.is_cuda or tracing.diverts(data) or tracing.runs_on_cpu(data)
         if rows.numel() and launches and _small.has(library, "pack_codes", {}):
             _small.launch(library, "pack_codes", {}, (stored, order), (rows,), (layout, packing.k))
         else:
-            _packing.write_codes(stored, order, rows, layout, packing.k)
+            packer.write_codes(stored, order, rows, layout, packing.k)
         bits = source.scales.detach().view(torch.int16 if source.scales.element_size() == 2 else torch.uint8)
-        _packing.write_scales(data, packing, stacked(bits), stacked(source.zeros))
+        packer.write_scales(data, packing, stacked(bits), stacked(source.zeros))
         if source.factor is not None:
-            _packing.factors(data, packing).copy_(source.factor)
+            packer.factors(data, packing).copy_(source.factor)
         return cls(data.view(*source.lead, packing.nbytes), str(packing), source.order, _digest(source.order))
 
     @property
@@ -251,15 +251,15 @@ class PackedWeight(Packed):
 
         for at in range(len(data)):
             one = data[at : at + 1]
-            codes = _packing.unpack_codes(_packing.code_rows(one, packing), k)
-            scales, zeros = _packing.read_scales(one, packing, _DTYPES[packing.scale_dtype][0])
+            codes = packer.unpack_codes(packer.code_rows(one, packing), k)
+            scales, zeros = packer.read_scales(one, packing, _DTYPES[packing.scale_dtype][0])
             if packing.format == "int4":
                 values = codes.float().sub_(8 if zeros is None else spread(zeros))
             else:
-                values = _unpack_e2m1(_packing.joined(codes))
+                values = _unpack_e2m1(packer.joined(codes))
             values *= spread(scales)
             if packing.format == "nvfp4":
-                values *= _packing.factors(one, packing)
+                values *= packer.factors(one, packing)
             columns = slice(None) if self.order is None else self.order.reshape(-1, k)[at]
             dense[at, :, columns] = values[0].to(dense.dtype)
         return dense.view(self.shape)

@@ -13,10 +13,10 @@ from torch import nn
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch import _experts
-from cubinery.torch._checkpoint import Checkpoint
 from cubinery.torch._convert import convert
+from cubinery.torch._four_bit.checkpoint import Checkpoint
+from cubinery.torch._four_bit.layers import PackedExperts, PackedLinear, pack_experts
 from cubinery.torch._gradients import Settings
-from cubinery.torch._packed_layers import PackedExperts, PackedLinear, pack_experts
 
 _HALF = (torch.bfloat16, torch.float16)
 #: For a parameter: the checkpoint's weights that make up each of its halves, by the number of the expert.

@@ -17,11 +17,11 @@ from cubinery._traced.alignment import new_aligned
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch import _gradients
+from cubinery.torch._four_bit.weight import PackedWeight
 from cubinery.torch._gates import EXPERT_GATES, Gate, expect_gate
 from cubinery.torch._gradients import Settings, expect_first_derivative, is_transposed, weight_gradient
+from cubinery.torch._moe.routing import Routing, combine, route
 from cubinery.torch._operands import dense
-from cubinery.torch._packed import PackedWeight
-from cubinery.torch._routing import Routing, combine, route
 from cubinery.torch._served import has_kernel
 from cubinery.torch._weights import Weight, prepare_layer, project
 

@@ -12,7 +12,7 @@ from cubinery._device.arrays import dtype_name
 from cubinery._spec import code_layouts
 from cubinery._spec.packing import PACKED, Packing
 from cubinery.errors import ArgumentError
-from cubinery.torch._packing import Codes, split, unshuffled
+from cubinery.torch._four_bit.packer import Codes, split, unshuffled
 
 _HALF, _BYTES = (torch.bfloat16, torch.float16), (torch.uint8,)
 _E2M1 = (torch.uint8, torch.float4_e2m1fn_x2)

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cubinery.torch._gates import Gate
-from cubinery.torch._interpreter import Guard, Interpreter, Unproven
+from cubinery.torch._proof.interpreter import Guard, Interpreter, Unproven
 
 #: Close together where activations bend, and then out to the end of fp16's range.
 _SIZES = (*(step / 4 + 0.01 for step in range(24)), *(2.0**power for power in range(-8, 17)))

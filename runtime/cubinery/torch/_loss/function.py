@@ -15,8 +15,8 @@ from cubinery._traced import operators
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch._gradients import Settings, expect_first_derivative
+from cubinery.torch._loss.gradients import Gradients, Head, statistics
 from cubinery.torch._operands import prepare
-from cubinery.torch._softmax_gradients import Gradients, Head, statistics
 
 _REDUCTIONS = ("mean", "sum", "none")
 _LABEL_TYPES = (torch.int64, torch.int32)

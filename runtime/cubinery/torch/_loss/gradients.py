@@ -17,7 +17,7 @@ from cubinery._device.arrays import dtype_name
 from cubinery._traced.alignment import realigning
 from cubinery.library import Library
 from cubinery.torch._gradients import library_of
-from cubinery.torch._routing import combine
+from cubinery.torch._moe.routing import combine
 
 _MODULE = "cubinery_aot.epilogue.loss"
 #: Of a chunk's exponentials. Its tokens are a multiple of a number that fills whole waves, where that many fit.

@@ -12,10 +12,10 @@ from cubinery._spec.packing import VERSION
 from cubinery.errors import ArgumentError
 from cubinery.torch import _experts
 from cubinery.torch._extensions import Extension, Projection, extend
+from cubinery.torch._four_bit.weight import PackedWeight
 from cubinery.torch._gradients import Settings
+from cubinery.torch._moe.routing import combine, route
 from cubinery.torch._operands import dense, prepare
-from cubinery.torch._packed import PackedWeight
-from cubinery.torch._routing import combine, route
 from cubinery.torch._served import INFERENCE
 from cubinery.torch._weights import Weight, project
 

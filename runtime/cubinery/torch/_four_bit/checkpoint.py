@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
-from cubinery.torch._packed import PackedWeight
+from cubinery.torch._four_bit.weight import PackedWeight
 
 _BY_COLUMNS = {"qweight": -1, "qzeros": -1, "scales": -1}
 #: For each method, the ends of a weight's names, the codes' first. Each has its axis along n, if it has one.

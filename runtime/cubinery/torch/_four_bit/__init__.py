@@ -1,0 +1,1 @@
+"""4-bit weights: the layouts of checkpoints, our packed order, and the models that hold them."""
