@@ -13,7 +13,7 @@ from cubinery_aot import manifest
 torch = pytest.importorskip("torch")
 
 from cubinery.compat import deep_gemm  # noqa: E402
-from fp8_support import DeepGemmCases, exact_operand  # noqa: E402
+from fp8_support import DeepGemmCases, exact_operand, numbers  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +94,52 @@ def test_bad_arguments(traced_calls):
     ]:
         with pytest.raises(ArgumentError, match=message):
             call()
+
+
+def test_calls_are_batch_invariant_until_told_otherwise(traced_calls):
+    """SGLang's deterministic mode takes DeepGEMM's kernels to be so."""
+    x = torch.ones(16, 16).bfloat16()
+    for enabled in (deep_gemm.get_deterministic_algorithms(), False, True):
+        deep_gemm.use_deterministic_algorithms(enabled)
+        deep_gemm.bf16_gemm_nn(x, x, torch.empty_like(x))
+    assert [call._problem.batch_invariant for call in traced_calls] == [True, False, True]
+
+
+def test_a_warm_up_launches_nothing(traced_calls):
+    a, b, d = exact_operand(4, 128), exact_operand(8, 128, rows=128), torch.zeros(4, 8)
+    for mode in (1, 0):
+        deep_gemm.set_compile_mode(mode)
+        deep_gemm.fp8_gemm_nt(a, b, d)
+        assert len(traced_calls) == 1 - mode and bool(d.any()) != mode
+
+
+def test_k_grouped_calls_take_the_later_names_too(traced_calls):
+    x, d = torch.ones(384, 16).bfloat16(), torch.zeros(2, 16, 16)
+    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(x, x, d, ks_cpu=[128, 256], grouped_layout=None, c=d)
+    assert [it.unique().tolist() for it in d] == [[128], [256]]
+
+
+@pytest.fixture
+def their_calls(monkeypatch, traced_calls):
+    """transformers' integration, given this module in place of the one that it downloads."""
+    theirs = pytest.importorskip("transformers.integrations.deepgemm")
+    stand_ins = {"_DEEPGEMM": None, "is_sm100": lambda: False, "lazy_load_kernel": lambda name: deep_gemm}
+    for name, value in {**stand_ins, "is_deepgemm_loadable": lambda raise_error: True}.items():
+        monkeypatch.setattr(theirs, name, value)
+    return theirs
+
+
+def test_transformers_linear_layer_runs_with_gradients_enabled(their_calls):
+    weight, x = exact_operand(200, 384, rows=128), torch.randint(-1, 2, (2, 3, 384)).bfloat16()
+    out = their_calls.deepgemm_fp8_fp4_linear(x, *map(torch.nn.Parameter, weight), block_size=(128, 128))
+    torch.testing.assert_close(out, (x.double() @ numbers(weight).T).bfloat16())
+
+
+@pytest.mark.parametrize("name", ["MixtralForCausalLM", "GptOssForCausalLM"])
+def test_transformers_experts_run(name, their_calls, traced_calls):
+    from model_support import make
+
+    experts = make(name, num_hidden_layers=1).model.layers[0].mlp.experts
+    inputs = torch.randn(9, 64).bfloat16(), torch.rand(9, 4).argsort()[:, :2], torch.rand(9, 2).bfloat16()
+    got, want = their_calls.deepgemm_bf16_experts_forward(experts, *inputs), experts(*inputs)
+    assert (got - want).norm() < 0.02 * want.norm() and len(traced_calls) == 2

@@ -1,8 +1,12 @@
 """DeepGEMM's GEMM calls for Hopper, with its signatures and no compiler.
 
-To serve code that imports it, set `sys.modules["deep_gemm"]` to this module first. An FP8 operand is the pair
-`(values, scales)`. Each call writes `d`. The scales' shapes tell the recipe, and any strides will do. `compiled_dims`
-and `disable_ue8m0_cast` are accepted and change nothing.
+To serve code that imports it, also in the processes that an engine spawns, put a `deep_gemm.py` on `PYTHONPATH`:
+
+    import sys, cubinery.compat.deep_gemm
+    sys.modules["deep_gemm"] = cubinery.compat.deep_gemm
+
+An FP8 operand is the pair `(values, scales)`. Each call writes `d`, and autograd does not see it. The scales' shapes
+tell the recipe, and any strides will do. `compiled_dims` and `disable_ue8m0_cast` are accepted and change nothing.
 """
 
 from __future__ import annotations
@@ -22,9 +26,9 @@ from cubinery.library import DEFAULT
 
 Operand = Any
 _RECIPES = (None, (1, 128, 128), (1, 1, 128), (1, 128), (128, 128))
-#: What every call gets while `set_num_sms` limits it.
-_limit: dict[str, Any] = {}
-_settings = {"tc_util": 100, "pdl": True, "compile_mode": 0}
+#: What every call gets. DeepGEMM's kernels never split K, and the engines' deterministic modes count on that.
+_options: dict[str, Any] = {"batch_invariant": True}
+_settings: dict[str, Any] = {"tc_util": 100, "pdl": True, "compile_mode": 0}
 
 
 def _all_sms() -> int:
@@ -33,16 +37,26 @@ def _all_sms() -> int:
 
 def get_num_sms() -> int:
     """How many multiprocessors the calls may use."""
-    return _limit["config"].max_sms if _limit else _all_sms()
+    return _options["config"].max_sms if "config" in _options else _all_sms()
 
 
 def set_num_sms(num_sms: int) -> None:
     """Later calls leave the other multiprocessors free, as for communication. 0 means all."""
     if type(num_sms) is not int or not 0 <= num_sms <= _all_sms():
         raise ArgumentError(f"num_sms is {num_sms!r}; it must be from 0 to {_all_sms()}")
-    _limit.clear()
+    _options.pop("config", None)
     if num_sms not in (0, _all_sms()):
-        _limit["config"] = Config(max_sms=num_sms)
+        _options["config"] = Config(max_sms=num_sms)
+
+
+def get_deterministic_algorithms() -> bool:
+    """Whether calls are batch-invariant."""
+    return _options["batch_invariant"]
+
+
+def use_deterministic_algorithms(enabled: bool) -> None:
+    """On at first: a row's bits do not depend on the other rows. Off, a call with few rows may split K."""
+    _options["batch_invariant"] = bool(enabled)
 
 
 def _setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
@@ -51,16 +65,19 @@ def _setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
         return _settings[name]
 
     def write(value: Any) -> None:
-        """The value is only remembered."""
+        """Only a compile mode other than 0 has an effect: calls then do nothing, as there is nothing to compile."""
         _settings[name] = value
 
     return read, write
 
 
+# In mode 1 a call only compiles, so here it does nothing. SGLang's warm-up makes one for every number of tokens.
+get_compile_mode, set_compile_mode = _setting("compile_mode")
 # These change nothing: our launches always use programmatic dependent launch, and nothing is compiled.
 get_tc_util, set_tc_util = _setting("tc_util")
 get_pdl, set_pdl = _setting("pdl")
-get_compile_mode, set_compile_mode = _setting("compile_mode")
+set_ignore_compile_dims = _setting("ignore_compile_dims")[1]
+set_block_size_multiple_of = _setting("block_size_multiple_of")[1]
 
 
 def _transposed(operand: Operand) -> Operand:
@@ -83,6 +100,12 @@ def _scaled(a: Operand, b: Operand, *recipes: Any) -> dict[str, Tensor]:
 
 
 def _multiply(d: Tensor, c: Tensor | None, a: Tensor, b: Tensor, **options: Any) -> None:
+    if _settings["compile_mode"]:
+        return
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            _multiply(d, c, a, b, **options)
+        return
     if c is not None and d.dtype == torch.float32:
         # As in DeepGEMM, a sum is made in place.
         if c is not d and not c.is_set_to(d):
@@ -90,7 +113,7 @@ def _multiply(d: Tensor, c: Tensor | None, a: Tensor, b: Tensor, **options: Any)
         options["add_to_output"] = True
     elif c is not None:
         options["c"] = c
-    DEFAULT.gemm(a, b, out=d, **options, **_limit)
+    DEFAULT.gemm(a, b, out=d, **options, **_options)
 
 
 def _contiguous_groups(layout: Tensor, is_prefix_sum: bool) -> dict[str, Tensor]:
@@ -174,30 +197,33 @@ def m_grouped_bf16_gemm_nt_masked(
 
 
 def k_grouped_fp8_gemm_nt_contiguous(
-    a: Operand, b: Operand, d: Tensor, ks: Sequence[int], ks_tensor: Tensor, c: Tensor | None = None,
-    recipe: Any = (1, 1, 128), compiled_dims: str = "mn", use_psum_layout: bool = False,
+    a: Operand, b: Operand, d: Tensor, ks: Sequence[int] | None = None, ks_tensor: Tensor | None = None,
+    c: Tensor | None = None, recipe: Any = (1, 1, 128), compiled_dims: str = "mn", use_psum_layout: bool = False, *,
+    ks_cpu: Sequence[int] | None = None, grouped_layout: Tensor | None = None,
 ) -> None:
     """The values are flat: each group's `(m, ks[i])` matrix, one after another. The scales are `(m, sum(ks) / 128)`.
 
-    Each group is a launch of its own.
+    Each group is a launch of its own. Later releases call `ks` `ks_cpu`, and `ks_tensor` `grouped_layout`.
     """
-    spans, operands = _each_depth(ks, d, use_psum_layout), _scaled(a, b, recipe)
+    spans, operands = _each_depth(ks or ks_cpu, d, use_psum_layout), _scaled(a, b, recipe)
+    depth = sum(end - start for start, end in spans)
     for group, (start, end) in enumerate(spans):
         parts = {}
         for name, rows in zip("ab", d.shape[1:], strict=True):
-            if (size := operands[name].numel()) != rows * sum(ks):
-                raise ArgumentError(f"{name} has {size} values; with d and ks it must have {rows * sum(ks)}")
+            if (size := operands[name].numel()) != rows * depth:
+                raise ArgumentError(f"{name} has {size} values; with d and ks it must have {rows * depth}")
             parts[name] = operands[name].view(-1)[rows * start : rows * end].view(rows, end - start)
             parts[f"{name}_scale"] = operands[f"{name}_scale"][:, start // 128 : end // 128]
         _multiply(d[group], None if c is None else c[group], **parts)
 
 
 def k_grouped_fp8_gemm_tn_contiguous(
-    a: Operand, b: Operand, d: Tensor, ks: Sequence[int], ks_tensor: Tensor, c: Tensor | None = None,
-    recipe: Any = (1, 1, 128), compiled_dims: str = "mn", use_psum_layout: bool = False,
+    a: Operand, b: Operand, d: Tensor, ks: Sequence[int] | None = None, ks_tensor: Tensor | None = None,
+    c: Tensor | None = None, recipe: Any = (1, 1, 128), compiled_dims: str = "mn", use_psum_layout: bool = False, *,
+    ks_cpu: Sequence[int] | None = None, grouped_layout: Tensor | None = None,
 ) -> None:
     """Of `(sum(ks), m)` and `(sum(ks), n)`, which are copied. Each group is a launch of its own."""
-    spans, operands = _each_depth(ks, d, use_psum_layout), _scaled(_transposed(a), _transposed(b), recipe)
+    spans, operands = _each_depth(ks or ks_cpu, d, use_psum_layout), _scaled(_transposed(a), _transposed(b), recipe)
     for group, (start, end) in enumerate(spans):
         units = {name: 128 if name.endswith("scale") else 1 for name in operands}
         parts = {name: operands[name][:, start // unit : end // unit] for name, unit in units.items()}
@@ -205,11 +231,12 @@ def k_grouped_fp8_gemm_tn_contiguous(
 
 
 def k_grouped_bf16_gemm_tn_contiguous(
-    a: Tensor, b: Tensor, d: Tensor, ks: Sequence[int], ks_tensor: Tensor, c: Tensor | None = None,
-    compiled_dims: str = "mn", use_psum_layout: bool = False,
+    a: Tensor, b: Tensor, d: Tensor, ks: Sequence[int] | None = None, ks_tensor: Tensor | None = None,
+    c: Tensor | None = None, compiled_dims: str = "mn", use_psum_layout: bool = False, *,
+    ks_cpu: Sequence[int] | None = None, grouped_layout: Tensor | None = None,
 ) -> None:
     """Of `(sum(ks), m)` and `(sum(ks), n)`. Each group is a launch of its own."""
-    for group, (start, end) in enumerate(_each_depth(ks, d, use_psum_layout)):
+    for group, (start, end) in enumerate(_each_depth(ks or ks_cpu, d, use_psum_layout)):
         _multiply(d[group], None if c is None else c[group], a[start:end].T, b[start:end].T)
 # fmt: on
 
@@ -233,14 +260,14 @@ m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
 m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
 
-__all__ = [*utils.__all__, *(name for name in dir() if "gemm_" in name or name.startswith(("get_", "set_")))]
+__all__ = [*utils.__all__, *(name for name in dir() if "gemm_" in name or name.startswith(("get_", "set_", "use_")))]
 __all__ = sorted(set(__all__))
 
 #: They exist, as some libraries look for them before they use any GEMM.
 _LACKING = (
     *("fp8_mqa_logits", "fp8_paged_mqa_logits", "fp8_fp4_mqa_logits", "fp8_fp4_paged_mqa_logits"),
     *("get_paged_mqa_logits_metadata", "fp8_gemm_nt_skip_head_mid", "einsum", "fp8_einsum", "tf32_hc_prenorm_gemm"),
-    *("fp8_fp4_mega_moe", "get_symm_buffer_for_mega_moe", "transform_weights_for_mega_moe"),
+    *("fp8_fp4_mega_moe", "bf16_mega_moe", "get_symm_buffer_for_mega_moe", "transform_weights_for_mega_moe"),
     *("cublaslt_gemm_nt", "cublaslt_gemm_nn", "cublaslt_gemm_tn", "cublaslt_gemm_tt"),
     *("get_mn_major_tma_aligned_packed_ue8m0_tensor", "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"),
 )

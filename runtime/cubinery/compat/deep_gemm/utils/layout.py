@@ -30,7 +30,9 @@ def get_mk_alignment_for_contiguous_layout() -> int:
 get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 
 
-def get_theoretical_mk_alignment_for_contiguous_layout(expected_m: int | None = None) -> int:
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
     """128."""
     return INDEXED_ROWS
 
@@ -63,6 +65,7 @@ def transform_sf_into_required_layout(
     num_groups: int | None = None,
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
 ) -> Tensor:
     """As on Hopper: the scales of single rows become contiguous in mn, and those of 128 rows stay as they are."""
     rows, depth = recipe if len(recipe) == 2 else (recipe[not is_sfa], recipe[2])
