@@ -65,5 +65,14 @@ def traced_calls(monkeypatch):
 
 
 @pytest.fixture
+def deployed_calls(monkeypatch):
+    """Calls on CPU tensors need a kernel in the default manifest, and are listed here and computed by torch."""
+    pytest.importorskip("torch").manual_seed(0)
+    import default_support
+
+    return default_support.install(monkeypatch)
+
+
+@pytest.fixture
 def lib(folder, gpu):
     return cubinery.load(folder)

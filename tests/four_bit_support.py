@@ -26,7 +26,8 @@ def words(nibbles, order=range(8)):
 
 
 def as_gptq(codes, scales, zeros, offset=1):
-    return words(codes).mT.contiguous(), words(zeros.mT - offset & 15), scales.mT.contiguous()
+    """GPTQModel takes the offset off whole words."""
+    return words(codes).mT.contiguous(), words(zeros.mT) - offset * 0x11111111, scales.mT.contiguous()
 
 
 def _gptq(n, k, shuffled=False):

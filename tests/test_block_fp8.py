@@ -158,3 +158,9 @@ def test_verify_finds_a_misplaced_scale_or_a_row_too_many(traced_calls, monkeypa
     variant = Variant.create(op="gemm", dtype="e4m3", b_scale="128x128", ragged="masked")
     problems = check(Faulty(), variant, Case(name="test", l=4, m=9, n=200, k=300), torch.device("cpu"))
     assert complaint in "".join(problems) if complaint else not problems
+
+
+@pytest.mark.parametrize("wrong", [{"a_scale": 1.0}, {"b_scale": Array(4, 8, 32, dtype="fp32", device=1)}])
+def test_a_scale_that_is_no_array_on_the_device_is_told_its_shape(lib, wrong):
+    with pytest.raises(ArgumentError, match=r"_scale.*shape \(4, 16384, 32\), and b_scale with \(4, 8, 32\)"):
+        masked_call(lib, **wrong)

@@ -78,3 +78,11 @@ def test_with_nothing_to_count_the_mean_is_nan_and_the_gradients_zero_as_in_torc
 def test_a_wrong_argument_is_named(change, told):
     with pytest.raises(ArgumentError, match=told):
         linear_cross_entropy(**dict(zip(("x", "weight", "labels"), draw("random", 3, 50, 16), strict=True)) | change)
+
+
+@pytest.mark.parametrize("label", [50, -1, 2**32 + 1])
+@pytest.mark.parametrize(("reduction", "trains"), [("mean", False), ("mean", True), ("none", True)])
+def test_a_label_out_of_range_is_refused(label, reduction, trains):
+    x, w, labels = draw("random", 3, 50, 16)
+    with torch.set_grad_enabled(trains), pytest.raises(IndexError, match="out of range"):
+        linear_cross_entropy(x.requires_grad_(), w, labels.fill_(label), reduction=reduction)

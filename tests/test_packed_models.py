@@ -90,3 +90,21 @@ def test_trace_finds_a_checkpoints_kernels_from_its_config(name, method, needed,
         run_layers(str(packed), train=False)
     entries = [it.entry for it in calls if "b_dtype" in it.entry]
     assert {(it["op"], it["b_dtype"], it.get("ragged")) for it in entries} == needed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("name", "method"), [("LlamaForCausalLM", "awq"), ("Qwen3MoeForCausalLM", "ordered")])
+def test_the_default_manifest_serves_a_checkpoint(name, method, dtype, tmp_path, deployed_calls):
+    packed, dense = checkpoints(make(name, moe_intermediate_size=64, num_hidden_layers=1), method, tmp_path)
+    assert_as_close_to_fp32(from_pretrained(packed, device="cpu", dtype=dtype), dense)
+    assert sum(it.get("b_dtype") == "int4" for it in deployed_calls) >= 6
+
+
+def test_the_checkpoint_cannot_be_lost_or_made_dense(tmp_path):
+    packed, _ = checkpoints(make("LlamaForCausalLM", num_hidden_layers=1), "awq", tmp_path)
+    with pytest.raises(ArgumentError, match="no device_map; pass device="):
+        from_pretrained(packed, device_map="auto")
+    before = {it: it.read_bytes() for it in packed.iterdir()}
+    with pytest.raises(ArgumentError, match="cannot be saved"):
+        from_pretrained(packed, device="cpu").save_pretrained(packed)
+    assert before == {it: it.read_bytes() for it in packed.iterdir()}

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -20,10 +19,10 @@ import cubinery  # noqa: E402
 from checkpoint_support import CHECKPOINTS  # noqa: E402
 from cubinery import ArgumentError, tracing  # noqa: E402
 from cubinery._spec.variant import Variant  # noqa: E402
-from cubinery.torch import GatedMLP, Linear, _experts, _fusion, _served, convert, coverage  # noqa: E402
+from cubinery.torch import GatedMLP, Linear, _experts, _served, convert, coverage  # noqa: E402
 from cubinery.torch._gradients import Settings  # noqa: E402
-from cubinery_aot import manifest  # noqa: E402
 from model_support import ARCHITECTURES, converted_and_as_close_to_fp32, make, outcome  # noqa: E402
+from moe_support import expect_right, inputs  # noqa: E402
 
 #: What each model's inference must fuse. Whisper's activation is in the middle of its layers' `forward`.
 FUSED = dict.fromkeys(ARCHITECTURES, "swiglu")
@@ -105,34 +104,31 @@ def test_only_what_the_library_has_kernels_for_is_taken_over(with_kernels, trace
     assert "lacks a kernel" in str(with_kernels(make("Qwen2ForCausalLM"), {})[1])
 
 
-@pytest.fixture(scope="module")
-def default_index():
-    variants = manifest.read(Path(__file__).parents[1] / "kernels.yaml").variants
-    return SimpleNamespace(kernels=[SimpleNamespace(variant=it) for it in variants])
-
-
 @pytest.mark.parametrize("name", [*ARCHITECTURES, *CHECKPOINTS])
-def test_the_default_manifest_serves_every_call_of_a_model(name, default_index, traced_calls, monkeypatch):
-    monkeypatch.setattr(_served.Kernels, "_indexes", [default_index])
-    kernels, stock = _served.Kernels(None, Settings("", False)), make(name) if name in FUSED else CHECKPOINTS[name]()[0]
+def test_the_default_manifest_serves_every_call_of_a_model(name, deployed_calls):
+    stock = make(name) if name in FUSED else CHECKPOINTS[name]()[0]
     is_dense = name in FUSED and not hasattr(stock.config, "num_experts_per_tok")
     for model in (stock, make(name).half()) if is_dense else (stock,):
-        with monkeypatch.context() as patch:
-            patch.setattr(tracing, "recordings", {})
-            assert coverage(convert(model)).fraction > 0.99, str(coverage(model))
-            # The twin's library has every kernel that a layer could do without.
-            patch.undo()
-            patch.setattr(_fusion, "has_kernel", lambda name, invariant, dtype, *keys: dtype == torch.bfloat16)
-            for trains in (False, True):
-                outcome(model, trains)
-    for call in traced_calls:
-        served = (
-            kernels.has(call._problem.requests, call.config)
-            if call._problem
-            else not call.refusal(default_index, (9, 0))
-        )
-        assert served, call.entry
-    assert activations(traced_calls) == {FUSED.get(name, "swiglu")} - {None} or name in ("GPT2LMHeadModel", "rows")
+        assert coverage(convert(model)).fraction > 0.99, str(coverage(model))
+        for trains in (False, True):
+            outcome(model, trains)
+    fused = {it.get("activation", "swiglu") for it in deployed_calls if it["op"] != "gemm"}
+    assert fused == {FUSED.get(name, "swiglu")} - {None} or name in ("GPT2LMHeadModel", "rows")
+
+
+@pytest.mark.parametrize("sizes", [{"hidden": 21, "inner": 5}, {"biased": True, "transposed": True}], ids=str)
+def test_the_default_manifest_serves_an_expert_layer(sizes, deployed_calls):
+    expect_right(inputs(**sizes))
+    assert {"m", "m+gather", "k"} == {it["ragged"] for it in deployed_calls}
+
+
+def test_a_pickle_of_an_earlier_release_keeps_its_settings(traced_calls):
+    model = convert(make("GPT2LMHeadModel"), batch_invariant=True)
+    for state in (vars(it) for it in model.modules() if "_form" in vars(it)):
+        state.update(_how=Settings(state.pop("_library_name"), state.pop("_batch_invariant")))
+        state.update(_biased=state.pop("_form").biased)
+    outcome(pickle.loads(pickle.dumps(model)), False)
+    assert [it._problem.batch_invariant for it in traced_calls] == [True] * 9
 
 
 def test_experts_run_as_far_as_the_library_allows(with_kernels, traced_calls):

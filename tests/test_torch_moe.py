@@ -80,6 +80,7 @@ def test_one_compiled_graph_trains_on_any_number_of_tokens():
         ("expert_weights", lambda it: it.to("meta"), "use one device"),
         ("activation", lambda it: "relu", "activation is 'relu'"),
         ("gate_layout", lambda it: "split", "gate_layout is 'split'"),
+        ("x", lambda it: it.float(), "x is torch.float32, w_gate_up is torch.bfloat16"),
         ("limit", lambda it: -1.0, "limit is -1.0"),
         ("expert_weights", lambda it: it.int(), "floating-point type"),
     ],

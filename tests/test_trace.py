@@ -174,3 +174,10 @@ def test_check_does_not_ask_for_a_kernel_that_a_layer_can_do_without(project):
     assert "gemm_dgated" in project.run("trace", "mlp.py").stdout
     checked = project.run("trace", "mlp.py", "--check", ROOT / "tests/fixtures/format-1/artifacts", status=1)
     assert "gemm_gated" in checked.stderr and "gemm_dgated" not in checked.stderr
+
+
+def test_check_of_a_config_does_not_either(project):
+    pytest.importorskip("transformers").LlamaConfig(num_hidden_layers=1).save_pretrained("model")
+    folder = ROOT / "tests/fixtures/format-1/artifacts"
+    checked = project.run("trace", "--model", "model", "--train", "--check", folder, status=1)
+    assert "gemm_gated" in checked.stderr and "gemm_dgated" not in checked.stderr

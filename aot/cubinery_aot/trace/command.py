@@ -8,7 +8,7 @@ import runpy
 import sys
 import textwrap
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -93,7 +93,8 @@ def trace(
         or (index and tuple(sorted({kernel.variant.arch for kernel in index.kernels})))
         or (architectures.DEFAULT,)
     )
-    calls = _run_script(script, arguments, None if output else index) if script else _run_model(str(model), train)
+    with _as_deployed(None if output else index):
+        calls = _run_script(script, arguments) if script else _run_model(str(model), train)
     gemms = (it for it in calls if not isinstance(it, RecordedKernelCall))
     problems = list({(it._problem.requests, it.config, it.l, it.m, it.n, it.k): it._problem for it in gemms}.values())
     own = user_calls.distinct(it for it in calls if isinstance(it, RecordedKernelCall))
@@ -134,6 +135,15 @@ def trace(
         click.echo(f"{folder} serves all {counted(count, 'distinct call')} on {', '.join(archs)}")
 
 
+@contextlib.contextmanager
+def _as_deployed(index: Index | None) -> Iterator[None]:
+    tracing.checked = index
+    try:
+        yield
+    finally:
+        tracing.checked = None
+
+
 def _run_model(name: str, train: bool) -> list[RecordedCall]:
     if not all(map(find_spec, ("torch", "transformers"))):
         raise BuildError("--model needs torch and transformers: pip install torch transformers")
@@ -164,12 +174,11 @@ def _function_named(name: str) -> Function | None:
     return load(name, Path()) if re.fullmatch(FUNCTION, name) and not name.startswith(f"{SMALL_KERNELS}:") else None
 
 
-def _run_script(script: Path, arguments: tuple[str, ...], checked: Index | None) -> list[RecordedCall]:
+def _run_script(script: Path, arguments: tuple[str, ...]) -> list[RecordedCall]:
     """As `python SCRIPT` would."""
     before = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
     tracing.cpu_twin, tracing.small_twin, tracing.function_named = _cpu_twin, _small_twin, _function_named
-    tracing.checked = checked
     sys.path.insert(0, str(script.resolve().parent))
     try:
         with cubinery.compile_only() as calls, contextlib.redirect_stdout(sys.stderr):
@@ -181,8 +190,8 @@ def _run_script(script: Path, arguments: tuple[str, ...], checked: Index | None)
         traceback.print_exception(error)
         raise BuildError(f"{script} failed, so nothing was written.") from None
     finally:
-        (sys.argv, sys.path[:]), tracing.cpu_twin, tracing.small_twin = before, None, None
-        tracing.function_named = tracing.checked = None
+        sys.argv, sys.path[:] = before
+        tracing.cpu_twin = tracing.small_twin = tracing.function_named = None
     if not calls:
         raise BuildError(
             f"{script} made no call of cubinery on meta, fake or CPU tensors. Is its model in bf16 or fp16?"

@@ -21,6 +21,13 @@ def _checked(name: str, arrays: Mapping[str, Array], *shapes: tuple) -> Array:
     return arrays[name]
 
 
+def expected(arrays: Mapping[str, Array]) -> str:
+    """For a call whose scales cannot be read at all."""
+    (*lead, k), (*batch, rows, _) = (1, *arrays["a"].shape), (1, 1, *arrays["b"].shape)
+    of_a, of_b = (*lead[1:], blocks(k)), (*batch[2:], blocks(rows), blocks(k))
+    return f"a_scale must be fp32 with the shape {of_a}, and b_scale with {of_b}, on a's device"
+
+
 def of_rows(name: str, arrays: Mapping[str, Array], matrix: tuple, lead: tuple) -> View:
     """A's scales or the output's, from that matrix's shape. They are repeated to have the dimensions `lead`."""
     scales = _checked(name, arrays, (*matrix[:-1], blocks(matrix[-1])))

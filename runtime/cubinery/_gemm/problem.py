@@ -407,4 +407,12 @@ def describe(operation: Operation, named: dict[str, Any], **how: Any) -> Call:
     scalars = [name for name in scalars if named[name] is not None or name not in optional]
     numbers = [name for name in (*scalars, *operation.hints) if number(named.get(name)) is not None]
     given = [name for name in operation.arrays if named.get(name) is not None or name in operation.required]
-    return Call(named, [*given, *(name for name in scalars if name not in numbers)], numbers, operation.written, **how)
+    given += [name for name in scalars if name not in numbers]
+    try:
+        return Call(named, given, numbers, operation.written, **how)
+    except ArgumentError as error:
+        others = [name for name in given if name not in ("a_scale", "b_scale", "b_up_scale")]
+        if others == given:
+            raise
+        arrays = Call(named, others, numbers, operation.written, **how).arrays
+        raise ArgumentError(f"{str(error).rstrip('.')}. {block_scales.expected(arrays)}") from None

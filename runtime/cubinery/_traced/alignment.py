@@ -27,7 +27,7 @@ def _aligned(x: Any) -> Any:
     """A matrix keeps its contiguous dimension, so that the same kernels serve it."""
     if not isinstance(x, torch.Tensor):
         return x
-    if x.dim() == 2 and x.stride(0) == 1 and x.stride(1) != 1:
+    if x.dim() >= 2 and x.stride(-2) == 1 and x.stride(-1) != 1:
         transposed = x.mT
         aligned = _aligned(transposed)
         return x if aligned is transposed else aligned.mT

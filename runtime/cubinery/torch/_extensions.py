@@ -29,6 +29,12 @@ class Extension(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return _new, type(self).__bases__, self.__getstate__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # As an earlier release pickled them.
+        if how := vars(self).pop("_how", None):
+            vars(self).update(how.attributes, _converted=True, _form=Form(biased=vars(self).pop("_biased", False)))
+
 
 @cache
 def _subclass(extension: Any, own: Any) -> type:

@@ -14,7 +14,8 @@ from cubinery.torch import _experts
 from cubinery.torch._extensions import Extension, Projection, extend
 from cubinery.torch._four_bit.weight import PackedWeight
 from cubinery.torch._gradients import Settings
-from cubinery.torch._moe.routing import combine, route
+from cubinery.torch._moe.layer import contract, expand
+from cubinery.torch._moe.routing import route
 from cubinery.torch._operands import dense, prepare
 from cubinery.torch._served import INFERENCE
 from cubinery.torch._weights import Weight, project
@@ -113,9 +114,8 @@ class PackedExperts(Extension):
             return out
         how = Settings(self._library_name, self._batch_invariant)
         routing = route(how.library_name, ids, down.matrix.shape[0])
-        parts = [project(how, "gemm", x, up, cu_seqlens_m=routing.offsets, a_idx=routing.tokens) for up in ups]
-        rows = project(how, "gemm", dense(self._gate(parts).to(x.dtype)), down, cu_seqlens_m=routing.offsets)
-        return combine(how.library_name, rows, routing.rows, factors).to(tokens.dtype)
+        hidden = self._gate([expand(how, x, up, routing, None) for up in ups])
+        return contract(how, dense(hidden.to(x.dtype)), down, routing, factors).to(tokens.dtype)
 
     def _in_torch(self, tokens: Tensor, ids: Tensor, factors: Tensor) -> Tensor:
         [*ups, down], out = self._weights(), torch.zeros_like(tokens, dtype=torch.float32)

@@ -16,8 +16,8 @@ from cubinery.torch._four_bit.packer import Codes, split, unshuffled
 
 _HALF, _BYTES = (torch.bfloat16, torch.float16), (torch.uint8,)
 _E2M1 = (torch.uint8, torch.float4_e2m1fn_x2)
-#: What each of GPTQ's formats has taken off its zero points.
-_GPTQ_OFFSETS = {"gptq": 1, "gptq_v2": 0}
+#: What each of GPTQ's formats has taken off a word of zero points. A zero point of 0 has borrowed from the next one.
+_GPTQ_OFFSETS = {"gptq": 0x11111111, "gptq_v2": 0}
 
 
 class Source(NamedTuple):
@@ -117,12 +117,12 @@ def of_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int | N
     return _int4(Codes(codes, code_layouts.BYTES), codes.shape, "scales", scales, zeros, group)
 
 
-def _by_columns(qweight: Tensor, qzeros: Tensor, scales: Tensor, n: int) -> Tensor:
+def _by_columns(qweight: Tensor, qzeros: Tensor, scales: Tensor, n: int, offset: int = 0) -> Tensor:
     """GPTQ and AWQ store scales and zero points alike, but for the order within a word."""
     lead = qweight.shape[:-2]
     _expect("scales", scales, _HALF, "(..., k / group, n)", (*lead, None, n), qweight)
     _expect("qzeros", qzeros, (torch.int32,), "(..., k / group, n / 8)", (*scales.shape[:-1], -(-n // 8)), qweight)
-    return _nibbles(qzeros)
+    return _nibbles(qzeros + offset)
 
 
 def of_gptq(
@@ -132,7 +132,7 @@ def of_gptq(
         raise ArgumentError(f"checkpoint_format is {format!r}; it must be 'gptq' or 'gptq_v2'")
     _expect("qweight", qweight, (torch.int32,), "(..., k / 8, n)")
     *lead, words, n = qweight.shape
-    zeros = _by_columns(qweight, qzeros, scales, n)[..., :n].add_(_GPTQ_OFFSETS[format]).bitwise_and_(15)
+    zeros = _by_columns(qweight, qzeros, scales, n, _GPTQ_OFFSETS[format])[..., :n]
     source = _int4(Codes(qweight, code_layouts.GPTQ), (*lead, n, 8 * words), "scales", scales.mT, zeros.mT, group)
     return source._replace(order=_order("g_idx", g_idx, source))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -19,6 +19,12 @@ from cubinery.torch._four_bit.layers import PackedExperts, PackedLinear, pack_ex
 from cubinery.torch._gradients import Settings
 
 _HALF = (torch.bfloat16, torch.float16)
+#: transformers' options that would be ignored here, or would make the weights dense.
+_REPLACED = {
+    "device_map": "pass device=",
+    "torch_dtype": "pass dtype=",
+    "quantization_config": "the folder's config has it",
+}
 #: For a parameter: the checkpoint's weights that make up each of its halves, by the number of the expert.
 Sources = dict[int, dict[int | None, str]]
 
@@ -51,6 +57,8 @@ def from_pretrained(
         raise ArgumentError(f"{folder} is no folder with a config.json; huggingface_hub.snapshot_download gives one")
     if dtype not in (None, *_HALF):
         raise ArgumentError(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
+    for name in options.keys() & _REPLACED.keys():
+        raise ArgumentError(f"from_pretrained takes no {name}; {_REPLACED[name]}")
     how, checkpoint = Settings.of(library, batch_invariant), Checkpoint(Path(folder))
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     for it in (config, config.get_text_config()):
@@ -83,7 +91,13 @@ def from_pretrained(
     for module in model.modules():
         if isinstance(module, PackedExperts):
             module.__dict__.update(how.attributes)
+    model.save_pretrained = _refuse_to_save
     return convert(model.to(device).requires_grad_(False), library=library, batch_invariant=batch_invariant)
+
+
+def _refuse_to_save(*arguments: Any, **options: Any) -> NoReturn:
+    """Nothing could load the result, and it could take the place of the checkpoint."""
+    raise ArgumentError("a model with packed weights cannot be saved, as their order is private. Keep its checkpoint.")
 
 
 def _sources(checkpoint: Checkpoint, skeleton: Any) -> dict[str, Sources]:

@@ -91,7 +91,8 @@ class PackedWeight(Packed):
             scales: bf16 or fp16 `(..., k / group, n)`.
             g_idx: Each column's group, `(..., k)`. Checking it waits for the GPU. If it is out of order, each call
                 first copies the activations into that order.
-            checkpoint_format: The config's. "gptq" stores each zero point less 1, modulo 16, and "gptq_v2" as it is.
+            checkpoint_format: The config's. "gptq_v2" stores zero points as they are. "gptq" stores each less 1, and
+                a 0 borrows from the next one in its word, as GPTQModel writes them.
             group_size, library: As the class describes them.
         """
         return cls._pack(layouts.of_gptq(qweight, qzeros, scales, g_idx, checkpoint_format, group_size), library)

@@ -30,7 +30,7 @@ _KNOWN_SUM, _UNIT = 10.0, 2.0**-14
 
 
 class Head(NamedTuple):
-    """`x` is a matrix, and every label is an int32 in range."""
+    """`x` is a matrix, and the labels are int32."""
 
     x: Tensor
     weight: Tensor
@@ -62,6 +62,8 @@ class Head(NamedTuple):
 
 def statistics(head: Head) -> tuple[Tensor, Tensor]:
     """Each token's loss and log-sum-exp. No logit is stored, only two numbers for each tile of a row."""
+    # The kernel would find no column for a label that is out of range, and torch's look-up refuses one.
+    head.weight[:, 0].index_select(0, head.labels)
     parts = [head.logits("statistics", rows, head.weight) for rows in head.chunks(1 / 8)]
     picked, others = map(torch.cat, zip(*parts, strict=True))
     return F.softplus(others - picked), torch.logaddexp(others, picked)

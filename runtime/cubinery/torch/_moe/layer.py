@@ -30,9 +30,9 @@ _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 MANY_ROWS = 64
 
 
-def _expand(how: Settings, x: Tensor, up: Weight, routing: Routing, gate: Gate | None, **more: Any) -> Any:
+def expand(how: Settings, x: Tensor, up: Weight, routing: Routing, gate: Gate | None, **more: Any) -> Any:
     """Gathers each row's token, and applies its expert's first weight and the gate."""
-    if up.is_quantized or _gathers(how, x, up, gate, "preact_out" in more, routing.tokens.shape[0]):
+    if up.scale is not None or _gathers(how, x, up, gate, "preact_out" in more, routing.tokens.shape[0]):
         more["a_idx"] = routing.tokens
     else:
         x = _gathered(x.detach(), routing)
@@ -43,7 +43,8 @@ def _expand(how: Settings, x: Tensor, up: Weight, routing: Routing, gate: Gate |
 
 def _gathers(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, rows: int) -> bool:
     """Whether the GEMM does. A library that has only one of the two forms uses it for any number of rows."""
-    if how.batch_invariant or rows < MANY_ROWS * up.matrix.shape[0]:
+    # A packed gate has its large tiles among the kernels that gather.
+    if how.batch_invariant or rows < MANY_ROWS * up.matrix.shape[0] or (up.is_quantized and gate is not None):
         return _has(how, x, up, gate, trains, "m+gather") or not _has(how, x, up, gate, trains, "m")
     return not _has(how, x, up, gate, trains, "m") and _has(how, x, up, gate, trains, "m+gather")
 
@@ -58,7 +59,7 @@ def _has(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, 
     return has_kernel(how[0], how[1], x.dtype, *keys, ("ragged", ragged), stored, ("epilogue", terms))
 
 
-def _contract(how: Settings, hidden: Any, down: Weight, routing: Routing, weights: Tensor) -> Tensor:
+def contract(how: Settings, hidden: Any, down: Weight, routing: Routing, weights: Tensor) -> Tensor:
     """Applies each row's second weight, and adds up each token's rows."""
     return combine(how[0], project(how, "gemm", hidden, down, cu_seqlens_m=routing.offsets), routing.rows, weights)
 
@@ -115,9 +116,9 @@ class _Layer(torch.autograd.Function):
         x, w_up, up_bias, w_down, down_bias, weights, *routed = tensors
         routing, ctx.gate, ctx.name = Routing(*routed), gate, how[0]
         preact = new_aligned(x, (routing.tokens.shape[0], w_up.shape[1]), x.dtype)
-        hidden = _expand(how, x, Weight(w_up, up_bias), routing, gate, preact_out=preact)
+        hidden = expand(how, x, Weight(w_up, up_bias), routing, gate, preact_out=preact)
         ctx.save_for_backward(preact, x, w_up, w_down, down_bias, weights, *routed)
-        return _contract(how, dense(hidden), Weight(w_down, down_bias), routing, weights)
+        return contract(how, dense(hidden), Weight(w_down, down_bias), routing, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -144,7 +145,7 @@ class _Expand(torch.autograd.Function):
     def forward(ctx: Any, how: Settings, x: Tensor, matrix: Tensor, bias: Any, scale: Any, *routed: Tensor) -> Tensor:
         ctx.name = how[0]
         ctx.save_for_backward(x, matrix, scale, *routed)
-        return _expand(how, x, Weight(matrix, bias, scale), Routing(*routed), None)
+        return expand(how, x, Weight(matrix, bias, scale), Routing(*routed), None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -161,7 +162,7 @@ class _Contract(torch.autograd.Function):
     def forward(ctx: Any, how: Settings, *tensors: Any) -> Tensor:
         (hidden, scale, matrix, bias, weights, *routed), ctx.name = tensors, how[0]
         ctx.save_for_backward(*tensors)
-        return _contract(how, hidden, Weight(matrix, bias, scale), Routing(*routed), weights)
+        return contract(how, hidden, Weight(matrix, bias, scale), Routing(*routed), weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -189,14 +190,14 @@ def layer(
     """A `Gate` runs in an epilogue, and a function of rows in torch."""
     routing = route(how[0], expert_ids, up.matrix.shape[0])
     if isinstance(gate, Gate) and not differentiates:
-        hidden = _expand(how, x, up, routing, gate, then=down)
-        return _contract(how, dense(hidden) if isinstance(hidden, Tensor) else hidden, down, routing, expert_weights)
+        hidden = expand(how, x, up, routing, gate, then=down)
+        return contract(how, dense(hidden) if isinstance(hidden, Tensor) else hidden, down, routing, expert_weights)
     if isinstance(gate, Gate) and not up.is_quantized:
         return _Layer.apply(gate, how, x, *up[:2], *down[:2], expert_weights, *routing)
     function = gate.in_torch if isinstance(gate, Gate) else gate
     if not differentiates:
-        return _contract(
-            how, dense(function(_expand(how, x, up, routing, None)).to(x.dtype)), down, routing, expert_weights
+        return contract(
+            how, dense(function(expand(how, x, up, routing, None)).to(x.dtype)), down, routing, expert_weights
         )
     up, down = up.frozen_if_quantized(), down.frozen_if_quantized()
     hidden = dense(function(_Expand.apply(how, x, *up, *routing)).to(x.dtype))
@@ -205,8 +206,8 @@ def layer(
 
 def can_fuse(how: Settings, x: Tensor, up: Weight, down: Weight, gate: Gate, differentiates: bool) -> bool:
     """Whether the library has the kernels with this gate in their epilogues. Those for FP8 weights, it must."""
-    if up.is_quantized:
-        return up.scale is not None or _has(how, x, up, gate, False, "m+gather")
+    if up.scale is not None:
+        return True
     if not (_has(how, x, up, gate, differentiates, "m+gather") or _has(how, x, up, gate, differentiates, "m")):
         return False
     terms = "epilogue", (*gate.terms, "colvec_scale", "postact", "colvec_reduce")
@@ -289,6 +290,13 @@ def moe(
     prepared = prepare_layer(x.flatten(0, -2) if x.dim() > 1 else x[None], stored, False)
     assert prepared is not None
     differentiates, tokens, (up, down) = prepared
+    dtypes = {
+        "x": tokens.dtype,
+        **({} if up.is_quantized else {"w_gate_up": up.matrix.dtype, "w_down": down.matrix.dtype}),
+    }
+    if set(dtypes.values()) not in ({torch.bfloat16}, {torch.float16}):
+        found = ", ".join(f"{name} is {it}" for name, it in dtypes.items())
+        raise ArgumentError(f"{found}; they must be all bf16 or all fp16, or use autocast")
     differentiates = differentiates or (expert_weights.requires_grad and torch.is_grad_enabled())
     if differentiates and up.is_quantized:
         raise ArgumentError("moe has no gradients with packed weights. Call it under torch.no_grad().")
