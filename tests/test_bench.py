@@ -16,11 +16,11 @@ import torch
 
 import cubinery
 from cubinery._spec.variant import Variant
+from cubinery_aot import pool
 from cubinery_aot.bench import block_fp8, chart, contests, host, peers, race, report, tilings
 from cubinery_aot.bench.contests import mismatch
 from cubinery_aot.bench.session import Session
 from cubinery_aot.bench.suites import SUITES, Problem
-from cubinery_aot.verify import pool
 from torch_twin import CPU, Twin
 
 

@@ -15,7 +15,7 @@ LAYERS = (
     *("_replay", "_traced", "_small", "_quantize", "library", "torch", "compat", ""),
 )
 #: Modules that any part of the build side may import. They import only each other and the runtime.
-SHARED = {"", "blame", "errors", "evaluation", "files", "folders", "package", "printing", "toolchain"}
+SHARED = {"", *(path.stem for path in (ROOT / "aot/cubinery_aot").glob("*.py"))} - {"wheel", "__main__"}
 #: What else each part of the build side imports.
 ALLOWED = {
     "shared": set(),

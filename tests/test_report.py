@@ -14,11 +14,12 @@ import pytest
 from build_support import project_fixture, run_without  # noqa: F401
 from cubinery._store.artifact import Index
 from cubinery.errors import ArtifactError
+from cubinery_aot import pool
 from cubinery_aot.bench import report as bench
 from cubinery_aot.bench.suites import SUITES
 from cubinery_aot.report import charts
 from cubinery_aot.report.page import render
-from cubinery_aot.verify import pool, record
+from cubinery_aot.verify import record
 from json_support import ABSENT, FIXTURE, paths, replaced
 
 MARKUP = "</td></script><img src=x onerror=\"document.title='ran'\"> {{ 7*7 }} &amp; ../'"

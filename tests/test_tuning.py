@@ -13,8 +13,7 @@ from build_support import contents, project_fixture  # noqa: F401
 from cubinery._spec.variant import Variant
 from cubinery._store import tuning
 from cubinery._store.artifact import Index, sha256
-from cubinery_aot import manifest
-from cubinery_aot.verify import pool
+from cubinery_aot import manifest, pool
 from stand_in import Array
 
 ROOT = Path(__file__).parents[1]

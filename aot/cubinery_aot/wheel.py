@@ -14,8 +14,6 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-import jinja2
-
 from cubinery._store.artifact import ENTRY_POINT_GROUP, INDEX, Index
 from cubinery.errors import ArtifactError
 from cubinery_aot import package
@@ -23,6 +21,7 @@ from cubinery_aot.building import licenses, output, shards
 from cubinery_aot.building.licenses import Licenses
 from cubinery_aot.errors import BuildError
 from cubinery_aot.files import write_atomically
+from cubinery_aot.rendering import templates_in
 from cubinery_aot.verify import record
 
 #: With this prefix, no package name can shadow a module of the runtime or of anyone else.
@@ -106,12 +105,7 @@ def _pack(index: Index, name: str, version: str, passes: Passes | None, notices:
     for file, text in license_files.items():
         files[f"{info}/licenses/{file}"] = text.encode(errors="surrogateescape")
 
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("cubinery_aot", "templates/wheel"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+    templates = templates_in("wheel")
     values = {
         "name": name,
         "version": version,

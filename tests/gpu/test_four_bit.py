@@ -9,6 +9,8 @@ from four_bit_support import CHECKPOINTS, as_gptq, assert_as_close_to_fp32, chec
 
 from .support import DEVICE, capture, int32, offsets, product, ragged_m_product  # noqa: E402
 
+pytestmark = pytest.mark.gpu
+
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from cubinery_aot.verify.pool import describe
+from cubinery_aot.pool import describe
 
 #: Input sets total at least this much, so that L2 does not serve them.
 ROTATION_BYTES = 200_000_000

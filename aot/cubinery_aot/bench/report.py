@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
+from cubinery_aot import pool
 from cubinery_aot.bench.chart import draw
 from cubinery_aot.bench.suites import Problem
-from cubinery_aot.verify import pool
 
 #: Under this many operations for each byte, an H100 is bound by memory, and the table gives TB/s.
 MEMORY_BOUND = 200

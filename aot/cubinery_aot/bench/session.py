@@ -18,8 +18,7 @@ from cubinery_aot.bench.four_bit import FourBitContests
 from cubinery_aot.bench.host import OURS
 from cubinery_aot.bench.race import Timing, input_sets, race
 from cubinery_aot.bench.suites import Problem
-from cubinery_aot.verify.pool import describe
-from cubinery_aot.verify.session import cuda_device
+from cubinery_aot.pool import cuda_device, describe
 
 QUACK = "quack"
 #: The suites of models have hundreds of rows, and so get shorter races.

@@ -55,9 +55,9 @@ class Pruned:
 
 
 def default_folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    stated = Path(os.environ.get("XDG_CACHE_HOME", ""))
     try:
-        return (base if base.is_absolute() else Path.home() / ".cache") / "cubinery"
+        return (stated if stated.is_absolute() else Path.home() / ".cache") / "cubinery"
     except RuntimeError:
         raise BuildError("there is no home folder for the build cache. Pass --cache DIR.") from None
 

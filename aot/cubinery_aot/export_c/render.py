@@ -8,14 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
-
 from cubinery._plan.records import GUARDS, field_bytes
 from cubinery._spec import architectures
 from cubinery._store.artifact import Index, IndexEntry
 from cubinery_aot.export_c import names, plan
 from cubinery_aot.export_c.arguments import Arguments
 from cubinery_aot.printing import as_entry
+from cubinery_aot.rendering import templates_in
 
 
 def function_names(kernels: Sequence[IndexEntry]) -> list[str]:
@@ -26,13 +25,7 @@ def function_names(kernels: Sequence[IndexEntry]) -> list[str]:
 
 def render(prefix: str, chosen: Sequence[tuple[Index, IndexEntry]]) -> dict[str, str]:
     """The contents of the header and of the source, by their file names."""
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("cubinery_aot", "templates/c"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    templates = templates_in("c")
     templates.filters["literal"] = names.literal
     named = zip(function_names([entry for _, entry in chosen]), chosen, strict=True)
     kernels = [_kernel(f"{prefix}_{name}", *it) for name, it in named]

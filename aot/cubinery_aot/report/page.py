@@ -7,11 +7,10 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
-
 from cubinery._spec.variant import spell
 from cubinery._store.artifact import Index
 from cubinery_aot.printing import counted
+from cubinery_aot.rendering import templates_in
 from cubinery_aot.report.charts import Results
 from cubinery_aot.verify import record
 
@@ -20,13 +19,7 @@ _MENUS = ("op", "arch", "dtype", "layout", "ragged")
 
 
 def render(indexes: Sequence[Index], benchmarks: Sequence[Results]) -> bytes:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("cubinery_aot", "templates/report"),
-        undefined=jinja2.StrictUndefined,
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    templates = templates_in("report", autoescape=True)
     rows: list[dict[str, Any]] = []
     for index in indexes:
         passed = record.read(index.folder)
@@ -49,4 +42,4 @@ def render(indexes: Sequence[Index], benchmarks: Sequence[Results]) -> bytes:
         spell=spell,
     )
     # A file's name, or an error's text, can hold half of a surrogate pair.
-    return page.encode(errors="replace") + b"\n"
+    return page.encode(errors="replace")

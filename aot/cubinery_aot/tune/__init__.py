@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from cubinery_aot.verify import pool
+from cubinery_aot import pool
 
 
 def start(folder: Path | None) -> pool.Session:

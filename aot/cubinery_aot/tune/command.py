@@ -11,11 +11,10 @@ import click
 
 from cubinery._spec.variant import Variant
 from cubinery._store import artifact, tuning
-from cubinery_aot import folders
+from cubinery_aot import folders, pool
 from cubinery_aot.files import write_atomically
 from cubinery_aot.printing import as_entry, echo_json, json_option
 from cubinery_aot.tune import start
-from cubinery_aot.verify import pool
 
 SHAPES = Path(artifact.TUNING, "shapes.json")
 

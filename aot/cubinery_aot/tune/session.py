@@ -12,9 +12,8 @@ import torch
 import cubinery
 from cubinery._store import tuning
 from cubinery_aot.bench import race, tilings
+from cubinery_aot.pool import cuda_device, describe
 from cubinery_aot.tune import operands
-from cubinery_aot.verify.pool import describe
-from cubinery_aot.verify.session import cuda_device
 
 _CHALLENGERS, _CLOSE = 2, 1.1
 _ROUNDS, _ROUND_SECONDS = 3, 0.08

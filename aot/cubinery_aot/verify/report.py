@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import textwrap
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +15,9 @@ import click
 
 from cubinery._store.artifact import Index
 from cubinery.errors import Error
-from cubinery_aot.verify import pool, record
+from cubinery_aot import pool
+from cubinery_aot.printing import echo_json
+from cubinery_aot.verify import record
 from cubinery_aot.verify.user_checks import UNCHECKED
 
 #: Failed cases that the text shows in full for one artifact. The JSON has them all.
@@ -80,7 +81,7 @@ def run(
     skipped += f", {counts['unchecked']} unchecked" if counts["unchecked"] else ""
     say(f"{counts['passed']} passed, {counts['failed']} failed{skipped} on {gpu} in {time.monotonic() - began:.0f} s")
     if as_json:
-        click.echo(json.dumps({"gpu": gpu, **counts, "artifacts": rows}, indent=1))
+        echo_json({"gpu": gpu, **counts, "artifacts": rows})
     return not counts["failed"]
 
 

@@ -13,11 +13,10 @@ import cubinery
 from cubinery._spec import architectures
 from cubinery._spec.user_variant import AnyVariant, CapturedVariant, UserVariant
 from cubinery._spec.variant import Variant
-from cubinery.errors import DriverError
+from cubinery_aot.pool import Step, cuda_device, describe
 from cubinery_aot.verify import small, user_checks
 from cubinery_aot.verify.cases import cases
 from cubinery_aot.verify.check import check
-from cubinery_aot.verify.pool import Step, describe
 
 
 @dataclass
@@ -90,9 +89,3 @@ def start(folder: Path | None, quick: bool, checks: Path | None) -> Session:
     capability = (properties.major, properties.minor)
     count = properties.multi_processor_count
     return Session(cubinery.load(folder), device, properties.name, capability, count, quick, checks)
-
-
-def cuda_device() -> torch.device:
-    if not torch.cuda.is_available():
-        raise DriverError(f"torch {torch.__version__} finds no GPU. Run this on a GPU, with a CUDA build of torch.")
-    return torch.device("cuda", torch.cuda.current_device())

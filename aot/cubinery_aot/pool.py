@@ -1,4 +1,4 @@
-"""Long-lived worker processes for GPU work that may hang or fault.
+"""Long-lived worker processes for the GPU work of `verify`, `tune` and `bench`, which may hang or fault.
 
 Importing torch and making a context costs seconds, so a worker does many tasks. A fault spoils a context for good and
 a hang never returns, so such a worker is killed and replaced, and only its task is lost.
@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Protocol
 
-from cubinery.errors import Error
+from cubinery.errors import DriverError, Error
 
 START_SECONDS = 300
 
@@ -138,6 +138,15 @@ def _serve(start: Callable[[], Session], pipe: Connection) -> None:
         pass
     except Exception as error:
         pipe.send(("crash", describe(error)))
+
+
+def cuda_device() -> Any:
+    """The torch device of a worker. Its parent never imports torch."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise DriverError(f"torch {torch.__version__} finds no GPU. Run this on a GPU, with a CUDA build of torch.")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def describe(error: BaseException) -> str:
