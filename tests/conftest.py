@@ -1,13 +1,12 @@
 """What the runtime's tests share: one small build, and a stand-in for the driver."""
 
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 import cubinery
+from command_support import really_built
 from cubinery import tracing
 from cubinery._device import driver
 from cubinery._launch import kernel
@@ -31,12 +30,7 @@ kernels:
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    pytest.importorskip("cutlass")
-    root = tmp_path_factory.mktemp("runtime")
-    (root / "kernels.yaml").write_text(MANIFEST)
-    build = ["build", "kernels.yaml", "-o", "artifacts", "--cache", "cache"]
-    subprocess.run([sys.executable, "-m", "cubinery_aot", *build], cwd=root, check=True)
-    return root / "artifacts"
+    return really_built(tmp_path_factory.mktemp("runtime"), MANIFEST)
 
 
 @pytest.fixture

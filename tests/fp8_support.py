@@ -1,25 +1,13 @@
 """Block-scaled operands, and calls of DeepGEMM's signatures with what they must give. On any device."""
 
 import itertools
-import subprocess
-import sys
 
-import pytest
 import torch
 
 from cubinery.compat import deep_gemm
 from cubinery_aot.verify.block_scales import expanded
 
 E4M3 = torch.float8_e4m3fn
-
-
-def really_built(root, manifest):
-    """The artifact folder, whose plans have been compared with the compiler's host code."""
-    pytest.importorskip("cutlass")
-    (root / "kernels.yaml").write_text(manifest)
-    options = ["--cache", "cache", "--check-plans", "--trials", "100"]
-    subprocess.run([sys.executable, "-m", "cubinery_aot", "build", *options], cwd=root, check=True)
-    return root / "artifacts"
 
 
 def exact_operand(*shape, rows=1, shift=0, device="cpu"):

@@ -1,10 +1,8 @@
 """Which kernels `batch_invariant=True` leaves, and which calls stream-K may serve. tests/gpu has the bits."""
 
-import subprocess
-import sys
-
 import pytest
 
+from command_support import really_built
 from cubinery import ArgumentError, Config, NoKernelError
 from stand_in import Array, disguise_torch
 
@@ -22,11 +20,7 @@ ROWS = (1, 8, 100, 1000, 8192)
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    pytest.importorskip("cutlass")
-    root = tmp_path_factory.mktemp("invariance")
-    (root / "kernels.yaml").write_text(MANIFEST)
-    subprocess.run([sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache"], cwd=root, check=True)
-    return root / "artifacts"
+    return really_built(tmp_path_factory.mktemp("invariance"), MANIFEST)
 
 
 def operands(m, dtype="bf16"):

@@ -3,18 +3,19 @@
 import pytest
 
 import cubinery
+from command_support import CHECK_PLANS, really_built
 from cubinery import ArgumentError, Config, NoKernelError
 from cubinery._gemm import dispatcher
 from cubinery._spec.variant import Variant
+from export_support import c_fixture, exported_fixture, tensor  # noqa: F401
 from stand_in import Array
-from test_export_c import c, exported, tensor  # noqa: F401
 
 torch = pytest.importorskip("torch")
 
 from cubinery_aot.verify import reference  # noqa: E402
 from cubinery_aot.verify.cases import Case  # noqa: E402
 from cubinery_aot.verify.check import check  # noqa: E402
-from fp8_support import E4M3, exact_operand, numbers, really_built  # noqa: E402
+from fp8_support import E4M3, exact_operand, numbers  # noqa: E402
 
 MANIFEST = """
 package: {name: block-fp8, version: 1.0}
@@ -27,7 +28,7 @@ kernels:
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return really_built(tmp_path_factory.mktemp("block_fp8"), MANIFEST)
+    return really_built(tmp_path_factory.mktemp("block_fp8"), MANIFEST, *CHECK_PLANS)
 
 
 def masked_call(lib, **options):
@@ -69,7 +70,7 @@ def test_pairs_of_scales_reach_the_kernel_at_any_number_of_tokens(lib, gpu, monk
         monkeypatch.setattr(dispatcher, "Problem", None)
 
 
-def test_exported_c_gives_the_same_bytes_and_checks_the_scales(lib, gpu, c):  # noqa: F811
+def test_exported_c_gives_the_same_bytes_and_checks_the_scales(lib, gpu, c):
     shapes = {
         "a": (40, 256),
         "b": (512, 256),

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,14 +10,15 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import cubinery  # noqa: E402
+from command_support import really_built  # noqa: E402
 from cubinery import ArgumentError, ArtifactError, Config, NoKernelError  # noqa: E402
 from cubinery._store import tuning  # noqa: E402
 from cubinery_aot.tune import operands  # noqa: E402
 from cubinery_aot.verify import reference  # noqa: E402
 from cubinery_aot.verify.cases import cases  # noqa: E402
 from cubinery_aot.verify.check import check  # noqa: E402
+from export_support import STRICT, export  # noqa: E402
 from stand_in import disguise_torch  # noqa: E402
-from test_export_c import STRICT, export  # noqa: E402
 
 MANIFEST = """
 package: {name: mine, version: 1}
@@ -34,14 +34,11 @@ kernels:
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     """The module is gone afterwards, as in a deployment."""
-    pytest.importorskip("cutlass")
     root = tmp_path_factory.mktemp("functions")
     shutil.copy(Path(__file__).parent / "gpu/fusions.py", root)
-    (root / "kernels.yaml").write_text(MANIFEST)
-    build = ["build", "kernels.yaml", "-o", "artifacts", "--cache", "cache"]
-    subprocess.run([sys.executable, "-m", "cubinery_aot", *build], cwd=root, check=True)
+    folder = really_built(root, MANIFEST)
     (root / "fusions.py").unlink()
-    return root / "artifacts"
+    return folder
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from cubinery_aot.compiler.lowering import compile_source
 from cubinery_aot.compiler.oracle import NativeHost, _differences
 from cubinery_aot.evaluation import evaluate
 from cubinery_aot.interface.base import KernelSource
-from test_plan_lifting import ONE, build, check_plan, keep, matrix, pointer, stored
+from lifting_support import ONE, build, check_plan, keep, matrix, pointer, stored
 
 
 @cute.kernel

@@ -2,45 +2,34 @@
 
 import os
 import random
-import struct
 import subprocess
 import sys
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import NamedTuple
 
 import cutlass
 import pytest
 from cutlass import BFloat16, Boolean, Float16, Float32, Float64, Int32, Int64, Uint32, cute
 from cutlass.cute.nvgpu import cpasync
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor, nullptr
+from cutlass.cute.runtime import make_fake_stream
 
 from cubinery._plan.ops import OPS
 from cubinery._spec.signature import Argument, Symbol
 from cubinery.errors import ArgumentError
 from cubinery_aot.compiler.graph import Graph
 from cubinery_aot.compiler.lowering import compile_source
-from cubinery_aot.compiler.oracle import comparisons, draw_inputs
+from cubinery_aot.compiler.oracle import draw_inputs
 from cubinery_aot.errors import BuildError
 from cubinery_aot.evaluation import evaluate
 from cubinery_aot.interface.base import KernelSource
 from cubinery_aot.toolchain import toolchain
+from lifting_support import ONE, build, check_plan, keep, matrix, pointer, stored
 from plan_support import launched, patched, random_inputs, random_nodes, storing
-
-ONE = {"grid": (1, 1, 1), "block": (32, 1, 1)}
 
 
 class Pair(NamedTuple):
     count: Int32
     scale: Float32
-
-
-@cute.kernel
-def keep(out: cute.Pointer, values):
-    """Stores every value, because the compiler drops a parameter that is not used."""
-    slots = cute.make_tensor(out, cute.make_layout(64))
-    for i in cutlass.range_constexpr(len(values)):
-        slots[i] = values[i].to(Float32)
 
 
 @cute.kernel
@@ -50,31 +39,6 @@ def prefetch(atom: cute.CopyAtom, out: cute.Pointer, divisor, m: Int32):
     shared[m] = Float32(1)
     cute.arch.barrier()
     cute.make_tensor(out, cute.make_layout(64))[divmod(m, divisor)[0]] = shared[0]
-
-
-def pointer():
-    return nullptr(Float32, cutlass.AddressSpace.gmem, assumed_align=4)
-
-
-def matrix():
-    shape = (cute.sym_int(symbol="m"), cute.sym_int(divisibility=8))
-    return make_fake_tensor(cutlass.BFloat16, shape, stride=(cute.sym_int64(divisibility=8), 1), assumed_align=16)
-
-
-def check_plan(compiled, trials=1000):
-    """How many of so many random sets could be compared. Raises `BuildError` if one differs."""
-    return sum(islice(comparisons(compiled), trials))
-
-
-def build(function, notes=None, arch="sm_90a", **arguments):
-    arguments = {"out": pointer(), **arguments, "stream": make_fake_stream()}
-    return compile_source(KernelSource(function, arguments, notes or {}), arch)
-
-
-def stored(compiled, code, **inputs):
-    """The values that `keep` receives, in each launch."""
-    launches = evaluate(compiled.plan, {"out": 8, **inputs})
-    return [struct.unpack_from("<" + code, launch.params, 8) for launch in launches]
 
 
 @cute.jit

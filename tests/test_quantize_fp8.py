@@ -5,18 +5,19 @@ from functools import partial
 import pytest
 
 import cubinery
+from command_support import CHECK_PLANS, really_built
 from cubinery import ArgumentError, NoKernelError, _quantize, _small
 from stand_in import disguise_torch
 
 torch = pytest.importorskip("torch")
 
-from fp8_support import E4M3, really_built  # noqa: E402
+from fp8_support import E4M3  # noqa: E402
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     entry = '{entry: "cubinery:quantize_fp8", params: {dtype: bf16, block: 128}}'
-    return really_built(tmp_path_factory.mktemp("quantize"), f"kernels:\n  any_name: {entry}\n")
+    return really_built(tmp_path_factory.mktemp("quantize"), f"kernels:\n  any_name: {entry}\n", *CHECK_PLANS)
 
 
 @pytest.fixture

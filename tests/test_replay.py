@@ -19,6 +19,7 @@ from cutlass import Int32, cute  # noqa: E402
 from cutlass.cute.runtime import from_dlpack, make_fake_tensor  # noqa: E402
 
 import cubinery  # noqa: E402
+from command_support import run  # noqa: E402
 from cubinery import ArgumentError, NoKernelError  # noqa: E402
 from cubinery._replay import sources  # noqa: E402
 from cubinery._replay.key import Key  # noqa: E402
@@ -28,8 +29,8 @@ from cubinery_aot.compiler.oracle import NativeHost, _differences  # noqa: E402
 from cubinery_aot.errors import ManifestError  # noqa: E402
 from cubinery_aot.interface.base import KernelSource  # noqa: E402
 from cubinery_aot.verify.session import Session  # noqa: E402
+from own_kernel_support import build, read  # noqa: E402
 from stand_in import MULTIPROCESSORS, disguise_torch  # noqa: E402
-from test_user_kernels import build, read, run  # noqa: E402
 
 #: As quack calls the DSL in `scale`, and as NVIDIA's examples do in `shift`.
 LIBRARY = """

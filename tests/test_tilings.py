@@ -1,12 +1,11 @@
 """Which tilings the Hopper kernel accepts, and a sample of the wide manifest compiled."""
 
 import itertools
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from command_support import really_built
 from cubinery._spec.variant import CHOICES, LISTED_TERMS, Variant
 from cubinery._store.artifact import Index
 from cubinery_aot import manifest
@@ -98,11 +97,8 @@ def test_the_default_manifest_stays_small():
 
 
 def assert_builds(variants, folder, may_spill=False):
-    pytest.importorskip("cutlass")
     entries = (f"  k{i}: {as_entry(variant)}\n" for i, variant in enumerate(variants))
-    (folder / "kernels.yaml").write_text("kernels:\n" + "".join(entries))
-    subprocess.run([sys.executable, "-m", "cubinery_aot", "build", "--cache", "cache"], cwd=folder, check=True)
-    kernels = Index.read(folder / "artifacts").kernels
+    kernels = Index.read(really_built(folder, "kernels:\n" + "".join(entries))).kernels
     assert {kernel.variant for kernel in kernels if may_spill or not kernel.resources.spill_bytes} == set(variants)
 
 

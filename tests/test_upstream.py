@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import cubinery
+from command_support import run
 from cubinery import NoKernelError
 from cubinery._spec import architectures
 from cubinery._spec.variant import CHOICES, Variant
@@ -90,8 +91,7 @@ def build(path, root, *arguments):
     if not find_spec("quack"):
         assert not os.environ.get("CUBINERY_TEST_NEEDS_UPSTREAM")
         pytest.skip("needs cubinery[upstream]: `make test-upstream`")
-    command = [sys.executable, "-m", "cubinery_aot", "build", path, "--cache", "cache", "--check-plans", *arguments]
-    subprocess.run(command, cwd=root, check=True)
+    run(root, "build", path, "--cache", "cache", "--check-plans", *arguments)
     return root / "artifacts"
 
 
@@ -115,7 +115,7 @@ def test_each_cubin_states_its_architecture(sample):
 
 def packages_in_wheel(folder):
     """Those whose licence files it has, which must be all of each one's, as they are installed."""
-    subprocess.run([sys.executable, "-m", "cubinery_aot", "wheel"], cwd=folder.parent, check=True)
+    assert not run(folder.parent, "wheel").stderr
     with zipfile.ZipFile(next(folder.parent.glob("dist/*.whl"))) as wheel:
         files = {name.partition("/licenses/")[2]: wheel.read(name) for name in wheel.namelist() if "/licenses/" in name}
     names = {name.partition("/")[0].rpartition("-")[0] for name in files}

@@ -1,90 +1,18 @@
 """Users' own kernels: from a manifest entry, through the cache, to a launch."""
 
-import json
 import shutil
 import struct
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import cubinery
+from command_support import run
 from cubinery import ArgumentError, NoKernelError
-from cubinery_aot import manifest
 from cubinery_aot.errors import ManifestError
+from own_kernel_support import MODULE, build, read, write_sources
 from stand_in import MULTIPROCESSORS, Array
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "own_kernel"
-
-MODULE = """
-from typing import NamedTuple
-
-import cutlass
-from cutlass import Float32, Int32, cute
-from cutlass.cute.runtime import make_fake_stream, make_fake_tensor, nullptr
-
-import settings
-
-
-class Options(NamedTuple):
-    count: Int32
-    scale: Float32
-
-
-@cute.kernel
-def fill(out: cute.Pointer, x: cute.Tensor, seed: Int32, scale: Float32):
-    cute.make_tensor(out, cute.make_layout(1))[0] = x[0, 0] * scale + seed + settings.OFFSET
-
-
-@cute.jit
-def host(x: cute.Tensor, out: cute.Pointer, options: Options, threads: cutlass.Constexpr, stream, seed: Int32 = 11):
-    if options.count > 0:
-        fill(out, x, seed, options.scale).launch(grid=[options.count, 1, 1], block=[threads, 1, 1], stream=stream)
-
-
-def build(width, threads=32):
-    shape = (cute.sym_int(divisibility=2), width)
-    x = make_fake_tensor(Float32, shape, (cute.sym_int64(divisibility=4), 1), assumed_align=16)
-    out = nullptr(Float32, cutlass.AddressSpace.gmem, assumed_align=4)
-    return host, (x, out, Options(Int32(1), Float32(1)), threads, make_fake_stream(), Int32(0))
-
-
-@cute.jit
-def peeks(x: cute.Tensor, stream):
-    fill(x.iterator, x, 0, 1.0).launch(grid=[Int32(x[0, 0]), 1, 1], block=[32, 1, 1], stream=stream)
-
-
-def reads_on_the_host():
-    return peeks, {"x": make_fake_tensor(Float32, (4, 4), (4, 1)), "stream": make_fake_stream()}
-
-
-@cute.jit
-def misspells(x: cute.Tensor, stream):
-    fill(x.iterator, x, 0, 1.0).launch(grid=[x.shap[0], 1, 1], block=[32, 1, 1], stream=stream)
-
-
-@cute.jit
-def counts(x: cute.Tensor, stream):
-    count = cutlass.utils.HardwareInfo().get_device_multiprocessor_count()
-    fill(x.iterator, x, 0, 1.0).launch(grid=[count, 1, 1], block=[32, 1, 1], stream=stream)
-
-
-def has_a_typo():
-    return misspells, reads_on_the_host()[1]
-
-
-def asks_the_gpu():
-    return counts, reads_on_the_host()[1]
-
-
-def returns_nothing():
-    pass
-
-
-def raises():
-    return 1 / 0
-"""
 MANIFEST = """
 package: {name: mine, version: 1}
 defaults: {dtype: bf16}
@@ -93,25 +21,6 @@ kernels:
   wide: {extends: fill, params: {width: 8, threads: [64, 128]}}
   scale_add: {entry: "scale_add:build", params: {dtype: bf16, adds: [false, true], clamps: [false, true]}}
 """
-
-
-def run(root, *arguments, status=0):
-    done = subprocess.run([sys.executable, "-m", "cubinery_aot", *arguments], cwd=root, capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    return done
-
-
-def build(root, *arguments, status=0):
-    return json.loads(
-        run(root, "build", "src/kernels.yaml", "--cache", "cache", "--json", *arguments, status=status).stdout
-    )
-
-
-def write_sources(root, manifest):
-    (root / "src").mkdir()
-    for name, text in (("mine.py", MODULE), ("settings.py", "OFFSET = 1\n"), ("kernels.yaml", manifest)):
-        (root / "src" / name).write_text(text)
-    shutil.copy(EXAMPLE / "scale_add.py", root / "src")
 
 
 @pytest.fixture(scope="module")
@@ -264,11 +173,6 @@ def test_what_cannot_be_built_fails_with_its_cause(project, tmp_path):
     (root / "src/kernels.yaml").write_text(f"kernels:\n{entries}")
     failed = {it["variant"]["entry"]: it["reason"] for it in build(root, status=1)["failed"]}
     assert all(cause in failed[entry] for entry, cause in causes.items()), failed
-
-
-def read(tmp_path, entry):
-    (tmp_path / "kernels.yaml").write_text(f"arch: [sm_90a, sm_100a]\nkernels:\n  k: {entry}\n")
-    return manifest.read(tmp_path / "kernels.yaml")
 
 
 def test_params_keep_their_types_and_can_be_paired_or_excluded(tmp_path):

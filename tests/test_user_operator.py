@@ -11,9 +11,10 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import cubinery  # noqa: E402
+from command_support import run  # noqa: E402
 from cubinery import ArgumentError  # noqa: E402
+from own_kernel_support import build, write_sources  # noqa: E402
 from stand_in import disguise_torch  # noqa: E402
-from test_user_kernels import build, run, write_sources  # noqa: E402
 
 MANIFEST = """
 package: {name: mine, version: 1}

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
+from cubinery.torch import PackedWeight
 from cubinery_aot.verify import reference
 from cubinery_aot.verify.session import Session
 
@@ -114,7 +115,7 @@ class Twin:
         if self.fault == "reads padding":
             a = a.as_strided((*a.shape[:-1], a.shape[-1] + 1), a.stride())
             b = F.pad(b, (0, 1))
-        a, b = a.float(), b.float()
+        a, b = a.float(), (b.dequantize() if isinstance(b, PackedWeight) else b).float()
         if self.fault == "drops the last of k":
             a, b = a[..., :-1], b[..., :-1]
         if a_idx is not None:
