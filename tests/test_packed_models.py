@@ -12,10 +12,11 @@ transformers = pytest.importorskip("transformers")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from cubinery.torch import PackedWeight, coverage, from_pretrained  # noqa: E402
+from cubinery.torch import PackedWeight, coverage, from_pretrained, moe  # noqa: E402
 from cubinery_aot.trace.models import run_layers  # noqa: E402
-from four_bit_support import CHECKPOINTS, assert_as_close_to_fp32, checkpoints  # noqa: E402
+from four_bit_support import CHECKPOINTS, assert_as_close_to_fp32, checkpoints, int4  # noqa: E402
 from model_support import make  # noqa: E402
+from moe_support import formula, inputs  # noqa: E402
 
 
 @pytest.mark.parametrize(("name", "method"), CHECKPOINTS)
@@ -45,9 +46,9 @@ def test_torch_runs_a_copy_of_the_model_on_the_cpu_and_gives_gradients(tmp_path)
     packed, dense = checkpoints(make("MixtralForCausalLM", num_hidden_layers=1), "awq", tmp_path)
     model = copy.deepcopy(from_pretrained(packed, device="cpu"))
     assert_as_close_to_fp32(model, dense)
-    inputs = torch.randn(1, 3, 64).bfloat16().requires_grad_()
+    x = torch.randn(1, 3, 64).bfloat16().requires_grad_()
     got, want = (
-        torch.autograd.grad(it(inputs_embeds=inputs).logits.float().square().sum(), inputs)[0]
+        torch.autograd.grad(it(inputs_embeds=x).logits.float().square().sum(), x)[0]
         for it in (model, type(model).from_pretrained(dense))
     )
     assert (got - want).norm() < 0.03 * want.norm()
@@ -108,3 +109,16 @@ def test_the_checkpoint_cannot_be_lost_or_made_dense(tmp_path):
     with pytest.raises(ArgumentError, match="cannot be saved"):
         from_pretrained(packed, device="cpu").save_pretrained(packed)
     assert before == {it: it.read_bytes() for it in packed.iterdir()}
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "geglu"])
+@pytest.mark.parametrize("tokens", [3, 200])
+def test_the_default_manifest_serves_moe_with_packed_weights(tokens, activation, deployed_calls):
+    given = inputs((tokens,), hidden=64, inner=32)
+    packed = {it: PackedWeight.from_codes(*int4(*given[it].shape, group=32)) for it in ("w_gate_up", "w_down")}
+    exact = {name: it.double() if it.is_floating_point() else it for name, it in given.items()}
+    exact |= {name: it.dequantize(torch.float64) for name, it in packed.items()}
+    with torch.no_grad():
+        got, want = moe(**given | packed, activation=activation), formula(**exact, activation=activation)
+    assert (got - want).norm() < 0.01 * want.norm()
+    assert [it["op"] for it in deployed_calls] == ["gemm_gated" if activation == "swiglu" else "gemm", "gemm"]

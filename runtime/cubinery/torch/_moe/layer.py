@@ -210,9 +210,11 @@ def can_fuse(how: Settings, x: Tensor, up: Weight, down: Weight, gate: Gate, dif
         return True
     if not (_has(how, x, up, gate, differentiates, "m+gather") or _has(how, x, up, gate, differentiates, "m")):
         return False
+    if not differentiates:
+        return True
     terms = "epilogue", (*gate.terms, "colvec_scale", "postact", "colvec_reduce")
     keys = ("op", "gemm_dgated"), ("ragged", "m"), ("layout", "kkn" if is_transposed(down.matrix) else "knn")
-    return not differentiates or has_kernel(how[0], False, x.dtype, *keys, *gate.keys, terms)
+    return has_kernel(how[0], False, x.dtype, *keys, *gate.keys, terms)
 
 
 def moe(
@@ -290,10 +292,8 @@ def moe(
     prepared = prepare_layer(x.flatten(0, -2) if x.dim() > 1 else x[None], stored, False)
     assert prepared is not None
     differentiates, tokens, (up, down) = prepared
-    dtypes = {
-        "x": tokens.dtype,
-        **({} if up.is_quantized else {"w_gate_up": up.matrix.dtype, "w_down": down.matrix.dtype}),
-    }
+    dtypes = {"x": tokens.dtype}
+    dtypes |= {} if up.is_quantized else {"w_gate_up": up.matrix.dtype, "w_down": down.matrix.dtype}
     if set(dtypes.values()) not in ({torch.bfloat16}, {torch.float16}):
         found = ", ".join(f"{name} is {it}" for name, it in dtypes.items())
         raise ArgumentError(f"{found}; they must be all bf16 or all fp16, or use autocast")
