@@ -9,12 +9,13 @@ import pytest
 
 from build_support import ROOT
 from cubinery_aot.cli import main
+from cubinery_aot.epilogue import math
 
 pytest.importorskip("torch")
 
 TOOL = runpy.run_path(str(ROOT / "docs/tools/reference.py"))
 TEXT = "".join(page.read_text() for page in TOOL["PAGES"])
-MODULES = ("cubinery", "cubinery.torch", "cubinery_aot.epilogue", "cubinery_aot.epilogue.math")
+MODULES = ("cubinery", "cubinery.torch", "cubinery_aot.epilogue")
 MODULES += ("cubinery.compat.quack", "cubinery.compat.cudnn", "cubinery.compat.deep_gemm")
 
 
@@ -25,6 +26,11 @@ def test_a_page_is_as_make_docs_writes_it(page):
 
 def test_every_command_has_its_part():
     assert sorted(re.findall(r"<!-- command: (\S+) -->", TEXT)) == sorted(main.commands)
+
+
+def test_every_function_of_an_epilogue_is_listed():
+    page = (ROOT / "docs/reference/epilogues.md").read_text()
+    assert [name for name in TOOL["members"](math) if not re.search(rf"`{name}[`(]", page)] == []
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -29,22 +29,22 @@ sin, cos, tanh, erf, sigmoid = map(_unary, ("sin", "cos", "tanh", "erf", "sigmoi
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
-    """`a` where the comparison `condition` holds, and `b` elsewhere. Both are computed."""
+    """`a` where the comparison holds, and `b` elsewhere. Both are computed."""
     return apply("where", condition, a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
-    """The smaller of `a` and `b`, or NaN if either is."""
+    """NaN if either is."""
     return apply("minimum", a, b)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    """The larger of `a` and `b`, or NaN if either is."""
+    """NaN if either is."""
     return apply("maximum", a, b)
 
 
 def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    """`x`, brought within `min` and `max`. Either bound may be left out."""
+    """Either bound may be left out."""
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
@@ -55,32 +55,27 @@ def pow(x: Any, exponent: Any) -> Any:
 
 
 def reciprocal(x: Any) -> Any:
-    """`1 / x`."""
     return 1 / x
 
 
 def sign(x: Any) -> Any:
-    """1, -1 or 0, which a NaN gets too."""
     return where(x > 0, 1.0, where(x < 0, -1.0, 0.0))
 
 
 def isnan(x: Any) -> Any:
-    """A comparison, for `where`."""
     return x != x
 
 
 def relu(x: Any) -> Any:
-    """`maximum(x, 0)`."""
     return maximum(x, 0.0)
 
 
 def silu(x: Any) -> Any:
-    """`x * sigmoid(x)`."""
     return x * sigmoid(x)
 
 
 def gelu(x: Any, approximate: str = "none") -> Any:
-    """torch's GELU of `x`: `approximate` is "none" or "tanh"."""
+    """As torch's: `approximate` is "none" or "tanh"."""
     if approximate == "tanh":
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
         return x * sigmoid(x * (x * x * 0.044715 + 1) * (2 * sqrt(2 / pi)))
@@ -91,7 +86,6 @@ def gelu(x: Any, approximate: str = "none") -> Any:
 
 
 def softplus(x: Any) -> Any:
-    """`log(1 + exp(x))`, without overflow."""
     return relu(x) + log1p(exp(-abs(x)))
 
 
@@ -103,7 +97,7 @@ def split_pairs(x: Any) -> tuple[Any, Any]:
 
 
 def join_pairs(even: Any, odd: Any) -> Any:
-    """The columns of `even` and `odd` in turn: the inverse of `split_pairs`."""
+    """The inverse of `split_pairs`."""
     if not (is_torch(even) or is_torch(odd)):
         return _values.join(as_value(even), as_value(odd))
     import torch
@@ -129,7 +123,7 @@ def row_logsumexp(x: Any) -> Any:
 
 
 def stored_as(x: Any, dtype: str) -> Any:
-    """`x` as a further matrix to return, in `dtype`: "bf16", "fp16" or "fp32". A torch tensor stays as it is."""
+    """A further matrix to return, as "bf16", "fp16" or "fp32" in place of `out`'s type. A tensor stays as it is."""
     if dtype not in WIDE:
         raise EpilogueError(f"stored_as has the type {dtype!r}; it must be one of {', '.join(WIDE)}.")
     return x if is_torch(x) else Output(as_value(x), dtype=dtype)
