@@ -88,9 +88,42 @@ def test_a_checkpoint_that_would_be_misread_is_refused(settings, drop, message, 
 def test_trace_finds_a_checkpoints_kernels_from_its_config(name, method, needed, tmp_path):
     packed, _ = checkpoints(make(name, num_hidden_layers=1), method, tmp_path)
     with compile_only() as calls:
-        run_layers(str(packed), train=False)
+        run_layers(str(packed), train=True)
     entries = [it.entry for it in calls if "b_dtype" in it.entry]
     assert {(it["op"], it["b_dtype"], it.get("ragged")) for it in entries} == needed
+    assert "pack_codes" in {it.op for it in calls}
+
+
+@pytest.mark.parametrize(
+    ("place", "settings", "format"),
+    [
+        ("config.json", {"quant_method": "gptq", "bits": 4}, "int4"),
+        ("config.json", {"quant_algo": "NVFP4", "ignore": ["re:vision_tower.*"]}, "nvfp4"),
+        ("text_config", {"quant_method": "AWQ", "modules_to_not_convert": ["vision_tower"]}, "int4"),
+        ("quantize_config.json", {"bits": 4}, "int4"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["vision*"]}}, "nvfp4"),
+    ],
+)
+def test_trace_finds_the_settings_where_the_loader_does_and_leaves_a_vision_tower(place, settings, format, tmp_path):
+    layers = {"num_hidden_layers": 1}
+    config = transformers.Gemma3Config(text_config=layers, vision_config=layers)
+    if place in ("config.json", "text_config"):
+        getattr(config, place, config).quantization_config = settings
+    else:
+        (tmp_path / place).write_text(json.dumps(settings))
+    config.save_pretrained(tmp_path)
+    with compile_only() as calls:
+        run_layers(str(tmp_path), train=False)
+    # Only the tower has biases.
+    gemms = {(it.entry.get("b_dtype"), it.entry.get("epilogue")) for it in calls if it.op == "gemm"}
+    assert gemms == {(format, None), (None, "rowvec_bias")}
+
+
+def test_trace_packs_a_conv1d(tmp_path):
+    transformers.GPT2Config(n_layer=1, quantization_config={"quant_method": "gptq"}).save_pretrained(tmp_path)
+    with compile_only() as calls:
+        run_layers(str(tmp_path), train=False)
+    assert {it.entry.get("b_dtype") for it in calls if it.op.startswith("gemm")} == {"int4"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -113,6 +113,15 @@ def test_tensors_that_fit_no_layout_are_refused(name, key, change, message):
         PackedWeight.dequantize(made(name, **{key: change(LAYERS[name].get(key))}))
 
 
+def test_a_layer_on_the_meta_device_is_packed():
+    words, scales = torch.zeros(64, 16, dtype=torch.int32), torch.ones(64, 1).half()
+    words, scales, shape = (it.to("meta") for it in (words, scales, torch.tensor([64, 128])))
+    weight = PackedWeight.from_compressed_tensors(words, scales, weight_shape=shape)
+    assert weight.dequantize().shape == (64, 128)
+    with pytest.raises(ArgumentError, match="dtype is 'bf16'"):
+        weight.dequantize("bf16")
+
+
 def test_codes_and_groups_outside_the_format_are_refused():
     codes, scales, _ = int4(8, 192, group=96)
     with pytest.raises(ArgumentError, match="2 groups along k = 192"):

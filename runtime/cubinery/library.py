@@ -124,7 +124,7 @@ class Library(Operations):
         """A library of the one kernel with this `name`, as `cubinery list` and `explain` give it."""
         index = only_artifact(self.indexes, name)
         library = Library([str(index.folder)], name)
-        library.indexes = [index]
+        library._opened = [index]
         return library
 
     def preload(self, *, device: int | None = None) -> None:

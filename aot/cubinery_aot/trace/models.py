@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch import nn
 from cubinery.torch import Linear, _experts, convert, coverage
 from cubinery.torch._convert import stored_weight
 from cubinery.torch._extensions import FusedMLP, Projection
+from cubinery.torch._four_bit.checkpoint import settings_of
+from cubinery.torch._four_bit.layers import PackedExperts
 from cubinery_aot.errors import BuildError
 from cubinery_aot.trace import packed_models
 
@@ -31,7 +34,8 @@ def run_layers(name: str, train: bool) -> str:
         if (kind := (type(module), weights, *(it.activation for it in getattr(module, "_formulas", ())))) in seen:
             continue
         seen.add(kind)
-        for trains in (False, True)[: 1 + train]:
+        # Torch alone gives the gradients of packed experts, and it needs the ids' values.
+        for trains in (False, True) if train and not isinstance(module, PackedExperts) else (False,):
             module.train(trains)
             for inputs in _inputs(module, _dtype(model.config)):
                 with torch.set_grad_enabled(trains):
@@ -50,7 +54,7 @@ def _on_meta(name: str) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise BuildError(f"cannot read the config of {name}: {error}") from None
-    quantize = _quantizer(name, getattr(config, "quantization_config", None))
+    quantize = _quantizer(name, settings_of(config.to_dict(), Path(name)))
     classes = (getattr(transformers, it, None) for it in config.architectures or ())
     build = cls._from_config if (cls := next(filter(None, classes), None)) else transformers.AutoModel.from_config
     try:
@@ -70,7 +74,7 @@ def _quantizer(name: str, stated: dict[str, Any] | None) -> Callable[[nn.Module]
 
     groups = list((stated.get("config_groups") or {}).values())
     formats = [it.get(key) or {} for it in groups for key in ("weights", "input_activations")]
-    if stated.get("quant_method") == "fp8":
+    if stated["quant_method"] == "fp8":
         block, left = stated.get("weight_block_size"), stated.get("modules_to_not_convert") or []
     elif formats and all((it.get("type"), it.get("num_bits")) == ("float", 8) for it in formats):
         # transformers widens such experts as it loads them.

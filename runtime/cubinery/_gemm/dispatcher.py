@@ -101,30 +101,28 @@ class Dispatcher:
     @cached_property
     @_without_collections()
     def _opened(self) -> list[Index]:
-        return [Index.open(Path(it)) for it in (discovery.folders() if self._folders is None else self._folders)]
+        found = [Index.open(Path(it)) for it in (discovery.folders() if self._folders is None else self._folders)]
+        return found if self._only is None else [only_artifact([it.parsed() for it in found], self._only)]
 
     @cached_property
     def indexes(self) -> list[Index]:
         """The folders' indexes, in order of precedence. Each has a `package`, a `version` and a `folder`."""
-        found = [index.parsed() for index in self._opened]
-        return found if self._only is None else [only_artifact(found, self._only)]
+        return self._indexes_with(None)
+
+    def _indexes_with(self, wanted: Callable[[dict[str, Any]], bool] | None) -> list[Index]:
+        """They have at least the kernels whose stored keys are `wanted`. To check all would slow a first call."""
+        return vars(self).get("indexes") or [it.parsed(wanted) if it.unparsed else it for it in self._opened]
 
     def _indexes_for(self, requests: Sequence[Variant]) -> list[Index]:
         """They have at least the kernels that serve these requests."""
-        if self._only or "indexes" in vars(self):
-            return self.indexes
-        op, dtype, ragged, layouts = (
-            requests[0].op,
-            requests[0].dtype,
-            requests[0].ragged,
-            [it.layout for it in requests],
-        )
+        op, dtype, ragged = requests[0].op, requests[0].dtype, requests[0].ragged
+        layouts = [it.layout for it in requests]
 
         def may_serve(keys: dict[str, Any]) -> bool:
             alike = keys.get("op") == op and keys.get("dtype") == dtype and keys.get("ragged", ragged) == ragged
             return alike and "function" not in keys and keys.get("layout", layouts[0]) in layouts
 
-        return [index.parsed(may_serve) for index in self._opened]
+        return self._indexes_with(may_serve)
 
     def _trace(self, operation: Operation, arguments: tuple, keywords: dict[str, Any]) -> Any:
         """For a call on tensors that have no memory."""
@@ -223,7 +221,7 @@ class Dispatcher:
 
     def _table(self, device: driver.Device) -> tuning.Times:
         if device.name not in self._tables:
-            self._tables[device.name] = tuning.read(self.indexes if self._only else self._opened, device.name)
+            self._tables[device.name] = tuning.read(self._opened, device.name)
         return self._tables[device.name]
 
 

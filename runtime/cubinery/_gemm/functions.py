@@ -54,7 +54,7 @@ class FunctionCall(Dispatcher):
 
     def __init__(self, function: Function, indexes: list[Index], traced: Any) -> None:
         super().__init__(None, named=False)
-        self.indexes = self._opened = indexes
+        self._opened = indexes
         self._operation, self._traced = function.operation(), traced
         self._call = entry_point(self._operation)
         variants = [it.variant for index in indexes for it in index.kernels if isinstance(it.variant, Variant)]

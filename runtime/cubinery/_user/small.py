@@ -46,9 +46,7 @@ def find(library: Dispatcher, name: str, params: Mapping[str, Any]) -> UserKerne
     found, key = _found.get(library) or _found.setdefault(library, {}), (name, *params.items())
     if key not in found:
         wanted = _variant(name, params)
-        # To check every entry of the indexes would be a large part of a process's first call.
-        own = (index.parsed(lambda keys: keys.get("entry") == wanted.function) for index in library._opened)
-        built = _built(library.indexes if "indexes" in vars(library) or library._only else list(own), wanted)
+        built = _built(library._indexes_with(lambda keys: keys.get("entry") == wanted.function), wanted)
         found[key] = UserKernel(name, built) if built else None
     return found[key]
 

@@ -39,16 +39,17 @@ def _json(path: Path) -> dict[str, Any]:
         raise ArgumentError(f"{path} cannot be read as a JSON object: {error}") from None
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    config = _json(folder / "config.json")
-    if found := config.get("quantization_config") or config.get("text_config", {}).get("quantization_config"):
-        return found
+def settings_of(config: dict[str, Any], folder: Path) -> dict[str, Any] | None:
+    """How a checkpoint is quantised, if it is. They always have a `quant_method`, in lower case."""
+    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     for name, method in _SETTINGS_FILES.items():
-        if (folder / name).exists():
-            return {"quant_method": method, **_json(folder / name)}
-    raise ArgumentError(
-        f"{folder / 'config.json'} has no quantization_config. Load it with transformers, and convert it."
-    )
+        if not found and (folder / name).exists():
+            stored = _json(folder / name)
+            found = {"quant_method": method, **stored.get("quantization", stored)}
+    if not found:
+        return None
+    method = found.get("quant_method", "modelopt" if "quant_algo" in found else None)
+    return {**found, "quant_method": str(method).lower()}
 
 
 def _unsupported(method: str, settings: dict[str, Any]) -> str | None:
@@ -74,10 +75,9 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         from safetensors import SafetensorError, safe_open
 
-        self.settings = _settings(folder)
-        self.method = str(
-            self.settings.get("quant_method", "modelopt" if "quant_algo" in self.settings else None)
-        ).lower()
+        if not (settings := settings_of(_json(path := folder / "config.json"), folder)):
+            raise ArgumentError(f"{path} has no quantization_config. Load it with transformers, and convert it.")
+        self.settings, self.method = settings, settings["quant_method"]
         if what := _unsupported(self.method, self.settings):
             raise ArgumentError(f"{folder} has {what}; cubinery loads only plain 4-bit weights")
         paths = sorted(folder.glob("*.safetensors"))

@@ -106,8 +106,9 @@ class PackedExperts(Extension):
         joined = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         return self._apply_gate(joined) if self.has_gate else self.act_fn(joined)
 
-    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
-        [tokens, ids, factors], [*ups, down] = (*arguments, *keywords.values()), self._weights()
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The names are those of transformers' registry."""
+        tokens, ids, factors, [*ups, down] = hidden_states, top_k_index, top_k_weights, self._weights()
         if (x := _taken(tokens, factors, down.bias)) is None:
             return self._in_torch(tokens, ids, factors)
         if len(ups) == 1 and (out := _experts.run(self, tokens, ids, factors)) is not None:

@@ -160,7 +160,8 @@ def of_compressed_tensors(
         raise ArgumentError("weight_packed is int32, so it holds int4 values, which have no weight_global_scale")
     *lead, n, words = packed.shape
     _expect("weight_scale", scale, _HALF, "(..., n, k / group)", (*lead, n, None), packed)
-    stated = [n, 8 * words] if shape is None else torch.as_tensor(shape).flatten().tolist()
+    is_unknown = shape is None or (isinstance(shape, Tensor) and not _has_values(shape))
+    stated = [n, 8 * words] if is_unknown else torch.as_tensor(shape).flatten().tolist()
     if len(stated) < 2 or stated[-2] != n or -(-stated[-1] // 8) != words:
         raise ArgumentError(f"weight_shape is {stated}, but weight_packed holds {n} rows of {words} words of 8 codes")
     zeros = None

@@ -243,6 +243,8 @@ class PackedWeight(Packed):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The dense weight `(..., n, k)`. Each value is computed in fp32, and rounded once to `dtype`."""
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ArgumentError(f"dtype is {dtype!r}; it must be a floating-point torch.dtype")
         expect_current(packing := Packing.parse(self.packing))
         data, (n, k) = self.data.reshape(-1, packing.nbytes), packing[1:3]
         dense = data.new_empty((len(data), n, k), dtype=dtype or self.dtype)
