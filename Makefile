@@ -50,7 +50,8 @@ lint: $(VENV)/.has-dev
 
 docs: $(VENV)/.has-dev
 	$(BIN)/python docs/tools/reference.py
-	$(BIN)/mkdocs build
+	$(BIN)/cubinery schema >docs/manifest.schema.json
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -86,7 +86,7 @@ def _api(path: str) -> Iterator[str]:
 
 def _described(level: str, name: str, target: Any) -> Iterator[str]:
     yield f"{level} `{name}`"
-    if parameters(target) or inspect.isroutine(target):
+    if parameters(target) or (inspect.isroutine(target) and not _is_property(target)):
         yield f"```python\n{_signature(name, target)}\n```"
     text, *sections = re.split(r"^(\w+):\n(?=    )", inspect.cleandoc(target.__doc__), flags=re.MULTILINE)
     yield text.strip()
@@ -104,7 +104,8 @@ def _described(level: str, name: str, target: Any) -> Iterator[str]:
 def _signature(name: str, target: Any) -> str:
     """Without annotations, most of which are `Any`: the text gives the types."""
     plain = inspect.Signature([it.replace(annotation=it.empty) for it in parameters(target)])
-    return textwrap.fill(f"{name}{plain}", 88, subsequent_indent="    ", break_on_hyphens=False)
+    text = re.sub(r"<([\w.]+): \d+>", r"\1", f"{name}{plain}")  # An enum's member.
+    return textwrap.fill(text, 88, subsequent_indent="    ", break_on_hyphens=False)
 
 
 def _table(path: str) -> Iterator[str]:
@@ -112,7 +113,7 @@ def _table(path: str) -> Iterator[str]:
         (f"`{_one_line(_signature(name, it))}`", it.__doc__ + f" Also named {_as_code(others)}." * bool(others))
         for (name, *others), it in _by_function(pkgutil.resolve_name(path))
     ]
-    yield _as_table(("Function", "Meaning"), rows)
+    yield _as_table(("Function", "Meaning"), sorted(rows, key=lambda row: ("gemm" not in row[0], row[0])))
 
 
 def _command(name: str) -> Iterator[str]:

@@ -27,7 +27,8 @@ class Config:
         swap_ab: Whether the weight is the MMA's A operand, which suits few tokens.
         split_k: How many CTAs share a tile's k.
         stages: The depth of the pipeline.
-        max_swizzle_size: The most clusters across the bands in which tiles are visited. It selects nothing.
+        max_swizzle_size: The most clusters across the bands in which tiles are visited, by default 8. It selects
+            nothing. Where k is at most 128, tiles follow the result's lines instead.
         max_sms: A persistent kernel takes at most so many multiprocessors, or one cluster, and leaves the others free,
             as for communication. It selects nothing either.
     """

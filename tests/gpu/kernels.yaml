@@ -88,6 +88,9 @@ kernels:
       - {ragged: m+gather, epilogue: colvec_scale+postact+colvec_reduce+limit}
       - {activation: geglu, tile: 40x64, swap_ab: true, epilogue: postact}
 
+  # With `soft_cap`, what the guides build, for test_guides.py.
+  guides: {op: gemm, epilogue: [none, rowvec_bias], tile: [16x64, 128x256], cluster: auto, pingpong: auto, swap_ab: auto, split_k: auto}
+
   # The functions of fusions.py.
   soft_cap:
     op: gemm

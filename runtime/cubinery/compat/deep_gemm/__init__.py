@@ -65,7 +65,7 @@ def _setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
         return _settings[name]
 
     def write(value: Any) -> None:
-        """Only a compile mode other than 0 has an effect: calls then do nothing, as there is nothing to compile."""
+        """It changes nothing."""
         _settings[name] = value
 
     return read, write
@@ -73,6 +73,7 @@ def _setting(name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
 
 # In mode 1 a call only compiles, so here it does nothing. SGLang's warm-up makes one for every number of tokens.
 get_compile_mode, set_compile_mode = _setting("compile_mode")
+set_compile_mode.__doc__ = "In a mode other than 0, calls do nothing, as there is nothing to compile."
 # These change nothing: our launches always use programmatic dependent launch, and nothing is compiled.
 get_tc_util, set_tc_util = _setting("tc_util")
 get_pdl, set_pdl = _setting("pdl")
