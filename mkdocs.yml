@@ -1,7 +1,7 @@
 site_name: cubinery
 site_dir: build/site
 strict: true
-# So that the site also opens from a folder, with no server.
+# So that the site also opens from a folder, though its search needs a server.
 use_directory_urls: false
 exclude_docs: /tools/
 hooks: [docs/tools/hooks.py]
@@ -11,6 +11,9 @@ theme:
   name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+plugins:
+  # By default, "(varlen)" and "cubinery.gemm" would each be one word.
+  - search: {separator: '[\s\-,.:;=()\[\]/"]+'}
 markdown_extensions: [pymdownx.highlight, pymdownx.superfences, toc: {permalink: true, toc_depth: 3}]
 
 nav:
