@@ -6,6 +6,7 @@ import re
 import runpy
 
 import pytest
+import yaml
 
 from build_support import ROOT
 from cubinery_aot.cli import main
@@ -22,6 +23,13 @@ MODULES += ("cubinery.compat.quack", "cubinery.compat.cudnn", "cubinery.compat.d
 @pytest.mark.parametrize("page", TOOL["PAGES"], ids=lambda page: page.name)
 def test_a_page_is_as_make_docs_writes_it(page):
     assert page.read_text() == TOOL["current"](page.read_text()), "run `make docs`, and commit the page"
+
+
+@pytest.mark.parametrize("words", ["grouped GEMM", "varlen", "LoRA", "vLLM"])
+def test_the_search_finds_a_heading_for(words):
+    separator = yaml.safe_load((ROOT / "mkdocs.yml").read_text())["plugins"][0]["search"]["separator"]
+    headings = re.findall(r"(?m)^##? .*", "".join(page.read_text() for page in ROOT.glob("docs/*/*.md")))
+    assert any(set(words.lower().split()) <= set(re.split(separator, it.lower())) for it in headings)
 
 
 def test_every_command_has_its_part():

@@ -105,7 +105,7 @@ def _signature(name: str, target: Any) -> str:
     """Without annotations, most of which are `Any`: the text gives the types."""
     plain = inspect.Signature([it.replace(annotation=it.empty) for it in parameters(target)])
     text = re.sub(r"<([\w.]+): \d+>", r"\1", f"{name}{plain}")  # An enum's member.
-    return textwrap.fill(text, 88, subsequent_indent="    ", break_on_hyphens=False)
+    return textwrap.fill(text, 78, subsequent_indent="    ", break_on_hyphens=False)
 
 
 def _table(path: str) -> Iterator[str]:

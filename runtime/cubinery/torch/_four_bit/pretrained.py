@@ -49,7 +49,8 @@ def from_pretrained(
         device: Where to put the model.
         dtype: Of the activations and the other weights: `torch.bfloat16` or `torch.float16`. By default the config's.
         library, batch_invariant: As in `convert`.
-        options: For transformers' `from_pretrained`, such as `attn_implementation`.
+        options: For transformers' `from_pretrained`, such as `attn_implementation`. Not `device_map`, `torch_dtype` or
+            `quantization_config`.
     """
     import transformers
 
