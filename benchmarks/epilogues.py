@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,7 @@ def fusions(rounds: int = 9) -> Timed:
     position, per_head = torch.arange(m, device="cuda").int(), 5e5 ** -torch.linspace(0, 1, 64, device="cuda")
     frequency = F.pad(per_head.repeat(ROTATED // HEAD_DIM), (0, (n - ROTATED) // 2))
     angles = (position[:, None, None] * per_head).repeat(1, 1, 2)
-    contenders = {
+    contenders: dict[str, Callable[..., Any]] = {
         "gemm": library.gemm,
         "cuBLAS": F.linear,
         "soft cap": partial(library["soft_cap"], bias=bias, cap=CAP),

@@ -1,6 +1,6 @@
 """How builds, `check` and `load` scale. Needs cubinery[build] and two idle cores, and no GPU.
 
-Prints a table, and exits with status 1 if a target is missed. docs/pipelines.md gives the method.
+Prints a table, and exits with status 1 if a target is missed. docs/performance.md gives the method.
 """
 
 from __future__ import annotations

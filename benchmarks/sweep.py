@@ -87,6 +87,7 @@ def tasks(kinds: Sequence[Variant], seed: int) -> Iterator[Task]:
     while True:
         kind = draw.choice(kinds)
         held_out, plain = draw.random() < HELD_OUT_SHARE, kind.op == "gemm" and not kind.epilogue
+        sizes: tuple[int, ...]
         if kind.ragged_axis:
             sizes = _experts(kind, held_out, draw)
         else:

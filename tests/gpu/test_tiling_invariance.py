@@ -22,14 +22,16 @@ pytestmark = pytest.mark.gpu
 
 def adds_in_the_common_order(v):
     promotes_early = v.dtype in FP8 and v.accumulate == "exact" and not v.block_scaled and v.tile[2] < PROMOTION_K
-    return v.provider == "native" and v.split_k == 1 and not promotes_early
+    return v.provider == "native" and v.split_k == 1 and v.scheduler != "stream_k" and not promotes_early
 
 
 def result_bytes(lib, kernel, case, data):
-    """The order of `sum_sq`'s additions follows tile N, so its key has that."""
+    """The order of a row reduction follows tile N and `swap_ab`, so its key has those."""
     call = Call(kernel.variant, case, data)
-    getattr(lib.only(kernel.name), kernel.variant.op)(*call.args, **call.options)
-    return {(name, kernel.variant.tile[1] if name == "sum_sq_out" else 0): it.raw for name, it in call.outputs.items()}
+    v, only = kernel.variant, lib.only(kernel.name)
+    (only[v.function.name] if v.function else getattr(only, v.op))(*call.args, **call.options)
+    reduced = {term.keyword for term in v.terms if term.reduced}
+    return {(name, (v.tile[1], v.swap_ab) if name in reduced else 0): it.raw for name, it in call.outputs.items()}
 
 
 @pytest.mark.parametrize(("m", "k"), [(333, 1064), (5, 72)])

@@ -119,10 +119,6 @@ def mbarrier_wait(address: Int32, parity: Any) -> None:
     )
 
 
-def mbarrier_test(address: Int32, parity: Any) -> Boolean:
-    return asm("mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;", [Boolean], [address, parity])[0]
-
-
 def mbarrier_arrive(address: Int32, predicate: Any = True, space: str = "cta") -> None:
     run(f"@$1 mbarrier.arrive.shared::{space}.b64 _, [$0];", address, Boolean(predicate))
 

@@ -94,3 +94,9 @@ def _is_ordinary(x: Tensor) -> bool:
     if type(x) not in PLAIN_TENSORS or x.is_nested or not on_device(x):
         return False
     return not (_transforms_are_active() or _forward_ad._current_level >= 0 or torch.jit.is_tracing())
+
+
+def group_of_each_row(offsets: Tensor, rows: int) -> Tensor:
+    """Rows past the last group count as its own."""
+    # The cast makes a copy. Inductor in torch 2.11 would search a slice from the start of its storage.
+    return torch.bucketize(torch.arange(rows, device=offsets.device), offsets[1:-1].long(), right=True)

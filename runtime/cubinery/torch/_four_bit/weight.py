@@ -16,6 +16,7 @@ from cubinery._spec.packing import PACKED, Packed, Packing
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library
 from cubinery.torch._four_bit import layouts, packer
+from cubinery.torch._operands import group_of_each_row
 from cubinery.torch._quantize import _unpack_e2m1
 
 #: For each type of scale: its own dtype, and the narrowest that holds the weights.
@@ -335,9 +336,8 @@ def _reordered(a: Any, order: Tensor, keywords: dict[str, Any]) -> Any:
         return a
     # A token that several experts share is needed in the order of each.
     a = a if rows is None else a.index_select(0, rows.clamp(0, len(a) - 1))
-    positions = torch.arange(a.shape[0], dtype=torch.int32, device=a.device)
-    keywords["a_idx"] = None if rows is None else positions
-    return a.gather(1, order[torch.bucketize(positions, offsets[1:-1], right=True)].long())
+    keywords["a_idx"] = None if rows is None else torch.arange(a.shape[0], dtype=torch.int32, device=a.device)
+    return a.gather(1, order[group_of_each_row(offsets, a.shape[0])].long())
 
 
 torch.serialization.add_safe_globals([PackedWeight])

@@ -21,7 +21,7 @@ from cubinery.torch._four_bit.weight import PackedWeight
 from cubinery.torch._gates import EXPERT_GATES, Gate, expect_gate
 from cubinery.torch._gradients import Settings, expect_first_derivative, is_transposed, weight_gradient
 from cubinery.torch._moe.routing import Routing, combine, route
-from cubinery.torch._operands import dense
+from cubinery.torch._operands import dense, group_of_each_row
 from cubinery.torch._served import has_kernel
 from cubinery.torch._weights import Weight, prepare_layer, project
 
@@ -102,8 +102,7 @@ def _contract_gradients(
     of_matrix = weight_gradient(name, by_row, weighted, down.matrix, cu_seqlens_k=routing.offsets) if wants[0] else None
     of_bias = _group_sums(name, by_row, factors, routing) if wants[1] else None
     if wants[2] and down.bias is not None:
-        places = torch.arange(len(factors), dtype=torch.int32, device=factors.device)
-        experts = torch.bucketize(places, routing.offsets[1:-1], right=True)
+        experts = group_of_each_row(routing.offsets, factors.shape[0])
         dots = dots + torch.nn.functional.pad((by_row * down.bias[experts]).sum(-1, dtype=torch.float32), (0, 1))
     return of_matrix, of_bias, dots[routing.rows] if wants[2] else None
 
