@@ -165,3 +165,8 @@ def test_verify_finds_a_misplaced_scale_or_a_row_too_many(traced_calls, monkeypa
 def test_a_scale_that_is_no_array_on_the_device_is_told_its_shape(lib, wrong):
     with pytest.raises(ArgumentError, match=r"_scale.*shape \(4, 16384, 32\), and b_scale with \(4, 8, 32\)"):
         masked_call(lib, **wrong)
+
+
+def test_activations_that_are_not_quantised_are_told_how(lib):
+    with pytest.raises(ArgumentError, match=r"a is bf16.*quantize_fp8\(a\)"):
+        lib.gemm(Array(4, 128), Array(8, 128, dtype="e4m3"), b_scale=Array(1, 1, dtype="fp32"))

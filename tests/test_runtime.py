@@ -153,7 +153,8 @@ def test_a_bad_config_is_refused(keys):
 
 
 def test_max_swizzle_size_reaches_a_repeated_call(lib, gpu):
-    a, b, out = Array(8192, 64), Array(8192, 64), Array(8192, 8192)
+    # With a short k, the order of the stores decides the bands.
+    a, b, out = Array(8192, 4096), Array(8192, 4096), Array(8192, 8192)
     for size in (8, 8, 8, 2):
         lib.gemm(a, b, out=out, config=Config(tile=(128, 256), max_swizzle_size=size))
     assert gpu.launches[0] == gpu.launches[2] != gpu.launches[3]

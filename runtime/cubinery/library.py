@@ -232,6 +232,11 @@ def load(*folders: str | os.PathLike | None) -> Library:
     return library
 
 
+def expect_library(given: Any) -> None:
+    if given is not None and not isinstance(given, Library):
+        raise ArgumentError(f"library is {given!r}; it must be what cubinery.load(folder) returns, or None")
+
+
 def named(name: str) -> Library:
     """What a pickle calls."""
     return Library.named(name)

@@ -36,6 +36,8 @@ def of_rows(name: str, arrays: Mapping[str, Array], matrix: tuple, lead: tuple) 
 
 def of_weight(arrays: Mapping[str, Array], concat: bool) -> tuple[str, dict[str, View]]:
     """The variant's `b_scale`, and the kernel's arguments."""
+    if (dtype := arrays["a"].dtype) in ("bf16", "fp16"):
+        raise ArgumentError(f"a is {dtype}; block scales need e4m3 operands. quantize_fp8(a) gives a and a_scale.")
     *batch, rows, k = arrays["b"].shape
     gate = _checked("b_scale", arrays, (*batch, blocks(rows), blocks(k)), (*batch, rows, blocks(k)))
     if ("b_up" in arrays) != ("b_up_scale" in arrays):

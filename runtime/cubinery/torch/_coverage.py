@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from cubinery import library
@@ -18,7 +17,7 @@ from cubinery.torch import _experts
 from cubinery.torch._convert import projection_of, stored_weight
 from cubinery.torch._extensions import Projection, linear_cases
 from cubinery.torch._gradients import Settings
-from cubinery.torch._operands import PLAIN_TENSORS
+from cubinery.torch._operands import HALVES, PLAIN_TENSORS
 from cubinery.torch._served import Cases, Kernels
 from cubinery.torch._weights import Form
 
@@ -120,6 +119,6 @@ def _reason(module: Any, weight: Any, kernels: Any) -> str | None:
         return None if served else _NO_KERNEL
     if type(weight) not in PLAIN_TENSORS:
         return f"its weight is a {type(weight).__name__}"
-    if weight.dtype not in (torch.bfloat16, torch.float16):
+    if weight.dtype not in HALVES:
         return f"its weights are {weight.dtype}, which the kernels take only under autocast"
     return None if (weight.dtype, False) in served else _NO_KERNEL

@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     def of(cls, given: library.Library | None, batch_invariant: bool) -> Settings:
         if not isinstance(batch_invariant, bool):
             raise ArgumentError(f"batch_invariant is {batch_invariant!r}; it must be False or True")
+        library.expect_library(given)
         return cls("" if given is None else given._name, batch_invariant)
 
     @property

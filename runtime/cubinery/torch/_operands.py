@@ -15,7 +15,8 @@ from cubinery.errors import ArgumentError
 #: Any other class, such as a sharded or a quantised tensor, has a meaning of its own for `F.linear`.
 PLAIN_TENSORS = (Tensor, nn.Parameter, *torch_private.fake_classes())
 _transforms_are_active, _forward_ad = torch_private.transforms_are_active(), torch_private.forward_ad()
-_HALVES = (torch.bfloat16, torch.float16)
+#: The types of activations.
+HALVES = (torch.bfloat16, torch.float16)
 #: Guards that recognise the usual calls in a tenth of the time, by their number of tensors and `optional`.
 _usual: dict[tuple[int, bool], tuple] = {}
 _MOST_USUAL = 16
@@ -36,7 +37,7 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
     if optional and not isinstance(x, Tensor):
         return None
     autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-    suits = not optional or (_is_ordinary(x) and (autocast or x.dtype) in _HALVES)
+    suits = not optional or (_is_ordinary(x) and (autocast or x.dtype) in HALVES)
     for tensor in tensors:
         if tensor is None:
             continue
@@ -87,6 +88,13 @@ def on_device(x: Tensor) -> bool:
     if x.is_cuda or not tracing.recordings:
         return x.is_cuda
     return is_dynamo_compiling() or tracing.diverts(x) or tracing.runs_on_cpu(x)
+
+
+def expect_on_device(x: Tensor) -> None:
+    """For a function that cannot leave its call to torch."""
+    if not (torch.compiler.is_compiling() or on_device(x) or torch_private.is_fake(x)):
+        hint = ", or trace the call under cubinery.compile_only()" * x.is_meta
+        raise ArgumentError(f"x is on {x.device}; move it to a CUDA device{hint}")
 
 
 def _is_ordinary(x: Tensor) -> bool:

@@ -26,11 +26,12 @@ from cubinery.config import Config
 from cubinery.errors import ArtifactError
 from cubinery.library import DEFAULT, Library, named
 from cubinery.torch._gradients import Settings
+from cubinery.torch._operands import HALVES
 from cubinery.torch._weights import Form
 
 #: The operands' type, and whether autograd must see the call.
 Cases = tuple[tuple[torch.dtype, bool], ...]
-EVERY_CASE: Cases = tuple(product((torch.bfloat16, torch.float16), (False, True)))
+EVERY_CASE: Cases = tuple(product(HALVES, (False, True)))
 INFERENCE: Cases = EVERY_CASE[::2]
 _has_kernel: WeakKeyDictionary[Library, dict[tuple, bool]] = WeakKeyDictionary()
 

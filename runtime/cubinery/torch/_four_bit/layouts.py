@@ -13,8 +13,9 @@ from cubinery._spec import code_layouts
 from cubinery._spec.packing import PACKED, Packing
 from cubinery.errors import ArgumentError
 from cubinery.torch._four_bit.packer import Codes, split, unshuffled
+from cubinery.torch._operands import HALVES
 
-_HALF, _BYTES = (torch.bfloat16, torch.float16), (torch.uint8,)
+_BYTES = (torch.uint8,)
 _E2M1 = (torch.uint8, torch.float4_e2m1fn_x2)
 #: What each of GPTQ's formats has taken off a word of zero points. A zero point of 0 has borrowed from the next one.
 _GPTQ_OFFSETS = {"gptq": 0x11111111, "gptq_v2": 0}
@@ -109,7 +110,7 @@ def _nibbles(words: Tensor) -> Tensor:
 
 def of_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int | None) -> Source:
     _expect("codes", codes, _BYTES, "(..., n, k)")
-    _expect("scales", scales, _HALF, "(..., n, k / group)", (*codes.shape[:-1], None), codes)
+    _expect("scales", scales, HALVES, "(..., n, k / group)", (*codes.shape[:-1], None), codes)
     if zeros is not None:
         _expect("zeros", zeros, _BYTES, "(..., n, k / group)", scales.shape, codes)
         _expect_nibbles("zeros", zeros)
@@ -120,7 +121,7 @@ def of_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int | N
 def _by_columns(qweight: Tensor, qzeros: Tensor, scales: Tensor, n: int, offset: int = 0) -> Tensor:
     """GPTQ and AWQ store scales and zero points alike, but for the order within a word."""
     lead = qweight.shape[:-2]
-    _expect("scales", scales, _HALF, "(..., k / group, n)", (*lead, None, n), qweight)
+    _expect("scales", scales, HALVES, "(..., k / group, n)", (*lead, None, n), qweight)
     _expect("qzeros", qzeros, (torch.int32,), "(..., k / group, n / 8)", (*scales.shape[:-1], -(-n // 8)), qweight)
     return _nibbles(qzeros + offset)
 
@@ -159,7 +160,7 @@ def of_compressed_tensors(
     if global_scale is not None:
         raise ArgumentError("weight_packed is int32, so it holds int4 values, which have no weight_global_scale")
     *lead, n, words = packed.shape
-    _expect("weight_scale", scale, _HALF, "(..., n, k / group)", (*lead, n, None), packed)
+    _expect("weight_scale", scale, HALVES, "(..., n, k / group)", (*lead, n, None), packed)
     is_unknown = shape is None or (isinstance(shape, Tensor) and not _has_values(shape))
     stated = [n, 8 * words] if is_unknown else torch.as_tensor(shape).flatten().tolist()
     if len(stated) < 2 or stated[-2] != n or -(-stated[-1] // 8) != words:

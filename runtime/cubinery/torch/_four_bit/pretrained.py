@@ -17,8 +17,8 @@ from cubinery.torch._convert import convert
 from cubinery.torch._four_bit.checkpoint import Checkpoint
 from cubinery.torch._four_bit.layers import PackedExperts, PackedLinear, pack_experts
 from cubinery.torch._gradients import Settings
+from cubinery.torch._operands import HALVES
 
-_HALF = (torch.bfloat16, torch.float16)
 #: transformers' options that would be ignored here, or would make the weights dense.
 _REPLACED = {
     "device_map": "pass device=",
@@ -56,7 +56,7 @@ def from_pretrained(
 
     if not (Path(folder) / "config.json").is_file():
         raise ArgumentError(f"{folder} is no folder with a config.json; huggingface_hub.snapshot_download gives one")
-    if dtype not in (None, *_HALF):
+    if dtype not in (None, *HALVES):
         raise ArgumentError(f"dtype is {dtype!r}; it must be torch.bfloat16 or torch.float16")
     for name in options.keys() & _REPLACED.keys():
         raise ArgumentError(f"from_pretrained takes no {name}; {_REPLACED[name]}")
@@ -64,7 +64,7 @@ def from_pretrained(
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     for it in (config, config.get_text_config()):
         vars(it).pop("quantization_config", None)
-    dtype = dtype or (config.dtype if config.dtype in _HALF else torch.bfloat16)
+    dtype = dtype or (config.dtype if config.dtype in HALVES else torch.bfloat16)
     kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         raise ArgumentError(f"the config's architectures are {config.architectures}, which transformers does not have")

@@ -14,7 +14,7 @@ from cubinery import _small, tracing
 from cubinery._gemm.packed import expect_current
 from cubinery._spec.packing import PACKED, Packed, Packing
 from cubinery.errors import ArgumentError
-from cubinery.library import DEFAULT, Library
+from cubinery.library import DEFAULT, Library, expect_library
 from cubinery.torch._four_bit import layouts, packer
 from cubinery.torch._operands import group_of_each_row
 from cubinery.torch._quantize import _unpack_e2m1
@@ -172,6 +172,7 @@ class PackedWeight(Packed):
 
     @classmethod
     def _pack(cls, source: layouts.Source, library: Library | None) -> PackedWeight:
+        expect_library(library)
         packing, count, (values, layout) = source.packing, math.prod(source.lead), source.codes
         data = values.new_empty((count, packing.nbytes), dtype=torch.uint8)
 

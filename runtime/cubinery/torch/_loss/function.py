@@ -16,7 +16,7 @@ from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch._gradients import Settings, expect_first_derivative
 from cubinery.torch._loss.gradients import Gradients, Head, statistics
-from cubinery.torch._operands import prepare
+from cubinery.torch._operands import HALVES, expect_on_device, prepare
 
 _REDUCTIONS = ("mean", "sum", "none")
 _LABEL_TYPES = (torch.int64, torch.int32)
@@ -121,10 +121,12 @@ def linear_cross_entropy(
     prepared = prepare((x.reshape(-1, x.shape[-1]), weight), False)
     assert prepared is not None
     differentiates, (x, weight) = prepared
-    if x.dtype not in (torch.bfloat16, torch.float16) or weight.dtype != x.dtype:
+    if x.dtype not in HALVES or weight.dtype != x.dtype:
         raise ArgumentError(f"x is {x.dtype} and weight {weight.dtype}; both must be bf16 or fp16, or use autocast")
     if differentiates and is_exporting():
         raise ArgumentError("an exported program would lose the loss's gradients. Export under torch.no_grad().")
+    how, sums = (None if softcap is None else float(softcap), Settings.of(library, False)[0]), reduction != "none"
+    expect_on_device(x)
     if padding := -x.shape[1] % 8:
         x, weight = F.pad(x, (0, padding)), F.pad(weight, (0, padding))
     counts, shape = labels.flatten() != ignore_index, labels.shape
@@ -133,7 +135,6 @@ def linear_cross_entropy(
     # A label that int32 cannot hold stays out of range.
     labels = labels.clamp(-1, weight.shape[0]).int()
     weights = counts / counts.sum().clamp(min=1) if reduction == "mean" else counts
-    how, sums = (None if softcap is None else float(softcap), Settings.of(library, False)[0]), reduction != "none"
     x, weight, weights = x.contiguous(), weight.contiguous(), weights.float()
     if x.shape[0] == 0:
         loss = _weighted(x.sum(1) + weight[:0].sum(1), weights, sums)

@@ -21,7 +21,7 @@ from cubinery.torch._four_bit.weight import PackedWeight
 from cubinery.torch._gates import EXPERT_GATES, Gate, expect_gate
 from cubinery.torch._gradients import Settings, expect_first_derivative, is_transposed, weight_gradient
 from cubinery.torch._moe.routing import Routing, combine, route
-from cubinery.torch._operands import dense, group_of_each_row
+from cubinery.torch._operands import HALVES, dense, expect_on_device, group_of_each_row
 from cubinery.torch._served import has_kernel
 from cubinery.torch._weights import Weight, prepare_layer, project
 
@@ -293,7 +293,7 @@ def moe(
     differentiates, tokens, (up, down) = prepared
     dtypes = {"x": tokens.dtype}
     dtypes |= {} if up.is_quantized else {"w_gate_up": up.matrix.dtype, "w_down": down.matrix.dtype}
-    if set(dtypes.values()) not in ({torch.bfloat16}, {torch.float16}):
+    if tokens.dtype not in HALVES or len(set(dtypes.values())) > 1:
         found = ", ".join(f"{name} is {it}" for name, it in dtypes.items())
         raise ArgumentError(f"{found}; they must be all bf16 or all fp16, or use autocast")
     differentiates = differentiates or (expert_weights.requires_grad and torch.is_grad_enabled())
@@ -303,5 +303,6 @@ def moe(
         raise ArgumentError("an exported program would lose the gradients of moe. Export under torch.no_grad().")
     ids, weights = (it.reshape(tokens.shape[0], slots[-1]) for it in (expert_ids, expert_weights))
     how, gate = Settings.of(library, batch_invariant), Gate(activation, gate_layout, limit and float(limit))
+    expect_on_device(x)
     chosen = gate if can_fuse(how, tokens, up, down, gate, differentiates) else gate.in_torch
     return layer(tokens, up, down, ids, weights, chosen, differentiates, how).reshape(x.shape)
