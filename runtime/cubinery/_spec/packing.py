@@ -17,7 +17,6 @@ CHUNK_K, PANEL_K, RECORD_ROWS, FACTOR_BYTES = 32, 128, 32, 16
 
 
 class PackedFormat(NamedTuple):
-    code_dtype: str
     scale_bytes: int
     #: The extents along k that can share a scale.
     groups: tuple[int, ...]
@@ -30,9 +29,9 @@ class PackedFormat(NamedTuple):
 
 #: By the `b_dtype` of a variant.
 PACKED = {
-    "int4": PackedFormat("uint4", 2, (128, 64, 32), zeros=True),
-    "mxfp4": PackedFormat("e2m1", 1, (32,)),
-    "nvfp4": PackedFormat("e2m1", 1, (16,), factor=True),
+    "int4": PackedFormat(2, (128, 64, 32), zeros=True),
+    "mxfp4": PackedFormat(1, (32,)),
+    "nvfp4": PackedFormat(1, (16,), factor=True),
 }
 
 

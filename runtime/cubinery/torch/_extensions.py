@@ -30,10 +30,10 @@ class Extension(nn.Module):
         return _new, type(self).__bases__, self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
         # As an earlier release pickled them.
-        if how := vars(self).pop("_how", None):
-            vars(self).update(how.attributes, _converted=True, _form=Form(biased=vars(self).pop("_biased", False)))
+        if how := state.pop("_how", None):
+            state.update(how.attributes, _converted=True, _form=Form(biased=state.pop("_biased", False)))
+        super().__setstate__(state)
 
 
 @cache
