@@ -83,10 +83,6 @@ class GemmArguments:
         stride = (batch, line, 1) if last_contiguous else (batch, 1, line)
         self._add(name, runtime.make_fake_tensor(STORED[dtype], self._shape(shape), stride, assumed_align=16), **notes)
 
-    def _scales(self, name: str, shape: tuple[str | int, ...]) -> None:
-        strides = tuple(cute.sym_int64() for _ in shape)
-        self._add(name, runtime.make_fake_tensor(cutlass.Float32, self._shape(shape), strides, assumed_align=4))
-
     def _pointer(self, name: str, element: Any, align: int = 4, **notes: Any) -> None:
         self._add(name, runtime.nullptr(element, cutlass.AddressSpace.gmem, align), **notes)
 
@@ -116,11 +112,11 @@ class GemmArguments:
         else:
             self._strided("out", "fp32", (batches, "m", "out_cols"))
         if v.b_scale:
-            self._scales("a_scale", (batches, a_shape[0], "k_blocks"))
+            self._strided("a_scale", "fp32", (batches, a_shape[0], "k_blocks"))
             for name in ("b_scale", "b_up_scale") if concat else ("b_scale",):
-                self._scales(name, ("l", "b_scale_rows", "k_blocks"))
+                self._strided(name, "fp32", ("l", "b_scale_rows", "k_blocks"))
         if v.has("out_scale"):
-            self._scales("out_scale", (batches, "m", "out_blocks"))
+            self._strided("out_scale", "fp32", (batches, "m", "out_blocks"))
         for term in sorted((term for term in self._terms if term.strided), key=lambda term: -len(term.axes)):
             shape = (batches if "m" in term.axes else "l", *(extent(axis, term.columns) for axis in term.axes))
             name, dtype, notes = term.name, v.dtype_of(term.name), {"nullable": term.nullable}
