@@ -1,4 +1,4 @@
-# Every operation for Blackwell, from quack's and cuDNN's kernels: `make build-upstream`. None has run on hardware.
+# The operations of quack's and cuDNN's kernels, for Blackwell: `make build-upstream`. None has run on hardware.
 package: {name: cubinery-blackwell, version: 0.1.0}
 arch: [sm_100a, sm_100f, sm_103a, sm_110a]
 cuda: 13

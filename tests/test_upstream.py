@@ -49,6 +49,8 @@ kernels:
         ({"ragged": "m", "split_k": 2}, "splits K only"),
         ({"epilogue": ("add_to_output", "stochastic")}, "cannot round the sum"),
         ({"op": "gemm_gated", "gate_layout": "concat", "epilogue": ("c",)}, "takes no C"),
+        ({"op": "gemm_dact"}, "has no dact term"),
+        ({"op": "gemm_dgated"}, "has no dgate term"),
         ({"provider": "cudnn"}, "has no gemm; on sm_100a, use quack"),
         ({**AMAX, "provider": "quack"}, "has no gemm_amax"),
         ({**AMAX, "provider": "cudnn", "arch": "sm_90a"}, "not sm_90a; on sm_90a, use native"),
@@ -61,10 +63,11 @@ def test_what_upstream_lacks_is_refused_with_the_reason(keys, reason):
     assert reason in result
 
 
-def test_the_example_has_every_operation_for_every_architecture():
+def test_the_example_has_every_upstream_operation_for_every_architecture():
     example = manifest.read(ROOT / "examples/blackwell.yaml")
     assert not any(example.dropped.values())
-    assert {(it.arch, it.op) for it in example.variants} == {(arch, op) for arch in BLACKWELL for op in CHOICES["op"]}
+    ops = set(CHOICES["op"]) - {"gemm_dact", "gemm_dgated"}
+    assert {(it.arch, it.op) for it in example.variants} == {(arch, op) for arch in BLACKWELL for op in ops}
     for path in ("tests/quack.yaml", "benchmarks/quack.yaml"):
         assert not any(manifest.read(ROOT / path).dropped.values())
 
