@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 
 from cubinery._replay.sources import is_trusted
@@ -22,6 +22,14 @@ _HELPERS = ("packaging", "backports")
 def is_ours(variant: AnyVariant) -> bool:
     """Whether cubinery has all of its source, but for an epilogue function's."""
     return bool(variant.small_kernel) if isinstance(variant, UserVariant) else variant.provider == "native"
+
+
+def compiling(variant: AnyVariant) -> AbstractContextManager[set[str]]:
+    """The modules in the kernel that the block compiles. Recording halves the DSL's speed, so it is the last resort."""
+    if is_ours(variant):
+        return nullcontext(set())
+    # An upstream provider has the name of its module.
+    return recorded() if isinstance(variant, UserVariant) else nullcontext({variant.provider})
 
 
 @contextmanager

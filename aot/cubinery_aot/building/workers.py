@@ -48,8 +48,7 @@ def compile_all(
 def _compile(compile_kernel: Compile, folder: Path, variant: AnyVariant) -> Compiled:
     # A captured kernel's key has its sources already.
     tracking: Any = imports.tracked(folder) if type(variant) is UserVariant else nullcontext({})
-    recording: Any = nullcontext(()) if origins.is_ours(variant) else origins.recorded()
-    with tracking as used, recording as modules:
+    with tracking as used, origins.compiling(variant) as modules:
         artifact, cubin = compile_kernel(variant)
     record = artifact.dump()
     try:
