@@ -25,7 +25,7 @@ def is_ours(variant: AnyVariant) -> bool:
 
 
 def compiling(variant: AnyVariant) -> AbstractContextManager[set[str]]:
-    """The modules in the kernel that the block compiles. Recording halves the DSL's speed, so it is the last resort."""
+    """The modules in the kernel that the block compiles. Recording slows it, so it is the last resort."""
     if is_ours(variant):
         return nullcontext(set())
     # An upstream provider has the name of its module.
@@ -40,7 +40,8 @@ def recorded() -> Iterator[set[str]]:
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:
         module = frame.f_globals.get("__name__") or ""
-        if module in settled:
+        # A call within a module tells nothing new, and walking the stack for each would be slow.
+        if module in settled or (frame.f_back and frame.f_back.f_globals is frame.f_globals):
             return
         if is_trusted(module) or module.partition(".")[0] in _HELPERS:
             settled.add(module)
