@@ -9,7 +9,7 @@ import argparse
 import json
 import statistics
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,8 +90,8 @@ class Part:
         return loss
 
 
-def fit(tier: Tier, measurements: list[Measurement], steps: int) -> dict[str, str]:
-    """For each trait, a factor for each rate."""
+def fit(tier: Tier, measurements: list[Measurement], steps: int) -> dict[str, list[float]]:
+    """For each trait, a factor for each of the tier's nominal rates."""
     places: dict[tuple, int] = {}
     count = -(-len(measurements) // SHAPES_IN_STEP)
     parts = [Part(measurements[at::count], places) for at in range(count)]
@@ -112,28 +112,31 @@ def fit(tier: Tier, measurements: list[Measurement], steps: int) -> dict[str, st
         optimiser.step()
     if not logarithms.isfinite().all():
         raise SystemExit("the fit diverged, and nothing is stored")
-    factors = logarithms.exp().tolist()
-    return {name: " ".join(f"{value:.3g}" for value in factors[at]) for name, at in names.items()}
+    return dict(zip(names, logarithms.exp().tolist(), strict=True))
 
 
 def _format(trait: str) -> str:
     return trait.partition(" in format ")[2]
 
 
-def store(measurements: list[Measurement], steps: int) -> None:
+def store(measurements: list[Measurement], steps: int, update: bool) -> None:
+    """With `update`, the fit starts from the stored rates, and is held to those in place of the nominal ones."""
     regimes: dict[str, list[Measurement]] = {}
     for it in measurements:
         work = cost.work(it.shape.request, *it.selected_sizes)
         regimes.setdefault(cost.regime(work.m, work.k), []).append(it)
-    rough = {f"rough, {name}": fit(ROUGH, regimes[name], steps // 2) for name in sorted(regimes)}
-    fitted, kept = {"fine": fit(FINE, measurements, steps), **rough}, rates.stored()
+    fitted = {"fine": fit(FINE._replace(nominal=rates.fine) if update else FINE, measurements, steps)}
+    for name, part in regimes.items():
+        tier = ROUGH._replace(nominal=partial(rates.rough, regime=name)) if update else ROUGH
+        fitted[f"rough, {name}"] = fit(tier, part, steps // 2)
     # A format whose traits are its own keeps its factors, unless the sweeps have it.
-    swept = set(map(_format, fitted["fine"]))
-    document: dict[str, Any] = {"gpu": measurements[0].gpu.name}
-    for tier in (it for it in kept if it != "gpu"):
-        document[tier] = {name: it for name, it in kept[tier].items() if _format(name) not in swept} | fitted.get(
-            tier, {}
-        )
+    replaced = set() if update else set(map(_format, fitted["fine"]))
+    document: dict[str, Any] = {**rates.stored(), "gpu": measurements[0].gpu.name}
+    for model in document.keys() - {"gpu"}:
+        kept = document[model] = {name: it for name, it in document[model].items() if _format(name) not in replaced}
+        for name, factors in fitted.get(model, {}).items():
+            before = map(float, kept[name].split()) if name in kept else [1.0] * len(factors)
+            kept[name] = " ".join(f"{old * new:.3g}" for old, new in zip(before, factors, strict=True))
     Path(rates.FACTORS).write_text(json.dumps(document, indent=0) + "\n")
     rates.stored.cache_clear()
     rates._factors.cache_clear()
@@ -158,6 +161,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", type=Path, nargs="+", help="what sweep.py wrote")
     parser.add_argument("--steps", type=int, default=2400, help="0 only reports on the stored fit")
+    parser.add_argument("--update", action="store_true", help="correct the stored fit, which a short sweep can do")
     parser.add_argument("--manifest", type=Path, help="report on picks among its tilings alone")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -165,7 +169,7 @@ def main() -> None:
     torch.set_default_dtype(torch.float64)
     measurements = [it for path in options.sweeps for it in read(path)]
     if options.steps:
-        store([it for it in measurements if not it.held_out], options.steps)
+        store([it for it in measurements if not it.held_out], options.steps, options.update)
     if options.manifest:
         built = set(manifest.read(options.manifest).variants)
         measurements = [_among(it, built) for it in measurements]
