@@ -146,7 +146,6 @@ kernels:
     b_scale: 128x128
     configs:
       - {ragged: [none, m+gather], epilogue: [none, out_scale]}
-      - {epilogue: out_scale, tile: 64x256}
       - {ragged: [m, masked], epilogue: [none, out_scale], tile: 128x256}
       - {gate_layout: interleaved, epilogue: [none, out_scale], tile: 128x256}
       - {b_scale: 1x128, tile: 128x128}

@@ -119,7 +119,7 @@ def _format(trait: str) -> str:
     return trait.partition(" in format ")[2]
 
 
-def store(measurements: list[Measurement], steps: int, update: bool) -> None:
+def store(measurements: list[Measurement], steps: int, update: bool = False) -> None:
     """With `update`, the fit starts from the stored rates, and is held to those in place of the nominal ones."""
     regimes: dict[str, list[Measurement]] = {}
     for it in measurements:

@@ -166,7 +166,7 @@ def test_cudnn_is_batch_last_and_only_its_class_keeps_the_maximum(gpu):
 
 
 def test_calls_that_differ_in_their_rows_launch_what_a_first_call_would(folder, lib, gpu, cuda):
-    x, w, out = empty(5000, 64), empty(256, 64), empty(5000, 256)
+    x, w, out = empty(5000, 2048), empty(256, 2048), empty(5000, 256)
     for turn, rows in enumerate((4000, 300, 4000, 5, 4999, 2, 300, 1, 17, 5)):
         cuda.stream = 16 * (turn % 3)
         for library in (lib, cubinery.load(folder)):

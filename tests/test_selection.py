@@ -39,11 +39,12 @@ def test_every_variant_gets_an_estimate_at_any_size():
             assert 0 < model.microseconds(*sizes)[0] < math.inf and model.best(*sizes) == 0
 
 
-def test_the_stored_fit_has_a_factor_for_each_rate():
+def test_the_stored_fit_has_a_finite_factor_for_each_rate():
     tiers = {"rough": rates.Rough, "fine": rates.Fine}
     for name, factors in rates.stored().items():
         if name != "gpu":
             assert {len(it.split()) for it in factors.values()} <= {len(tiers[name.partition(",")[0]]._fields)}
+            assert all(0 < float(factor) < math.inf for it in factors.values() for factor in it.split())
 
 
 def test_the_shortlist_loses_little():
@@ -78,7 +79,8 @@ def scripts(monkeypatch, tmp_path):
     return SimpleNamespace(**{name: __import__(name) for name in ("fit", "measurements")})
 
 
-def test_the_fit_learns_that_a_tiling_is_slower_than_it_looks(scripts, tmp_path):
+@pytest.mark.parametrize("update", [False, True])
+def test_the_fit_learns_that_a_tiling_is_slower_than_it_looks(scripts, tmp_path, update):
     model, sizes = cost.Model(AUTO, PLAIN, H100), shapes(120)
     picks = [model.best(*it) for it in sizes]
     slow = max(picks, key=picks.count)
@@ -93,6 +95,8 @@ def test_the_fit_learns_that_a_tiling_is_slower_than_it_looks(scripts, tmp_path)
     measurements = scripts.measurements.read(tmp_path / "sweep.jsonl")
     held_out = [it for it in measurements if it.held_out]
     before = scripts.fit.losses(held_out)["all"]
-    scripts.fit.store([it for it in measurements if not it.held_out], steps=200)
+    scripts.fit.store([it for it in measurements if not it.held_out], 200, update)
     assert max(before) > 1.5 and max(scripts.fit.losses(held_out)["all"]) < 1.3
     assert json.loads(rates.FACTORS.read_text())["gpu"] == "H100"
+    # The sweep has no weight gradient.
+    assert ("mnn" in rates.stored()["fine"]) == update

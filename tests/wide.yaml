@@ -203,3 +203,8 @@ kernels:
     dtype: bf16
     ragged: masked
     tile: 128x128
+  derivatives:
+    dtype: bf16
+    layout: knn
+    tile: 128x128
+    configs: [{op: gemm_dact}, {op: gemm_dgated, epilogue: colvec_scale+postact+colvec_reduce+limit}]

@@ -21,7 +21,7 @@ def plain_kernels(lib):
     for kernel in (kernel for index in lib.indexes for kernel in index.kernels):
         v = kernel.variant
         is_dense = isinstance(v, Variant) and (v.provider, v.op, v.ragged) == ("native", "gemm", "none")
-        if is_dense and v.dtype == v.out_dtype == "bf16" and not v.options() and not v.function:
+        if is_dense and v.dtype == v.b_dtype == v.out_dtype == "bf16" and not v.options() and not v.function:
             found.setdefault((v.layout, v.tile, v.cluster, v.swap_ab, v.pingpong), kernel)
     return list(found.values())
 
