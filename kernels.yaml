@@ -111,6 +111,7 @@ kernels:
     dtype: e4m3
     configs:
       - {accumulate: [exact, fast], epilogue: rowvec_scale+colvec_scale}
+      - {accumulate: fast, epilogue: rowvec_scale+colvec_scale, tile: 224x128, swap_ab: true, cluster: 1x2}
       - {tile: [128x256, 128x128]}  # Unused scales cost time only in large products.
   block_scaled:
     op: gemm_amax

@@ -14,6 +14,7 @@ from cubinery._gemm import cost, rates
 from cubinery._spec.variant import Variant
 from cubinery._store import tuning
 from cubinery_aot import manifest
+from cubinery_aot.hopper.geometry import Geometry
 from cubinery_aot.providers.registry import resolve
 from stand_in import Array
 
@@ -45,6 +46,12 @@ def test_the_stored_fit_has_a_finite_factor_for_each_rate():
         if name != "gpu":
             assert {len(it.split()) for it in factors.values()} <= {len(tiers[name.partition(",")[0]]._fields)}
             assert all(0 < float(factor) < math.inf for it in factors.values() for factor in it.split())
+
+
+def test_the_model_knows_which_tilings_share_a_multiprocessor():
+    variants = [it for it in manifest.read(ROOT / "kernels.yaml").variants if isinstance(it, Variant)]
+    counts = [Geometry(it).resident_ctas for it in variants]
+    assert [rates.resident_ctas(it) for it in variants] == counts and set(counts) == {1, 2}
 
 
 def test_the_shortlist_loses_little():

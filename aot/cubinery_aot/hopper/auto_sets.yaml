@@ -268,7 +268,6 @@ FP8:
 - 128x128x128 c1x1
 - 64x48x256 c1x1
 - 8x64x256 c1x1 swap split3
-- 224x128x128 c1x2 swap
 - 96x64x256 c1x1 swap
 - 128x128x128 c2x1 pingpong
 - 160x128x128 c1x1 swap
@@ -340,12 +339,8 @@ FP8 blocks:
 - 128x256x128 c1x1
 - 64x32x256 c1x1
 - 128x80x128 c1x1
-- 128x176x128 c1x1
 - 128x144x128 c1x1
-- 128x112x128 c1x1
 - 64x96x256 c1x1
-- 128x96x128 c1x2
-- 128x176x128 c1x2
 FP8 blocks gated:
 - 64x128x256 c1x1
 - 128x128x128 c1x1
@@ -360,8 +355,6 @@ FP8 blocks grouped:
 - 128x128x128 c1x1
 - 192x128x128 c1x1
 - 128x256x128 c1x1
-- 128x256x128 c1x2
-- 128x192x128 c1x1
 FP8 blocks grouped gated:
 - 64x256x128 c1x1
 - 128x256x128 c1x1

@@ -84,8 +84,16 @@ def grid(variant: Variant, device: Device) -> Grid:
     size = down * across * splits
     # Larger clusters do not divide the GPU's groups of multiprocessors, whose sizes differ from card to card.
     usable = device.multiprocessors * (1 if size <= 2 else 0.91 if size in (4, 8) else 0.89 if size == 3 else 0.8)
-    resident = max(1, int(usable / size))
+    resident = max(1, int(usable * resident_ctas(variant) / size))
     return Grid(tile_m * down, tile_n * across, variant.tile[2] * splits, resident)
+
+
+def resident_ctas(variant: Variant) -> int:
+    """On a multiprocessor. A small packed tile has only the stages that leave room for a second CTA."""
+    if not (variant.packed and variant.tile and variant.stages):
+        return 1
+    tokens, weights, depth = variant.tile
+    return 2 if variant.stages * depth * (2 * tokens + weights // 2) <= variant.architecture.shared_bytes // 2 else 1
 
 
 def _mma_sides(variant: Variant) -> tuple[int, int]:
@@ -157,7 +165,8 @@ def nominal_fine(variant: Variant, request: Variant, device: Device) -> Fine:
         memory_out=out / memory,
         cold=6 / size,
         misaligned=0.2,
-        droop=0.08 * size / device.multiprocessors,
+        # Two CTAs on a multiprocessor also share its issue slots.
+        droop=(0.08 if resident_ctas(variant) == 1 else 0.4) * size / device.multiprocessors,
         gap=gap * (1 + out / 2) / 2,
         drain=out / 1e5 / (down * across),
         shared_drain=out / 8e6,
@@ -182,6 +191,8 @@ def traits(variant: Variant, request: Variant) -> list[str]:
         kinds.append("with C")
     if any(term in VECTORS for term in variant.epilogue):
         kinds.append("with vectors")
+    if resident_ctas(variant) > 1:
+        kinds.append("two CTAs")
     if "preact" in request.epilogue:
         kinds.append("with preact")
     for kind in kinds:
