@@ -36,7 +36,7 @@ runtime-wheel: | $(BIN)/pip
 	umask 022 && SOURCE_DATE_EPOCH=315532800 $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist build/source
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_FLAGS)
 
 test-upstream: $(UPSTREAM)/.has-upstream
 	CUBINERY_TEST_NEEDS_UPSTREAM=1 $(UPSTREAM)/bin/python -m pytest tests/test_upstream.py \

@@ -20,6 +20,9 @@ def test_every_step(name, lib, project, monkeypatch):
     project.compiler = look_up
     monkeypatch.delenv("CUBINERY_PATH")
     reader = Reader(monkeypatch)
+    # `cubinery wheel` asks for the installed version, and these tests may run from the source tree.
+    (info := reader.site / "cubinery-0.1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: cubinery\nVersion: 0.1.0\n")
     # Only this process has that compiler.
     reader.cubinery = lambda *words: invoke(*words).output if words[0] == "build" else shell(*CUBINERY, *words)
     reader.follow(name)
