@@ -42,6 +42,13 @@ def substitute(variant, spill_bytes=0):
     return artifact, cubin
 
 
+def invoke(*arguments, status=0):
+    """The command, in this process."""
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
 class Project:
     """The current folder, with a manifest. Set `compiler` or `toolchain` to change what a build meets."""
 
@@ -51,10 +58,7 @@ class Project:
         self.compiler = substitute
         self.toolchain = dict(TOOLCHAIN)
 
-    def run(self, *arguments, status=0):
-        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result
+    run = staticmethod(invoke)
 
     def data(self, *arguments, status=0):
         return json.loads(self.run(*arguments, "--json", status=status).stdout)

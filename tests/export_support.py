@@ -7,9 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
 
-from cubinery_aot.cli import main
+from build_support import invoke
 from stand_in import Recorded, _attributes, bindings
 
 TESTS = Path(__file__).parent
@@ -26,9 +25,7 @@ class Status(ctypes.Structure):
 
 
 def export(*arguments, status=0):
-    result = CliRunner().invoke(main, ["export-c", *map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
+    return invoke("export-c", *arguments, status=status)
 
 
 @pytest.fixture(scope="module", name="exported")

@@ -12,10 +12,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from click.testing import CliRunner
-
-from build_support import ROOT
-from cubinery_aot.cli import main
+from build_support import ROOT, invoke
 
 CUBINERY = sys.executable, "-m", "cubinery_aot"
 
@@ -49,12 +46,6 @@ def shell(*command):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def invoke(*arguments):
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result
 
 
 class Reader:

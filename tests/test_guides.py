@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from build_support import ROOT, project_fixture, substitute  # noqa: F401
+from build_support import ROOT, invoke, project_fixture, substitute  # noqa: F401
 from cubinery._spec.user_variant import UserVariant
 from cubinery._store.artifact import Index
 from cubinery.library import DEFAULT
@@ -18,7 +18,6 @@ from guide_support import (
     CUBINERY,
     Reader,
     forgetting_modules,
-    invoke,
     run_here,
     save_moe_model,
     save_quantized_models,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from build_support import project_fixture  # noqa: F401
-from guide_support import CUBINERY, Reader, invoke, save_moe_model, save_quantized_models, shell
+from build_support import invoke, project_fixture  # noqa: F401
+from guide_support import CUBINERY, Reader, save_moe_model, save_quantized_models, shell
 
 pytestmark = pytest.mark.gpu
 

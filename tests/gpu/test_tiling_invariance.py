@@ -27,9 +27,8 @@ def adds_in_the_common_order(v):
 
 def result_bytes(lib, kernel, case, data):
     """The order of a row reduction follows tile N and `swap_ab`, so its key has those."""
-    call = Call(kernel.variant, case, data)
-    v, only = kernel.variant, lib.only(kernel.name)
-    (only[v.function.name] if v.function else getattr(only, v.op))(*call.args, **call.options)
+    v, call = kernel.variant, Call(kernel.variant, case, data)
+    call.run(lib.only(kernel.name))
     reduced = {term.keyword for term in v.terms if term.reduced}
     return {(name, (v.tile[1], v.swap_ab) if name in reduced else 0): it.raw for name, it in call.outputs.items()}
 

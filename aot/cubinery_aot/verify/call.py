@@ -40,6 +40,11 @@ class Call:
         self._outputs()
         self._options()
 
+    def run(self, library: Any, **options: Any) -> None:
+        v = self.variant
+        method = library[v.function.name] if v.function else getattr(library, v.op)
+        method(*self.args, **{**self.options, **options})
+
     def rows(self, dense: torch.Tensor, fill: float = math.nan) -> torch.Tensor:
         """Cut `(l, M, ...)` down to the rows that the call has. Rows past the last group hold `fill`."""
         if self.variant.ragged_axis == "m":

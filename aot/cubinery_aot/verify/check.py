@@ -39,8 +39,7 @@ def check(library: Any, variant: Variant, case: Case, device: torch.device, **op
     """What is wrong with the library's answer. `options` are added to the call."""
     data = draw(variant, case, device)
     call = Call(variant, case, data)
-    method = library[variant.function.name] if variant.function else getattr(library, variant.op)
-    method(*call.args, **{**call.options, **options})
+    call.run(library, **options)
 
     exact_x, exact_out = reference.epilogue(variant, data, reference.exact_product(variant, data))
     baseline_x, baseline_out = reference.epilogue(variant, data, reference.baseline_product(variant, data))
