@@ -1,5 +1,5 @@
 # The GEMMs of a Llama layer and of a mixture-of-experts layer, forward and backward, with FP8 and block-scaled forms.
-# docs/reference/manifest.md explains the keys. An entry that lists no tiles gets the set of tilings that `tile: auto` stands for.
+# docs/reference/manifest.md explains the keys. An entry that lists no tiles gets those of `tile: auto`.
 package: {name: cubinery-kernels, version: 0.2.0}
 arch: [sm_90a]
 cuda: 12
