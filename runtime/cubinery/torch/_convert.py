@@ -28,8 +28,10 @@ from cubinery.torch._fusion import fusion_cases
 from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import Linear, redirect, shallow_copy
 from cubinery.torch._modules import GatedMLP, ThreeProjections, become_gated, what_gating_loses
+from cubinery.torch._norms import FusedNorm, may_be_a_norm
 from cubinery.torch._proof.formulas import prove
 from cubinery.torch._proof.interpreter import Unproven
+from cubinery.torch._proof.norms import prove_norm
 from cubinery.torch._served import Cases, Kernels
 from cubinery.torch._weights import Form, Weight
 
@@ -120,6 +122,11 @@ def convert(
         warnings.warn(f"{path or 'The model'} is not fused: {reason}. Only its Linears are converted.", stacklevel=2)
     for change in changes:
         change()
+    # A library of plain GEMMs changes only the Linears, as it always has.
+    if any(isinstance(it, Extension) or "_cubinery" in vars(it) for it in model.modules()):
+        for module in model.modules():
+            if id(module) not in skipped:
+                _fuse_if_a_norm(module)
     return model
 
 
@@ -192,14 +199,24 @@ def _as_projection(module: nn.Module, kernels: Kernels) -> list[Change]:
 
 def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:
     own, projections = own_class_of(module), sum(stored_weight(it) is not None for it in module.children())
-    # torch's own modules are known to other code by their exact classes.
-    if 1 <= projections <= 3 and not own.__module__.startswith("torch.") and can_extend(own):
+    if 1 <= projections <= 3 and _is_extensible(own):
         with suppress(Unproven):
             formulas = prove(own, module, gated=False)
             if weight := stored_weight(module._modules[formulas[0].gate]):
                 served = fusion_cases(formulas[0], form := Form.of(weight), kernels)
                 return _extended(module, FusedMLP, kernels, served, _formulas=formulas, _form=form)
     return []
+
+
+def _fuse_if_a_norm(module: nn.Module) -> None:
+    if may_be_a_norm(module) and "forward" not in vars(module) and _is_extensible(own := own_class_of(module)):
+        with suppress(Unproven):
+            extend(module, FusedNorm, _formulas=prove_norm(own, module))
+
+
+def _is_extensible(cls: type) -> bool:
+    """Torch's own modules are known to other code by their exact classes."""
+    return not cls.__module__.startswith("torch.") and can_extend(cls)
 
 
 def _as_experts(model: nn.Module, skipped: set[int], kernels: Kernels) -> Iterator[Change]:

@@ -14,6 +14,7 @@ from cubinery._device.torch_private import is_exporting
 from cubinery.torch._fusion import Proven, run_fused
 from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import redirect
+from cubinery.torch._proof.formulas import prove
 from cubinery.torch._served import Cases, Kernels
 from cubinery.torch._weights import Form, Weight, linear, prepare_layer
 
@@ -123,7 +124,8 @@ class Conv1D(Projection):
 class FusedMLP(Extension, Proven):
     """Its gate or its activation runs in the epilogue of the projection before it."""
 
-    _needs_a_gate = False
+    def _prove(self) -> tuple:
+        return prove(self._own_class, self, gated=False)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         is_usual = len(arguments) == 1 and not keywords

@@ -27,11 +27,10 @@ _KNN = "layout", "knn"
 
 
 class Proven(nn.Module):
-    """An MLP that has formulas for the `forward` of its own class, which runs when none of them holds."""
+    """A module that has formulas for the `forward` of its own class, which runs when none of them holds."""
 
     _own_class: Any = None
-    _formulas: tuple[Formula, ...] = ()
-    _needs_a_gate = True
+    _formulas: tuple = ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_formulas"}
@@ -41,7 +40,10 @@ class Proven(nn.Module):
         super().__setstate__(state)
         if self._own_class is not None:
             with suppress(Unproven):
-                self._formulas = prove(self._own_class, self, gated=self._needs_a_gate)
+                self._formulas = self._prove()
+
+    def _prove(self) -> tuple:
+        return prove(self._own_class, self)
 
 
 def weight_of(module: Any) -> Weight | None:

@@ -38,13 +38,18 @@ class Interpreter:
     """`functions` has a stand-in for each function that the code may call without its being followed.
 
     `call_child` answers a call to a direct child of the module, by its name, or returns None to have it followed.
-    Every module is taken to be in the mode `training`.
+    Every module is taken to be in the mode `training`. `parameters` has stand-ins for the module's own, by name.
     """
 
     def __init__(
-        self, functions: Mapping[Any, Callable], call_child: Callable[[str, tuple, dict], Any], training: bool
+        self,
+        functions: Mapping[Any, Callable],
+        call_child: Callable[[str, tuple, dict], Any],
+        training: bool,
+        parameters: Mapping[str, Any] | None = None,
     ) -> None:
         self._functions, self._call_child, self._training = functions, call_child, training
+        self._parameters = parameters or {}
         self._conditions: dict[str, None] = {}
         self._constants: list[Any] = []
         self._seen: dict[int, _Object] = {}
@@ -93,6 +98,8 @@ class Interpreter:
         if isinstance(value, nn.Module):
             if name == "training":
                 return self.watch(self._training, f"{source}.training")
+            if name in self._parameters and source == "m":
+                return self._parameters[name]
             if name in value._modules and source == "m":
                 return _Child(self, value._modules[name], f"m._modules[{name!r}]", name)
         found = getattr(value, name)
@@ -177,6 +184,11 @@ class _Object:
         raise Unproven(f"depends on {label or 'a value'}, which is a {type(value).__name__}")
 
     __bool__ = __eq__ = __ne__ = __iter__ = __hash__ = __str__ = __format__ = __delattr__ = _refuse
+
+
+def real(stand_in: Any) -> Any:
+    """What an argument of one of `functions` stands for."""
+    return stand_in._stands_for[1] if isinstance(stand_in, _Object) else stand_in
 
 
 class _Child(_Object):

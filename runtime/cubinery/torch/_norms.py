@@ -1,0 +1,41 @@
+"""RMSNorms that a model writes out in six or more operations. Torch has one kernel for them, and one for a gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cubinery.torch._extensions import Extension
+from cubinery.torch._fusion import Proven
+from cubinery.torch._operands import HALVES
+from cubinery.torch._proof.norms import prove_norm
+
+
+def may_be_a_norm(module: nn.Module) -> bool:
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.dim() == 1 and not module._modules
+
+
+class FusedNorm(Extension, Proven):
+    """A compiler gets the module's own `forward`, which it can fuse with what surrounds it."""
+
+    def _prove(self) -> tuple:
+        return prove_norm(self._own_class, self)
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling() and len(arguments) == 1 and not keywords:
+            x, weight = arguments[0], self._parameters.get("weight")
+            for formula in self._formulas:
+                if _fits(x, weight) and formula.guard(self, formula.constants):
+                    return torch.rms_norm(x, weight.shape, weight, formula.eps)
+        return super().forward(*arguments, **keywords)
+
+
+def _fits(x: Any, weight: Any) -> bool:
+    """Whether torch's result would have the type and the strides of the module's own."""
+    if type(x) is not Tensor or type(weight) is not nn.Parameter or not x.is_cuda or x.is_nested:
+        return False
+    alike = x.dtype is weight.dtype and x.dtype in HALVES and x.shape[-1:] == weight.shape
+    return alike and x.is_contiguous() and not torch.is_autocast_enabled("cuda")
