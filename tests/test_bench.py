@@ -185,7 +185,7 @@ def test_block_fp8_contenders_compute_the_same(traced_calls, monkeypatch, kind):
 
     monkeypatch.setitem(sys.modules, "deep_gemm", deep_gemm)
     problem = Problem(kind, 20, 384, 256, l=3 if kind.startswith("fp8") else 1)
-    contest = getattr(block_fp8.BlockFp8Contests(cubinery, CPU), kind)(problem)
+    contest = getattr(block_fp8.BlockFp8Contests(cubinery.library.DEFAULT, CPU), kind)(problem)
     ours, inputs = contest.ours or tilings.caller(cubinery, contest.op, contest.arguments), contest.make()
     contenders = {"cubinery": ours, **(contest.peers if contest.op else {})}
     assert len(contenders) == 1 + bool(contest.op)

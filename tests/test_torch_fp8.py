@@ -12,6 +12,10 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 from checkpoint_support import CHECKPOINTS, SIZES, expect_alike, quantized  # noqa: E402
 from cubinery import tracing  # noqa: E402
 from cubinery.torch import convert, coverage  # noqa: E402
+from cubinery.torch._gates import Gate  # noqa: E402
+from cubinery.torch._gradients import Settings  # noqa: E402
+from cubinery.torch._moe.layer import layer  # noqa: E402
+from cubinery.torch._weights import Weight  # noqa: E402
 from model_support import make, outcome  # noqa: E402
 
 
@@ -62,6 +66,25 @@ def test_fp8_experts_can_ask_for_the_implementation_by_name(traced_calls):
     with torch.no_grad():
         model.model.layers[0].mlp(torch.randn(1, 4, 256).bfloat16())
     assert [it.op for it in traced_calls] == ["route", "quantize_fp8", "gemm_gated", "gemm", "combine"]
+
+
+@pytest.mark.parametrize(
+    ("inner", "tokens", "ragged"), [(1024, 128, "m"), (1024, 127, "m+gather"), (896, 128, "m+gather")]
+)
+def test_many_tokens_are_copied_for_wide_experts(deployed_calls, inner, tokens, ragged):
+    x, ids = torch.randn(tokens, 256).bfloat16(), torch.rand(tokens, 2).argsort()
+    up, down = (block_scaled(2, *shape) for shape in ((2 * inner, 256), (256, inner)))
+    with torch.no_grad():
+        found, gathered = (
+            layer(x, up, down, ids, torch.ones(tokens, 2), Gate("swiglu"), False, Settings("", invariant))
+            for invariant in (False, True)
+        )
+    assert [it["ragged"] for it in deployed_calls if it["op"] == "gemm_gated"] == [ragged, "m+gather"]
+    assert found.any() and torch.equal(found, gathered)
+
+
+def block_scaled(experts, n, k):
+    return Weight(torch.randn(experts, n, k).to(torch.float8_e4m3fn), None, torch.rand(experts, n // 128, k // 128) / 8)
 
 
 def test_other_blocks_are_left_with_the_reason(traced_calls):

@@ -13,7 +13,7 @@ import pytest
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from transformers.models.llama.modeling_llama import LlamaMLP  # noqa: E402
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm  # noqa: E402
 
 import cubinery  # noqa: E402
 from checkpoint_support import CHECKPOINTS  # noqa: E402
@@ -94,6 +94,7 @@ GATE = {"op": "gemm_gated", "gate_layout": "concat"}
 def test_only_what_the_library_has_kernels_for_is_taken_over(with_kernels, traced_calls):
     model, covered = with_kernels(make("LlamaForCausalLM"), *TRAINING)
     assert type(model.model.layers[0].mlp) is LlamaMLP and covered.fraction == 1
+    assert type(model.model.norm) is LlamaRMSNorm
     model, _ = with_kernels(model, *TRAINING, GATE)
     for trains, expected in ((False, {"swiglu"}), (True, set())):
         traced_calls.clear()

@@ -15,6 +15,11 @@ from torch import Tensor
 from cubinery._spec.block_scales import SCALE_BLOCK, blocks
 from cubinery._spec.operations import INDEXED_ROWS
 from cubinery.compat.deep_gemm.utils import align, get_mn_major_tma_aligned_tensor
+from cubinery.torch._gates import Gate
+from cubinery.torch._gradients import Settings
+from cubinery.torch._moe.layer import expand
+from cubinery.torch._moe.routing import Routing
+from cubinery.torch._weights import Weight, project
 from cubinery_aot.bench import peers
 from cubinery_aot.bench.contests import Contest, Contests
 from cubinery_aot.bench.suites import Problem
@@ -121,12 +126,11 @@ class BlockFp8Contests(Contests):
         picks = torch.cat([it.sort().values for it in chosen]).int()
         padded_picks = torch.where(groups < 0, -1, picks[sources])
 
-        def ours(x: Tensor, up: Tensor, up_scale: Tensor, down: Tensor, down_scale: Tensor) -> Tensor:
-            a, a_scale = library.quantize_fp8(x)
-            h_scale = a_scale.new_empty(blocks(inner), len(picks)).T
-            options = {"gate_layout": "concat", "a_idx": picks, "out_scale": h_scale}
-            h = library.gemm_gated(a, up, a_scale=a_scale, b_scale=up_scale, cu_seqlens_m=offsets, **options)
-            return library.gemm(h, down, a_scale=h_scale, b_scale=down_scale, cu_seqlens_m=offsets)
+        def ours(x: Tensor, *weights: Tensor) -> Tensor:
+            """As a converted model's experts run, between their sort and their weighted sum."""
+            how, (up, down) = Settings(library._name, False), (Weight(weights[i], None, weights[i + 1]) for i in (0, 2))
+            h = expand(how, x, up, Routing(offsets, picks, picks), Gate("swiglu"), then=down)
+            return project(how, "gemm", h, down, cu_seqlens_m=offsets)
 
         def theirs(deep_gemm: Any, x: Tensor, *weights: Tensor) -> Tensor:
             from cubinery_aot.bench.triton_quantize import quantize

@@ -31,7 +31,9 @@ def files() -> list[Path]:
     """The user's own are known only once they have been imported: see `building.imports`."""
     runtime, build_side = Path(user_variant.__file__).parents[1], Path(__file__).parents[1]
     captures = [runtime / "_replay/request.py", *sorted(build_side.glob("capture/*.py"))]
-    ours = [path for folder in ("small", "hopper", "interface") for path in sorted(build_side.glob(f"{folder}/*.py"))]
+    ours = [
+        path for folder in ("small", "hopper", "interface") for path in sorted(build_side.glob(f"{folder}/**/*.py"))
+    ]
     ours += [*GEMM_FILES, Path(code_layouts.__file__)]
     return [Path(user_variant.__file__), Path(user_arguments.__file__), *captures, *ours]
 

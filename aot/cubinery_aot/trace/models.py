@@ -31,7 +31,8 @@ def run_layers(name: str, train: bool) -> str:
     model, seen = convert(_on_meta(name)), set()
     for module in model.modules():
         weights = tuple((key, it.shape, it.dtype) for key, it in module.state_dict(keep_vars=True).items())
-        if (kind := (type(module), weights, *(it.activation for it in getattr(module, "_formulas", ())))) in seen:
+        formulas = module._formulas if isinstance(module, FusedMLP) else ()
+        if (kind := (type(module), weights, *(it.activation for it in formulas))) in seen:
             continue
         seen.add(kind)
         # Torch alone gives the gradients of packed experts, and it needs the ids' values.

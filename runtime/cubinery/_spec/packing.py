@@ -69,8 +69,12 @@ class Packing(NamedTuple):
         return max(1, -(-self.n // RECORD_ROWS))
 
     @property
+    def record_bytes(self) -> int:
+        return PACKED[self.format].record_bytes(self.group or PANEL_K, self.zeros)
+
+    @property
     def panel_bytes(self) -> int:
-        return self.records * PACKED[self.format].record_bytes(self.group or PANEL_K, self.zeros)
+        return self.records * self.record_bytes
 
     @property
     def scales_offset(self) -> int:

@@ -13,24 +13,26 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from cubinery._device import torch_private
+from cubinery._device.torch_private import is_exporting
 from cubinery._gemm.api import Operations
 from cubinery._spec.operations import GATES, OPERATIONS
 from cubinery._spec.packing import unpacked
 from cubinery._traced import operators
 from cubinery._traced.alignment import realigning
+from cubinery.errors import ArgumentError
 
 _dispatch_modes, _transforms = torch_private.dispatch_modes(), torch_private.transforms_are_active()
 _jit_tracer = torch_private.jit_tracer()
 
 
-def call(library: str, invariant: bool, op: str, a: Tensor, b: Any, options: dict[str, Any]) -> Any:
+def traced_call(library: str, invariant: bool, op: str, a: Tensor, b: Any, options: dict[str, Any]) -> Any:
     """Dynamo traces this. An exported program gets the full operators, whose schemas are kept between releases."""
     first, up = b if type(b) is tuple else (b, None)
     bias, activation = options.get("rowvec_bias"), options.get("activation")
     small_op, _, small_options = _expanded(first, up, bias, activation, False)
     is_small = op == small_op and all(key in small_options or it is None for key, it in options.items())
     is_small = is_small and options.get("gate_layout") == small_options.get("gate_layout")
-    if torch_private.is_exporting() or not is_small:
+    if is_exporting() or not is_small:
         return operators.call(library, OPERATIONS[op], (a, b), {**options, "batch_invariant": invariant}, realign=True)
     if plain := unpacked((a, b), {}):
         (a, b), packing = plain[0], plain[1]["packing"]
@@ -72,11 +74,18 @@ def _fake(a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: st
 def _shortcut(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Inductor's code calls the operator from Python. If nothing watches, the dispatcher would only call back."""
 
-    def project(*arguments: Any, **keywords: Any) -> Tensor:
-        is_real = len(arguments) >= 7 and type(a := arguments[0]) is Tensor and a.is_cuda
-        if is_real and not (has_torch_function_unary(a) or _dispatch_modes() or _transforms() or _jit_tracer()):
-            return _run(*arguments, **keywords)
-        return dispatch(*arguments, **keywords)
+    def project(
+        a: Tensor, b: Tensor, up: Any, bias: Any, activation: Any, library: str, invariant: bool, packing: Any = None
+    ) -> Tensor:
+        is_real = type(a) is Tensor and a.is_cuda
+        if not is_real or has_torch_function_unary(a) or _dispatch_modes() or _transforms() or _jit_tracer():
+            return dispatch(a, b, up, bias, activation, library, invariant, packing)
+        if bias is None and activation is None and not (invariant or packing):
+            try:
+                return Operations.named(library).gemm(a, b)
+            except ArgumentError:
+                pass
+        return _run(a, b, up, bias, activation, library, invariant, packing)
 
     return project
 

@@ -6,6 +6,7 @@ import sys
 from abc import ABCMeta
 from collections.abc import Callable
 from functools import cache, wraps
+from types import FunctionType
 from typing import Any, Generic
 
 from torch import Tensor, nn
@@ -39,11 +40,9 @@ class Extension(nn.Module):
 
 @cache
 def _subclass(extension: Any, own: Any) -> type:
-    # Export and fx read the signature.
-    @wraps(own.forward)
-    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        return extension.forward(self, *arguments, **keywords)
-
+    # Export and fx read the signature. A wrapper in place of this copy would cost each call time, compiled or not.
+    shared = extension.forward
+    forward = wraps(own.forward)(FunctionType(shared.__code__, shared.__globals__, closure=shared.__closure__))
     weight = {"_weight": extension._weight} if issubclass(extension, Projection) else {}
     return type(own.__name__, (extension, own), {"_own_class": own, "forward": forward, **weight})
 

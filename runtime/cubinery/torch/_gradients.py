@@ -12,8 +12,8 @@ from cubinery import library
 from cubinery._device import torch_private
 from cubinery._gemm.dispatcher import entry_point
 from cubinery._spec.operations import Operation
-from cubinery._traced import projections
 from cubinery._traced.alignment import new_aligned, realigning
+from cubinery._traced.projections import traced_call
 from cubinery.errors import ArgumentError, NoKernelError
 from cubinery.torch._gates import GATES
 from cubinery.torch._operands import dense
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
 def multiply(name: str, invariant: bool, op: str, a: Tensor, b: Any, **options: Any) -> Any:
     """An operation of the library with this name. An operand that is misaligned is copied."""
     if is_dynamo_compiling() or type(a) is not Tensor or _dispatch_modes():
-        return projections.call(name, invariant, op, a, b, options)
+        return traced_call(name, invariant, op, a, b, options)
     if invariant:
         options["batch_invariant"] = True
     return realigning(getattr(library.named(name) if name else library.DEFAULT, op), a, b, **options)

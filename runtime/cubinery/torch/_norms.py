@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cubinery.torch._extensions import Extension
 from cubinery.torch._fusion import Proven
-from cubinery.torch._operands import HALVES
+from cubinery.torch._operands import HALVES, on_device
 from cubinery.torch._proof.norms import prove_norm
 
 
@@ -35,7 +35,7 @@ class FusedNorm(Extension, Proven):
 
 def _fits(x: Any, weight: Any) -> bool:
     """Whether torch's result would have the type and the strides of the module's own."""
-    if type(x) is not Tensor or type(weight) is not nn.Parameter or not x.is_cuda or x.is_nested:
+    if type(x) is not Tensor or type(weight) is not nn.Parameter or x.is_nested or not on_device(x):
         return False
     alike = x.dtype is weight.dtype and x.dtype in HALVES and x.shape[-1:] == weight.shape
     return alike and x.is_contiguous() and not torch.is_autocast_enabled("cuda")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from cubinery._device.arrays import row_major
 from cubinery._quantize import quantize_fp8
 from cubinery._spec.block_scales import SCALE_BLOCK, blocks
 from cubinery._spec.packing import PACKED
-from cubinery._traced.alignment import new_aligned
 from cubinery.torch import _gradients
 from cubinery.torch._exported import differentiable_linear
 from cubinery.torch._four_bit.weight import placeholder
@@ -94,6 +95,17 @@ class Quantized(NamedTuple):
     scales: Tensor
     dtype: torch.dtype
 
+    def rows(self, indices: Tensor) -> Quantized:
+        """A copy of these rows of a matrix with blocks. Its scales stay contiguous along the rows."""
+        values = self.values.view(torch.uint8).index_select(0, indices).view(FP8)
+        return Quantized(values, self.scales.mT.index_select(1, indices).mT, self.dtype)
+
+
+def quantized(how: Settings, x: Tensor, weight: Weight) -> Quantized:
+    """As a product with this weight takes them."""
+    block = SCALE_BLOCK if weight.has_blocks else None
+    return Quantized(*quantize_fp8(library_of(how[0]), x, block, False, None, None, None), x.dtype)
+
 
 def prepare_layer(x: Any, weights: tuple, optional: bool) -> tuple[bool, Tensor, tuple] | None:
     """`prepare` for an input and some `Weight`s of one format."""
@@ -119,16 +131,16 @@ def project(how: Settings, op: str, x: Any, weight: Weight, up: Any = None, then
     with torch.no_grad():
         scales = (scale.float(),) if up is None else (scale.float(), up.scale.float())
         if type(x) is not Quantized:
-            block = SCALE_BLOCK if weight.has_blocks else None
-            x = Quantized(*quantize_fp8(library_of(how[0]), x, block, False, None, None, None), x.dtype)
+            x = quantized(how, x, weight)
         if weight.has_blocks:
             options.update(a_scale=x.scales, b_scale=scales[0] if up is None else scales)
         else:
             options.update(colvec_scale=x.scales, rowvec_scale=scales[0] if up is None else torch.cat(scales))
         if then is None or not then.has_blocks:
             return _gradients.multiply(*how, op, x.values, b, rowvec_bias=bias, out_dtype=x.dtype, **options)
-        lead = options["a_idx"].shape if "a_idx" in options else x.values.shape[:-1]
-        out_scale = new_aligned(x.scales, (*lead, then.scale.shape[-1]), torch.float32)
+        lead = tuple(options["a_idx"].shape if "a_idx" in options else x.values.shape[:-1])
+        # Contiguous along the rows, which the next product loads fastest.
+        out_scale = x.scales.new_empty_strided((*lead, then.scale.shape[-1]), (*row_major(lead), math.prod(lead)))
         out = _gradients.multiply(*how, op, x.values, b, rowvec_bias=bias, out_scale=out_scale, **options)
         return Quantized(out, out_scale, x.dtype)
 

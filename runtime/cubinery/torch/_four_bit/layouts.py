@@ -12,22 +12,21 @@ from cubinery._device.arrays import dtype_name
 from cubinery._spec import code_layouts
 from cubinery._spec.packing import PACKED, Packing
 from cubinery.errors import ArgumentError
-from cubinery.torch._four_bit.packer import Codes, split, unshuffled
+from cubinery.torch._four_bit.packer import Codes
 from cubinery.torch._operands import HALVES
 
 _BYTES = (torch.uint8,)
 _E2M1 = (torch.uint8, torch.float4_e2m1fn_x2)
-#: What each of GPTQ's formats has taken off a word of zero points. A zero point of 0 has borrowed from the next one.
-_GPTQ_OFFSETS = {"gptq": 0x11111111, "gptq_v2": 0}
+_GPTQ_ZEROS = {"gptq": code_layouts.GPTQ_ZERO_WORDS, "gptq_v2": code_layouts.ZERO_WORDS}
 
 
 class Source(NamedTuple):
     packing: Packing
     lead: tuple[int, ...]
     codes: Codes
-    #: Both are `(..., n, groups)`.
+    #: `(..., n, groups)`.
     scales: Tensor
-    zeros: Tensor | None = None
+    zeros: Codes | None = None
     #: `(..., k)`: with activation order, the columns sorted by group.
     order: Tensor | None = None
     factor: Tensor | None = None
@@ -95,17 +94,12 @@ def _order(name: str, groups: Tensor | None, source: Source) -> Tensor | None:
     return order.int()
 
 
-def _int4(codes: Codes, shape: tuple, name: str, scales: Tensor, zeros: Tensor | None, group: int | None) -> Source:
+def _int4(codes: Codes, shape: tuple, name: str, scales: Tensor, zeros: Codes | None, group: int | None) -> Source:
     *lead, n, k = shape
     packing = Packing(
         "int4", n, k, _group(name, k, scales.shape[-1], group), dtype_name(scales.dtype), zeros is not None
     )
     return Source(packing, tuple(lead), codes, scales, zeros)
-
-
-def _nibbles(words: Tensor) -> Tensor:
-    """Those of int32 words, along the last dimension."""
-    return split(words.contiguous().view(torch.uint8))
 
 
 def of_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int | None) -> Source:
@@ -115,34 +109,35 @@ def of_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int | N
         _expect("zeros", zeros, _BYTES, "(..., n, k / group)", scales.shape, codes)
         _expect_nibbles("zeros", zeros)
     _expect_nibbles("codes", codes)
-    return _int4(Codes(codes, code_layouts.BYTES), codes.shape, "scales", scales, zeros, group)
+    points = None if zeros is None else Codes(zeros, code_layouts.ZERO_BYTES)
+    return _int4(Codes(codes, code_layouts.BYTES), codes.shape, "scales", scales, points, group)
 
 
-def _by_columns(qweight: Tensor, qzeros: Tensor, scales: Tensor, n: int, offset: int = 0) -> Tensor:
+def _by_columns(qweight: Tensor, qzeros: Tensor, scales: Tensor, n: int, layout: int) -> Codes:
     """GPTQ and AWQ store scales and zero points alike, but for the order within a word."""
     lead = qweight.shape[:-2]
     _expect("scales", scales, HALVES, "(..., k / group, n)", (*lead, None, n), qweight)
     _expect("qzeros", qzeros, (torch.int32,), "(..., k / group, n / 8)", (*scales.shape[:-1], -(-n // 8)), qweight)
-    return _nibbles(qzeros + offset)
+    return Codes(qzeros.mT, layout)
 
 
 def of_gptq(
     qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, format: str, group: int | None
 ) -> Source:
-    if format not in _GPTQ_OFFSETS:
+    if format not in _GPTQ_ZEROS:
         raise ArgumentError(f"checkpoint_format is {format!r}; it must be 'gptq' or 'gptq_v2'")
     _expect("qweight", qweight, (torch.int32,), "(..., k / 8, n)")
     *lead, words, n = qweight.shape
-    zeros = _by_columns(qweight, qzeros, scales, n, _GPTQ_OFFSETS[format])[..., :n]
-    source = _int4(Codes(qweight, code_layouts.GPTQ), (*lead, n, 8 * words), "scales", scales.mT, zeros.mT, group)
+    zeros = _by_columns(qweight, qzeros, scales, n, _GPTQ_ZEROS[format])
+    source = _int4(Codes(qweight, code_layouts.GPTQ), (*lead, n, 8 * words), "scales", scales.mT, zeros, group)
     return source._replace(order=_order("g_idx", g_idx, source))
 
 
 def of_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group: int | None) -> Source:
     _expect("qweight", qweight, (torch.int32,), "(..., k, n / 8)")
     *lead, k, words = qweight.shape
-    zeros = unshuffled(_by_columns(qweight, qzeros, scales, 8 * words))
-    return _int4(Codes(qweight, code_layouts.AWQ), (*lead, 8 * words, k), "scales", scales.mT, zeros.mT, group)
+    zeros = _by_columns(qweight, qzeros, scales, 8 * words, code_layouts.AWQ_ZERO_WORDS)
+    return _int4(Codes(qweight, code_layouts.AWQ), (*lead, 8 * words, k), "scales", scales.mT, zeros, group)
 
 
 def of_compressed_tensors(
@@ -169,11 +164,12 @@ def of_compressed_tensors(
     if getattr(zero_point, "dtype", None) == torch.int8:
         # Early releases left them unpacked, and signed.
         _expect("weight_zero_point", zero_point, (torch.int8,), "(..., n, k / group)", scale.shape, packed)
-        _expect_nibbles("weight_zero_point + 8", zeros := (zero_point + 8).view(torch.uint8))
+        zeros = Codes((zero_point + 8).view(torch.uint8), code_layouts.ZERO_BYTES)
+        _expect_nibbles("weight_zero_point + 8", zeros.values)
     elif zero_point is not None:
         packed_shape = (*lead, -(-n // 8), scale.shape[-1])
         _expect("weight_zero_point", zero_point, (torch.int32,), "(..., n / 8, k / group)", packed_shape, packed)
-        zeros = _nibbles(zero_point.mT)[..., :n].mT
+        zeros = Codes(zero_point, code_layouts.ZERO_WORDS)
     source = _int4(Codes(packed, code_layouts.ROWS), (*lead, n, stated[-1]), "weight_scale", scale, zeros, group)
     return source._replace(order=_order("weight_g_idx", g_idx, source))
 

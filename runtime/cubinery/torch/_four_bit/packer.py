@@ -17,7 +17,7 @@ _SLAB = 2**24
 
 class Codes(NamedTuple):
     values: Tensor
-    #: One of `code_layouts`.
+    #: One of `code_layouts`, for codes or for zero points.
     layout: int
 
 
@@ -52,8 +52,33 @@ def unpack_codes(rows: Tensor, k: int) -> Tensor:
     return split(rows).unflatten(-1, (chunks, 4, 2, 4)).movedim(-1, -3).flatten(-4)[..., :k]
 
 
-def write_codes(stored: Tensor, order: Tensor, rows: Tensor, layout: int, k: int) -> None:
-    """What the packing kernel does. `stored` has each matrix's bytes, and `order` its columns or no rows."""
+def kernel_numbers(packing: Packing) -> tuple[int, ...]:
+    """What the packing kernel needs to know of the order."""
+    gap = packing.scales_offset - packing.n * packing.row_bytes
+    return packing.k, packing.group, gap, packing.panels, packing.record_bytes
+
+
+def write(data: Tensor, packing: Packing, codes: Codes, order: Tensor, scales: Tensor, zeros: Codes) -> None:
+    """What the packing kernel does, with its arguments.
+
+    `codes` has each matrix's bytes, and `order` its columns or no rows. `scales` and `zeros` have the bytes of each
+    value in a last dimension of their own, and `zeros` can have no rows.
+    """
+    _write_codes(codes.values, order, code_rows(data, packing), codes.layout, packing.k)
+    bits = scales.view(torch.int16 if scales.shape[-1] == 2 else torch.uint8)[..., 0]
+    _write_scales(data, packing, bits, _zero_points(*zeros)[:, : packing.n] if packing.zeros else None)
+
+
+def _zero_points(stored: Tensor, layout: int) -> Tensor:
+    if layout == code_layouts.ZERO_BYTES:
+        return stored[..., 0]
+    if layout == code_layouts.GPTQ_ZERO_WORDS:
+        stored = (stored.view(torch.int32)[..., 0] + code_layouts.GPTQ_OFFSET)[..., None].view(torch.uint8)
+    nibbles = unshuffled(split(stored)) if layout == code_layouts.AWQ_ZERO_WORDS else split(stored)
+    return nibbles.mT.flatten(1, 2)
+
+
+def _write_codes(stored: Tensor, order: Tensor, rows: Tensor, layout: int, k: int) -> None:
     n, step = rows.shape[1], max(1, _SLAB // max(8 * k, 1)) * 8
     for matrix in range(len(rows) if rows.numel() and not rows.is_meta else 0):
         for first in range(0, n, step):
@@ -75,13 +100,13 @@ def factors(data: Tensor, packing: Packing) -> Tensor:
 def _records(data: Tensor, packing: Packing) -> tuple[Tensor, Tensor, int]:
     """Views of each record's scales and zero points, and the number of groups in a panel."""
     panels = data[:, packing.scales_offset :][:, : packing.panels * packing.panel_bytes]
-    records = panels.unflatten(1, (packing.panels, packing.records, packing.panel_bytes // packing.records))
+    records = panels.unflatten(1, (packing.panels, packing.records, packing.record_bytes))
     groups = PANEL_K // (packing.group or PANEL_K)
     size = RECORD_ROWS * groups * PACKED[packing.format].scale_bytes
     return records[..., :size], records[..., size:], groups
 
 
-def write_scales(data: Tensor, packing: Packing, scales: Tensor, zeros: Tensor | None) -> None:
+def _write_scales(data: Tensor, packing: Packing, scales: Tensor, zeros: Tensor | None) -> None:
     """Both are integers `(matrices, n, groups)`, of the stored width. All that follows the codes is written."""
     data[:, packing.n * packing.row_bytes :].zero_()
     scale_bytes, zero_bytes, groups = _records(data, packing)
@@ -97,7 +122,7 @@ def write_scales(data: Tensor, packing: Packing, scales: Tensor, zeros: Tensor |
 
 
 def read_scales(data: Tensor, packing: Packing, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The inverse of `write_scales`, with the groups that pad the last panel."""
+    """The inverse of `_write_scales`, with the groups that pad the last panel."""
     scale_bytes, zero_bytes, groups = _records(data, packing)
 
     def by_row(values: Tensor) -> Tensor:

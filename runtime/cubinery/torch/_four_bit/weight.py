@@ -16,6 +16,7 @@ from cubinery._spec.packing import PACKED, Packed, Packing
 from cubinery.errors import ArgumentError
 from cubinery.library import DEFAULT, Library, expect_library
 from cubinery.torch._four_bit import layouts, packer
+from cubinery.torch._four_bit.packer import Codes
 from cubinery.torch._operands import group_of_each_row
 from cubinery.torch._quantize import _unpack_e2m1
 
@@ -36,7 +37,7 @@ class PackedWeight(Packed):
 
     - `group_size`: an int4 group is 32, 64, 128 or all of k, and follows from the scales' shape. Pass it only if the
       last group is short and the number of groups divides k all the same.
-    - `library`: where to find the kernel that moves the codes on a GPU, `{entry: "cubinery:pack_codes"}`. By default
+    - `library`: where to find the kernel that packs on a GPU, `{entry: "cubinery:pack_codes"}`. By default
       the installed kernels. Without that kernel, and on the CPU, torch packs the weight more slowly.
 
     Its order is private and has a version. A weight or a kernel of another version is refused, so keep the checkpoint,
@@ -176,19 +177,19 @@ class PackedWeight(Packed):
         packing, count, (values, layout) = source.packing, math.prod(source.lead), source.codes
         data = values.new_empty((count, packing.nbytes), dtype=torch.uint8)
 
-        def stacked(tensor: Tensor | None) -> Any:
-            return None if tensor is None else tensor.reshape(count, packing.n, source.scales.shape[-1])
+        def in_bytes(tensor: Tensor) -> Tensor:
+            return tensor.detach().reshape(count, *tensor.shape[-2:]).unsqueeze(-1).view(torch.uint8)
 
         stored = values.contiguous().view(-1).view(torch.uint8).view(count, values.nbytes // max(count, 1))
         order = data.new_empty((0, 1), dtype=torch.int32) if source.order is None else source.order.view(count, -1)
-        rows, library = packer.code_rows(data, packing), library or DEFAULT
+        scales, library = in_bytes(source.scales), library or DEFAULT
+        zeros = Codes(scales[:0], 0) if source.zeros is None else Codes(in_bytes(source.zeros[0]), source.zeros[1])
         launches = data.is_cuda or tracing.diverts(data) or tracing.runs_on_cpu(data)
-        if rows.numel() and launches and _small.has(library, "pack_codes", {}):
-            _small.launch(library, "pack_codes", {}, (stored, order), (rows,), (layout, packing.k))
+        if stored.numel() and launches and _small.has(library, "pack_codes", {}):
+            numbers = layout, zeros.layout, *packer.kernel_numbers(packing)
+            _small.launch(library, "pack_codes", {}, (stored, order, scales, zeros.values), (data,), numbers)
         else:
-            packer.write_codes(stored, order, rows, layout, packing.k)
-        bits = source.scales.detach().view(torch.int16 if source.scales.element_size() == 2 else torch.uint8)
-        packer.write_scales(data, packing, stacked(bits), stacked(source.zeros))
+            packer.write(data, packing, Codes(stored, layout), order, scales, zeros)
         if source.factor is not None:
             packer.factors(data, packing).copy_(source.factor)
         return cls(data.view(*source.lead, packing.nbytes), str(packing), source.order, _digest(source.order))

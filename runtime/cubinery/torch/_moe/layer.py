@@ -23,22 +23,35 @@ from cubinery.torch._gradients import Settings, expect_first_derivative, is_tran
 from cubinery.torch._moe.routing import Routing, combine, route
 from cubinery.torch._operands import HALVES, dense, expect_on_device, group_of_each_row
 from cubinery.torch._served import has_kernel
-from cubinery.torch._weights import Weight, prepare_layer, project
+from cubinery.torch._weights import FP8, Weight, prepare_layer, project, quantized
 
 _ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 #: From so many rows for each expert on, a copy of their tokens costs less than a GEMM loses by gathering them.
 MANY_ROWS = 64
+#: In block-scaled FP8 it takes twice the rows, and a first weight with so many of its own.
+_WIDE_FP8 = 2048
 
 
-def expand(how: Settings, x: Tensor, up: Weight, routing: Routing, gate: Gate | None, **more: Any) -> Any:
+def expand(how: Settings, x: Any, up: Weight, routing: Routing, gate: Gate | None, **more: Any) -> Any:
     """Gathers each row's token, and applies its expert's first weight and the gate."""
-    if up.scale is not None or _gathers(how, x, up, gate, "preact_out" in more, routing.tokens.shape[0]):
+    if gate is not None and _copies_fp8(how, up, gate, more.get("then"), routing.tokens.shape[0]):
+        x = quantized(how, x, up).rows(routing.tokens)
+    elif up.scale is not None or _gathers(how, x, up, gate, "preact_out" in more, routing.tokens.shape[0]):
         more["a_idx"] = routing.tokens
     else:
         x = _gathered(x.detach(), routing)
     if gate is None:
         return project(how, "gemm", x, up, cu_seqlens_m=routing.offsets, **more)
     return project(how, "gemm_gated", x, up, cu_seqlens_m=routing.offsets, **gate.options, **more)
+
+
+def _copies_fp8(how: Settings, up: Weight, gate: Gate, down: Weight | None, rows: int) -> bool:
+    if not (up.has_blocks and down is not None and down.has_blocks) or how.batch_invariant or up.bias is not None:
+        return False
+    if rows < 2 * MANY_ROWS * up.matrix.shape[0] or up.matrix.shape[1] < _WIDE_FP8:
+        return False
+    keys = ("op", "gemm_gated"), *gate.keys, ("ragged", "m"), ("b_scale", "128x128")
+    return has_kernel(how[0], False, FP8, *keys, ("epilogue", (*gate.terms, "out_scale")))
 
 
 def _gathers(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, rows: int) -> bool:

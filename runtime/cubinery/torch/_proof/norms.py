@@ -86,9 +86,7 @@ for _name in ("add", "mul", "truediv", "pow"):
 
 def prove_norm(cls: type, module: nn.Module) -> tuple[NormFormula, ...]:
     """The formula of `cls.forward(module, x)`; it does not hold in training if the code reads the mode."""
-    interpreter = Interpreter(
-        _FUNCTIONS, lambda *call: None, False, {"weight": _Rows([_WEIGHTS] * len(_ROWS), _HALF)}
-    )
+    interpreter = Interpreter(_FUNCTIONS, lambda *call: None, False, {"weight": _Rows([_WEIGHTS] * len(_ROWS), _HALF)})
     result = interpreter.run(cls, "forward", module, _Rows(_ROWS, _HALF))
     if isinstance(result, _Rows) and result.dtype is _HALF and result._rows[0][0]:
         squares = [sum(it * it for it in row) / len(row) for row in _ROWS]

@@ -1,4 +1,7 @@
-"""`pack_codes`: a checkpoint's 4-bit codes, in the order of `cubinery._spec.packing`. A thread makes 16 bytes."""
+"""`pack_codes`: a checkpoint's 4-bit weight, in the order of `cubinery._spec.packing`.
+
+A matrix's first CTAs pack its codes, 16 bytes to a thread, and the others its scales (`scales`).
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,11 @@ from cubinery._spec.code_layouts import AWQ, BYTES, GPTQ, ROWS
 from cubinery._spec.packing import CHUNK_K
 from cubinery_aot.hopper import ptx
 from cubinery_aot.hopper.control import ceil_div, divide, either, min_, select, when
+from cubinery_aot.small.pack_codes import scales as pack_scales
 
 #: What a CTA covers.
 _ROWS, _CHUNKS = 64, 8
+_THREADS = _ROWS * _CHUNKS
 
 
 class _Parameters(NamedTuple):
@@ -81,18 +86,17 @@ class _Chunk:
         return _transposed(words)
 
     def one_by_one(self, layout: int) -> list[Int32]:
-        p, codes = self.p, []
-        for at in (self.first + i for i in range(CHUNK_K)):
-            k = min_(at, p.k - 1)
-            address, shift = self._place(layout, ptx.load_global(self.order + Int64(k) * 4, 32, p.order != 0, k))
-            codes.append(ptx.load_global(address, 8, at < p.k, 0) >> shift & 15)
-        return self._words(codes)
+        """Loads keep their order, so none is used before all like it are on their way."""
+        p, inside = self.p, [min_(self.first + i, self.p.k - 1) for i in range(CHUNK_K)]
+        columns = [ptx.load_global(self.order + Int64(k) * 4, 32, p.order != 0, k) for k in inside]
+        places = [self._place(layout, k) for k in columns]
+        found = [ptx.load_global(address, 8, self.first + i < p.k, 0) for i, (address, _) in enumerate(places)]
+        return self._words([byte >> shift & 15 for byte, (_, shift) in zip(found, places, strict=True)])
 
 
-def _pack(p: _Parameters, layout: int) -> None:
+def _pack(p: _Parameters, layout: int, matrix: Int32, cta: Int32) -> None:
     thread, chunks = Int32(cute.arch.thread_idx()[0]), ceil_div(p.k, CHUNK_K)
-    block, across = divide(cute.arch.block_idx()[0], ceil_div(chunks, _CHUNKS))
-    matrix, down = divide(block, ceil_div(p.n, _ROWS))
+    down, across = divide(cta, ceil_div(chunks, _CHUNKS))
     # A warp reads along the source's lines, and writes whole sectors.
     row, chunk = divide(thread, _CHUNKS)
     if layout in (GPTQ, AWQ):
@@ -110,29 +114,53 @@ def _pack(p: _Parameters, layout: int) -> None:
 
 def build() -> tuple[Any, tuple]:
     @cute.kernel(preprocess=False)
-    def kernel(p: _Parameters) -> None:
+    def kernel(p: _Parameters, scales: pack_scales.Parameters, code_ctas: Int32, ctas: Int32) -> None:
+        matrix, cta = divide(cute.arch.block_idx()[0], ctas)
         for layout in (BYTES, ROWS, GPTQ, AWQ):
-            with when(p.layout == layout):
-                _pack(p, layout)
+            with when((p.layout == layout) & (cta < code_ctas)):
+                _pack(p, layout, matrix, cta)
+        with when(cta >= code_ctas):
+            thread = (cta - code_ctas) * _THREADS + Int32(cute.arch.thread_idx()[0])
+            pack_scales.pack(scales, Int64(matrix), thread)
 
     kernel.set_name_prefix("cubinery_pack_codes", remove_cutlass_symbol=True, keep_mangled_name=False)
 
     def pack_codes(
-        stored: cute.Tensor, order: cute.Tensor, rows: cute.Tensor, layout: Int32, k: Int32, stream: Any
+        stored: cute.Tensor,
+        order: cute.Tensor,
+        scales: cute.Tensor,
+        zeros: cute.Tensor,
+        data: cute.Tensor,
+        layout: Int32,
+        zero_layout: Int32,
+        k: Int32,
+        group: Int32,
+        gap: Int32,
+        panels: Int32,
+        record_bytes: Int32,
+        stream: Any,
     ) -> None:
-        source, size, n = stored.iterator.toint(), Int64(stored.shape[1]), Int32(rows.shape[1])
+        source, size, n = stored.iterator.toint(), Int64(stored.shape[1]), Int32(scales.shape[1])
         lines = select(layout == GPTQ, k >> 3, select(layout == AWQ, k, n))
         line_bytes = size // Int64(select(lines > 0, lines, 1))
         columns = select(order.shape[0] > 0, order.iterator.toint(), 0)
         excess = columns | Int64(k & CHUNK_K - 1) | source & 15 | select(layout <= ROWS, line_bytes & 15, 0)
-        target = rows.iterator.toint(), Int64(rows.stride[0])
+        target = data.iterator.toint(), Int64(data.stride[0])
         p = _Parameters(source, size, line_bytes, columns, *target, n, k, layout, select(excess == 0, 1, 0))
-        ctas = Int32(rows.shape[0]) * ceil_div(n, _ROWS) * ceil_div(k, _CHUNKS * CHUNK_K)
-        kernel(p).launch(grid=[ctas, 1, 1], block=[_ROWS * _CHUNKS, 1, 1], stream=stream)
+        code_bytes = Int64(n) * Int64(ceil_div(k, CHUNK_K)) * (CHUNK_K // 2)
+        rest = pack_scales.parameters(scales, zeros, data, code_bytes, zero_layout, group, gap, panels, record_bytes)
+        code_ctas = ceil_div(n, _ROWS) * ceil_div(k, _CHUNKS * CHUNK_K)
+        ctas = code_ctas + ceil_div(pack_scales.threads(rest), _THREADS)
+        grid = [Int32(data.shape[0]) * ctas, 1, 1]
+        kernel(p, rest, code_ctas, ctas).launch(grid=grid, block=[_THREADS, 1, 1], stream=stream)
 
-    matrices, aligned = cute.sym_int(symbol="matrices"), partial(cute.sym_int64, divisibility=16)
+    def values(count: Any) -> Any:
+        shape, strides = [cute.sym_int() for _ in range(3)], [cute.sym_int64() for _ in range(3)]
+        return make_fake_tensor(Uint8, (count, *shape), (*strides, 1), assumed_align=1)
+
+    matrices = cute.sym_int(symbol="matrices")
     stored = make_fake_tensor(Uint8, (matrices, cute.sym_int64()), (cute.sym_int64(), 1), assumed_align=1)
     order = make_fake_tensor(Int32, (cute.sym_int(), cute.sym_int()), (cute.sym_int64(), 1), assumed_align=4)
-    shape = (matrices, cute.sym_int(), cute.sym_int())
-    rows = make_fake_tensor(Uint8, shape, (aligned(), aligned(), 1), assumed_align=16)
-    return cute.jit(pack_codes, preprocess=False), (stored, order, rows, Int32(0), Int32(0), make_fake_stream())
+    data = make_fake_tensor(Uint8, (matrices, cute.sym_int64()), (cute.sym_int64(divisibility=16), 1), assumed_align=16)
+    arrays = stored, order, values(matrices), values(cute.sym_int()), data
+    return cute.jit(pack_codes, preprocess=False), (*arrays, *(Int32(0) for _ in range(7)), make_fake_stream())
