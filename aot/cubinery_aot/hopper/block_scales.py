@@ -7,14 +7,15 @@ can have any strides, and a group of rows can start anywhere.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64
 
 from cubinery_aot.hopper import fragments, loads, ptx, wgmma
 from cubinery_aot.hopper.context import Context
-from cubinery_aot.hopper.control import Var, divide, either, fold, min_, repeat, select, when
+from cubinery_aot.hopper.control import Var, divide, either, fold, min_, select, when
 from cubinery_aot.hopper.geometry import PROMOTION_K, ScaleSlot
 from cubinery_aot.hopper.mainloop import MainLoop
 from cubinery_aot.hopper.parameters import Strided
@@ -59,21 +60,23 @@ def _weight_scales(ctx: Context, work: WorkTile) -> list[tuple[Int64, Int64, Boo
 
 
 class _Copy(NamedTuple):
-    """A lane's copy for the first block of k."""
+    """A lane's copies of one block of k, which share an address."""
 
     source: Int64
     #: From one block's source to the next's.
     stride: Int64
     #: In the slot.
     place: Int32
-    predicate: Any = True
-    #: From the source; several copies can then share one address.
-    offset: int = 0
+    #: One for each copy. They are 32 scales apart, in the source and in the slot.
+    predicates: tuple
+
+    def moved(self, blocks: Any) -> _Copy:
+        return self._replace(source=ptx.compute("add.s64 $0, $1, $2;", Int64, self.source, blocks * self.stride))
 
 
 def weight_copies(ctx: Context, work: WorkTile, predicate: Any = True) -> list[_Copy]:
     return [
-        _Copy(address, stride, 4 * (_slot(ctx).tokens + 32 * i + ctx.lane), exists & predicate)
+        _Copy(address, stride, 4 * (_slot(ctx).tokens + 32 * i + ctx.lane), (exists & predicate,))
         for i, (address, stride, exists) in enumerate(_weight_scales(ctx, work))
     ]
 
@@ -86,26 +89,26 @@ def token_copies(ctx: Context, batch: Any, rows: Sequence[Int32], first_line: An
             _row_address(scales, batch, row),
             scales.strides[2],
             4 * (first_line + line + ctx.lane),
-            _among(ctx, lines - line),
+            (lines - line >= 32 or ctx.lane < lines - line,),
         )
         for line, row in zip(range(0, lines, 32), rows, strict=True)
     ]
 
 
-def _among(ctx: Context, lanes: int) -> Any:
-    return lanes >= 32 or ctx.lane < lanes
-
-
-def copy_scales(ctx: Context, copies: Sequence[_Copy], k: Int32, stage: Int32) -> None:
-    """Beside the stage at this address. A block beyond k gets scales of 0, and reads nothing."""
+def copy_scales(ctx: Context, copies: Sequence[_Copy], k_left: Int32, stage: Int32) -> list[_Copy]:
+    """Gives the next stage's copies. A block beyond k gets scales of 0, and reads nothing."""
     slot = _slot(ctx)
-    target = ctx.smem + ctx.g.scale_slots_offset + divide(stage - ctx.smem, ctx.g.stage_bytes)[0] * slot.bytes
-    for index in range(slot.blocks):
-        block, beyond = Int64(Uint32(k) // PROMOTION_K + index), k + index * PROMOTION_K >= ctx.p.k
+    target = ctx.smem + ctx.g.scale_slots_offset + stage * slot.bytes
+    for block in range(slot.blocks):
+        beyond = k_left <= block * PROMOTION_K
         for it in copies:
-            source = ptx.compute("add.s64 $0, $1, $2;", Int64, it.source, block * it.stride)
-            text = f"@$3 cp.async.ca.shared.global [$0], [$1+{it.offset}], 4, $2;"
-            ptx.run(text, target + index * slot.block_bytes + it.place, source, beyond, Boolean(it.predicate))
+            for offset, predicate in zip(itertools.count(0, 4 * 32), it.predicates):
+                text = f"@$3 cp.async.ca.shared.global [$0], [$1+{offset}], 4, $2;"
+                ptx.run(
+                    text, target + block * slot.block_bytes + it.place + offset, it.source, beyond, Boolean(predicate)
+                )
+        copies = [it.moved(1) for it in copies]
+    return list(copies)
 
 
 def load_scales(ctx: Context, queue: WorkQueue, pipeline: Pipeline) -> None:
@@ -124,37 +127,41 @@ def load_scales(ctx: Context, queue: WorkQueue, pipeline: Pipeline) -> None:
 
 
 def _load_tile(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32) -> None:
-    """This warp's instructions delay a consumer's, so scales that are contiguous in m have a shorter loop."""
+    """This warp takes issue slots from a consumer whose additions are barely hidden.
+
+    Twenty more instructions in its loop cost the kernel 6%. So it carries its addresses along, and scales that are
+    contiguous in m share one.
+    """
     g, scales, lines, (first, count) = ctx.g, ctx.p.scales["a_scale"], ctx.g.tokens.extent, _extents(ctx, work)[0]
     batch, start = (0, work.start) if g.variant.ragged_axis else (work.batch, 0)
 
     def load_stages(of_tokens: list[_Copy]) -> None:
-        copies = of_tokens + weight_copies(ctx, work)
+        copies = [it.moved(Int64(work.k_start >> 7)) for it in of_tokens + weight_copies(ctx, work)]
 
-        def load_stage(k_tile: Int32) -> None:
+        def load_stage(past_k: Int32, sources: list[Int64]) -> list[Int64]:
             stage, full = pipeline.producer_acquire(turn)
-            copy_scales(ctx, copies, work.k_start + k_tile * g.tile_k, stage)
+            present = [it._replace(source=source) for it, source in zip(copies, sources, strict=True)]
+            following = copy_scales(ctx, present, -past_k, stage)
             ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
+            return [it.source for it in following]
 
-        repeat(0, work.k_tiles, load_stage)
+        past_k = work.k_start - ctx.p.k
+        fold(past_k, past_k + work.k_tiles * g.tile_k, [it.source for it in copies], load_stage, g.tile_k)
 
     def any_rows() -> None:
         rows = [start + min_(first + line + ctx.lane, count - 1) for line in range(0, lines, 32)]
         load_stages(token_copies(ctx, batch, rows, 0, lines))
 
     def adjacent_rows() -> None:
+        """Rows past the matrix's edge are never stored, so their scales may be anything."""
+        inside = tuple(line + ctx.lane < min_(count - first, lines) for line in range(0, lines, 32))
         source = _row_address(scales, batch, start + first + ctx.lane)
-        load_stages(
-            [
-                _Copy(source, scales.strides[2], 4 * (line + ctx.lane), _among(ctx, lines - line), 4 * line)
-                for line in range(0, lines, 32)
-            ]
-        )
+        load_stages([_Copy(source, scales.strides[2], 4 * ctx.lane, inside)])
 
-    if lines <= 64:
+    if lines <= 32:
         any_rows()
     else:
-        either((scales.strides[1] == 4) & (first + lines <= count), adjacent_rows, any_rows)
+        either(scales.strides[1] == 4, adjacent_rows, any_rows)
 
 
 class _SlotReader:

@@ -50,9 +50,9 @@ class Gatherer:
                 k = work.k_start + k_tile * g.tile_k
                 following = held if self.by_rows else self._indices(work, k + g.tile_k)
                 stage, full = pipeline.producer_acquire(turn.get())
-                self._copy(work, k, self._clamped(held), stage)
+                self._copy(work, k, self._clamped(held), pipeline.address(stage))
                 if scales:
-                    copy_scales(ctx, scales, k, stage)
+                    copy_scales(ctx, [it.moved(Int64(k >> 7)) for it in scales], ctx.p.k - k, stage)
                 ptx.run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", full)
                 return following
 

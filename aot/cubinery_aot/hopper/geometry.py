@@ -16,7 +16,7 @@ from cubinery._spec.packing import PACKED, PANEL_K, RECORD_ROWS
 from cubinery._spec.variant import VECTORS, Variant
 from cubinery_aot.hopper.smem import SmemAllocator, SmemLayout
 
-MAX_STAGES, _AMPLE_STAGES = 16, 5
+MAX_STAGES, _AMPLE_STAGES, _AMPLE_BYTES = 16, 5, 144 * 1024
 GATHER_WARPS = 2
 #: Registers that a consumer needs beside its accumulators: the minimum, and enough never to spill.
 SPARE_REGISTERS, _AMPLE_REGISTERS = 32, 40
@@ -329,6 +329,9 @@ class Geometry:
         if not self._defers and not self.variant.pingpong:
             choices.insert(0, (widths[0], max(2, self._run_steps(widths[0]))))
         ample = min(self.max_stages, _AMPLE_STAGES - (self.tile_k * self.operand_b.layout.bits > 1024))
+        if self.promotes and self.tile_warpgroups > 1:
+            # These store nothing during the main loop, and gain more from buffers for the whole tile.
+            ample = min(ample, -(-_AMPLE_BYTES // self.stage_bytes))
         depths = (stages_beside(width, inbox_bytes(width) > _MAX_OWN_INBOX_BYTES, count) for width, count in choices)
         self.stages = self.variant.stages or next((it for it in depths if it >= ample), self.max_stages)
         fitting = (width for width, count in choices if stages_beside(width, True, count) >= self.stages)

@@ -89,7 +89,8 @@ def _load_operand(ctx: Context, operand: Operand, pipeline: Pipeline, work: Work
 
     def load_stages(byte_count: Any, each_box: EachBox) -> None:
         def load_stage(k_tile: Int32) -> None:
-            (stage, full), k = pipeline.producer_acquire(turn), k_start + k_tile * g.tile_k
+            (index, full), k = pipeline.producer_acquire(turn), k_start + k_tile * g.tile_k
+            stage = pipeline.address(index)
             tile = stage + start
             with cute.arch.elect_one():
                 ptx.mbarrier_expect_tx(full, byte_count + (scales.bytes if scales else packed.bytes if packed else 0))
@@ -130,6 +131,7 @@ def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32)
     def load_stage(first: Int32) -> None:
         steps = min_(g.run_steps - first, g.steps_per_stage)
         stage, full = pipeline.producer_acquire(turn)
+        address = pipeline.address(stage)
         with cute.arch.elect_one():
             ptx.mbarrier_expect_tx(full, steps * step_bytes)
 
@@ -138,7 +140,7 @@ def _load_sources(ctx: Context, pipeline: Pipeline, work: WorkTile, turn: Int32)
             block, col = step_origin(ctx, warpgroup_m, first + place)
             row, col = work.row + 64 * (warpgroup_m * g.m_blocks + block), work.col + col
             for subtile in g.sources:
-                tensor_map, tile = ctx.p.maps[subtile.name], stage + source_offset(ctx, place, warpgroup_m, subtile)
+                tensor_map, tile = ctx.p.maps[subtile.name], address + source_offset(ctx, place, warpgroup_m, subtile)
                 with when(is_given(ctx, subtile)), cute.arch.elect_one():
                     for coords, offset in subtile_boxes(
                         tensor_map, subtile, work, *subtile_origin(g, subtile, row, col)

@@ -64,10 +64,10 @@ class Pipeline:
         return self.ctx.smem + stage * self.ctx.g.stage_bytes
 
     def producer_acquire(self, turn: Any) -> tuple[Int32, Int32]:
-        """The next stage's address, once it is empty, and the barrier that says it is full."""
+        """The next stage, once it is empty, and the barrier that says it is full."""
         stage, parity = self._next()
         ptx.mbarrier_wait(self._empty(stage), parity ^ 1)
-        return self.address(stage), self._full(stage, turn)
+        return stage, self._full(stage, turn)
 
     def producer_tail(self) -> None:
         """Waits for all stages, as a CTA must not exit while a remote arrival is in flight to it."""

@@ -23,8 +23,8 @@ _L2_VALUES = 1.5e7
 _LONG_K = 2048
 #: Long calls run at the power limit, which a sweep's short bursts do not reach. So among tilings that nearly tie, the
 #: one that draws less wins: so many bytes from L2 count as a microsecond, or as half of one in a call of so many
-#: microseconds. Neither is fitted.
-_POWER_L2_BYTES, _LONG_CALL = 2e7, 1000
+#: microseconds. Races of long calls refute a higher charge.
+_POWER_L2_BYTES, _LONG_CALL = 8e7, 1000
 
 
 class Work(NamedTuple):

@@ -22,6 +22,8 @@ from cubinery_aot.small.pack_codes import scales as pack_scales
 #: What a CTA covers.
 _ROWS, _CHUNKS = 64, 8
 _THREADS = _ROWS * _CHUNKS
+#: With fewer CTAs on a multiprocessor, too few loads are in flight to fill the memory bus.
+_RESIDENT = 4
 
 
 class _Parameters(NamedTuple):
@@ -68,14 +70,20 @@ class _Chunk:
         }[layout]
         return self.source + Int64(line) * self.p.line_bytes + Int64(byte), 4 * odd
 
-    def _words(self, codes: list[Int32]) -> list[Int32]:
-        return [reduce(or_, (codes[8 * (i % 4) + 2 * q + i // 4] << 4 * i for i in range(8))) for q in range(4)]
+    def _words(self, layout: int, column: Callable[[Int32], Int32]) -> list[Int32]:
+        """Code by code. Loads keep their order, so a word's are all on their way before one is used."""
+        words = []
+        for q in range(4):
+            ks = [self.first + 8 * (i % 4) + 2 * q + i // 4 for i in range(8)]
+            places = [self._place(layout, it) for it in list(map(column, ks))]
+            found = [ptx.load_global(it[0], 8, k < self.p.k, 0) for k, it in zip(ks, places, strict=True)]
+            words.append(reduce(or_, ((found[i] >> places[i][1] & 15) << 4 * i for i in range(8))))
+        return words
 
     def at_once(self, layout: int) -> list[Int32]:
-        address, shift = self._place(layout, self.first)
         if layout == AWQ:
-            found = (ptx.load_global(address + i * self.p.line_bytes, 8, True, 0) for i in range(CHUNK_K))
-            return self._words([it >> shift & 15 for it in found])
+            return self._words(layout, lambda k: k)
+        address, _ = self._place(layout, self.first)
         if layout == GPTQ:
             return _transposed([ptx.load_global(address + i * self.p.line_bytes, 32, True, 0) for i in range(4)])
         text = f"ld.global.v4.b32 {ptx.registers(0, 4)}, [$4];"
@@ -86,12 +94,11 @@ class _Chunk:
         return _transposed(words)
 
     def one_by_one(self, layout: int) -> list[Int32]:
-        """Loads keep their order, so none is used before all like it are on their way."""
-        p, inside = self.p, [min_(self.first + i, self.p.k - 1) for i in range(CHUNK_K)]
-        columns = [ptx.load_global(self.order + Int64(k) * 4, 32, p.order != 0, k) for k in inside]
-        places = [self._place(layout, k) for k in columns]
-        found = [ptx.load_global(address, 8, self.first + i < p.k, 0) for i, (address, _) in enumerate(places)]
-        return self._words([byte >> shift & 15 for byte, (_, shift) in zip(found, places, strict=True)])
+        def column(k: Int32) -> Int32:
+            k = min_(k, self.p.k - 1)
+            return ptx.load_global(self.order + Int64(k) * 4, 32, self.p.order != 0, k)
+
+        return self._words(layout, column)
 
 
 def _pack(p: _Parameters, layout: int, matrix: Int32, cta: Int32) -> None:
@@ -152,7 +159,9 @@ def build() -> tuple[Any, tuple]:
         code_ctas = ceil_div(n, _ROWS) * ceil_div(k, _CHUNKS * CHUNK_K)
         ctas = code_ctas + ceil_div(pack_scales.threads(rest), _THREADS)
         grid = [Int32(data.shape[0]) * ctas, 1, 1]
-        kernel(p, rest, code_ctas, ctas).launch(grid=grid, block=[_THREADS, 1, 1], stream=stream)
+        kernel(p, rest, code_ctas, ctas).launch(
+            grid=grid, block=[_THREADS, 1, 1], min_blocks_per_mp=_RESIDENT, stream=stream
+        )
 
     def values(count: Any) -> Any:
         shape, strides = [cute.sym_int() for _ in range(3)], [cute.sym_int64() for _ in range(3)]

@@ -67,11 +67,11 @@ def parameters(
 ) -> Parameters:
     """From the host function's arguments."""
     (n, groups, width), record_words = map(Int32, scales.shape[1:]), record_bytes >> 2
-    sources = (_Values(it.iterator.toint(), *map(Int64, it.stride[:3])) for it in (scales, zeros))
+    of_scales, of_zeros = (_Values(it.iterator.toint(), *map(Int64, it.stride[:3])) for it in (scales, zeros))
     target = data.iterator.toint() + code_bytes, Int64(data.stride[0]), Int64(data.shape[1]) - code_bytes
     group_shift = reduce(or_, (select(group == PANEL_K >> shift, shift, 0) for shift in (1, 2, 3)))
     words = ceil_div(n, RECORD_ROWS) * record_words, record_words
-    return Parameters(*sources, *target, gap, n, groups, width - 1, group_shift, zero_layout, panels, *words)
+    return Parameters(of_scales, of_zeros, *target, gap, n, groups, width - 1, group_shift, zero_layout, panels, *words)
 
 
 def threads(p: Parameters) -> Int32:
