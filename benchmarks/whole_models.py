@@ -2,7 +2,8 @@
 
 Each has random weights and a few layers at their real widths. Its vocabulary is cut by the same factor as its depth, so
 that the head keeps its share of the work. A stock model with experts runs each of its implementations, and the fastest
-counts. The contenders share their weights, and take turns.
+counts. A second converted model keeps its own RMSNorms, which shows the gain of the GEMMs alone. The contenders share
+their weights, and take turns.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ CONTEXT = 1024
 SECONDS, TURN_SECONDS = 0.4, 0.01
 #: Of a result's norm. It leaves room for FP8 and catches a wrong model; the tests judge the accuracy.
 TOLERANCE = 0.2
+OURS = ("cubinery", "GEMMs alone")
 Step = Callable[[], Tensor]
 
 
@@ -217,10 +219,10 @@ def expect_alike(stock: Any, ours: Any) -> None:
         hook.remove()
 
 
-def contenders(stock: Any, ours: nn.Module, work: Work) -> dict[str, Step]:
+def contenders(stock: Any, ours: dict[str, nn.Module], work: Work) -> dict[str, Step]:
     has_experts = hasattr(getattr(stock, "config", None), "num_experts_per_tok")
     models, steps = {it: twin(stock, it) for it in work.experts} if has_experts else {"torch": stock}, {}
-    for name, model in {**models, "cubinery": ours}.items():
+    for name, model in {**models, **ours}.items():
         torch.manual_seed(1)
         with suppress(*[torch.OutOfMemoryError] * (name == "batched_mm")):
             (step := work.step(model))()
@@ -241,28 +243,40 @@ def race(steps: dict[str, Step]) -> dict[str, float]:
 
     estimates = {name: min(timed(step, 1) for _ in range(2)) for name, step in steps.items()}
     # One that takes twice as long as another stock implementation is not the best.
-    best = min(it for name, it in estimates.items() if name != "cubinery")
-    samples: dict[str, list[float]] = {
-        name: [] for name, it in estimates.items() if it < 2 * best or name == "cubinery"
-    }
+    best = min(it for name, it in estimates.items() if name not in OURS)
+    samples: dict[str, list[float]] = {name: [] for name, it in estimates.items() if it < 2 * best or name in OURS}
     for turn in range(max(6, round(SECONDS / max(best, TURN_SECONDS)))):
         for name in list(samples)[:: -1 if turn % 2 else 1]:
             samples[name].append(1e3 * timed(steps[name], math.ceil(TURN_SECONDS / best)))
     return {name: statistics.median(it) for name, it in samples.items()}
 
 
-def measure(name: str, only: str) -> Iterator[str]:
+def converted(name: str) -> tuple[nn.Module, dict[str, nn.Module]]:
+    """The stock model, and ours."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         stock = MODELS[name].make().eval()
-    ours = convert(MODELS[name].quantize(twin(stock)))
-    if (covered := coverage(ours)).fraction < 0.99:
-        raise SystemExit(str(covered))
-    expect_alike(stock, ours)
+    given = MODELS[name].quantize(twin(stock))
+    norms = [path for path, it in given.named_modules() if "RMSNorm" in type(it).__name__]
+    ours = {OURS[1]: convert(twin(given), skip=norms)} if norms else {}
+    ours[OURS[0]] = convert(given)
+    for model in ours.values():
+        if (covered := coverage(model)).fraction < 0.99:
+            raise SystemExit(str(covered))
+        expect_alike(stock, model)
+    return stock, ours
+
+
+def row(name: str, work: str, times: dict[str, float]) -> str:
+    peer = min(times.keys() - OURS, key=times.__getitem__)
+    ratios = "".join(f"{times[peer] / times[it]:13.3f}" for it in OURS if it in times)
+    return f"{name:15}{work:20}{peer:12}{times[peer]:9.3f}{ratios}"
+
+
+def measure(name: str, only: str) -> Iterator[str]:
+    stock, ours = converted(name)
     for work in (it for it in MODELS[name].work if only in it):
-        times = race(contenders(stock, ours, WORK[work]))
-        mine, peer = times.pop("cubinery"), min(times, key=times.__getitem__)
-        yield f"{name:15}{work:20}{peer:12}{times[peer]:9.3f}{mine:10.3f}{times[peer] / mine:7.2f}"
+        yield row(name, work, race(contenders(stock, ours, WORK[work])))
 
 
 def main() -> None:
@@ -273,10 +287,10 @@ def main() -> None:
     if unknown := [it for it in options.models if it not in MODELS]:
         parser.error(f"{unknown[0]} is not one of {', '.join(MODELS)}")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print(f"{'model':15}{'work':20}{'stock':12}{'ms':>9}{'cubinery':>10}{'ratio':>7}")
+    print(f"{'model':15}{'work':20}{'stock':12}{'ms':>9}{OURS[0]:>13}{OURS[1]:>13}")
     for name in options.models or MODELS:
-        for row in measure(name, options.k):
-            print(row, flush=True)
+        for line in measure(name, options.k):
+            print(line, flush=True)
         torch.cuda.empty_cache()
 
 

@@ -60,7 +60,8 @@ def prepare(
             f"    {x[name]}, {x[second]} = {x[name]}",
         ]
     lines += ["except (KeyError, ValueError): return None", *writer.others(watched or {}), *writer.arrays()]
-    lines += [f"{share(hook)}()" for hook in (*launcher.hooks, *hooks)]
+    lines += [f"if {share(sys.modules['torch'].is_grad_enabled)}(): {share(hook)}()" for hook in launcher.hooks]
+    lines += [f"{share(hook)}()" for hook in hooks]
 
     lines.append(f"sizes = ({''.join(f'{writer.read(*read)}, ' for read in call.reads)})")
     lines += launcher.source(writer.scope, {name: writer.read(name, "value") for name in call.given}, x)

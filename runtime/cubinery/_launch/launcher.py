@@ -48,7 +48,7 @@ class Launcher:
         self._lines: Any = self._pairs and call.sizes.function(tuple(pair.lines for pair in self._pairs))
         tensors = [name for name in call.arrays if arrays.is_torch(call.values[name])]
         self._written = [name for name in call.written if name in tensors]
-        #: Whoever launches calls these first.
+        #: Whoever launches calls these first. They do nothing while gradients are off.
         self.hooks = [partial(_expect_no_gradient, name) for name in tensors if call.values[name].requires_grad][:1]
         self._names_stream = call.names_stream
         self._launch = driver.api().cuLaunchKernelEx
@@ -82,7 +82,12 @@ class Launcher:
             distance = f"{given[pair.written]} - {given[pair.other]}"
             refuse = f"{scope.name(pair.expect_apart)}({distance}, *{scope.name(self._lines)}(sizes)[{i}])"
             yield f"if low{i} < {distance} < high{i}{f' and {distance}' * pair.in_place}: {refuse}"
-        yield f"if frame.allocations or frame.derived: made = {scope.name(self._complete)}(frame, given, stream)"
+        # The usual case of `_complete`, without its call.
+        yield f"if len(frame.allocations) == 1 and not {self._names_stream or 'frame.derived'}:"
+        yield "    [(make, shape, strides)] = frame.allocations"
+        yield "    made = [make(shape, strides)]"
+        yield f"    given.append({scope.name(self._arguments.allocator.address)}(made[0]))"
+        yield f"elif frame.allocations or frame.derived: made = {scope.name(self._complete)}(frame, given, stream)"
         yield "frame.patch(given)"
         yield "if stream != frame.stream: frame.set_stream(stream)"
         yield "config, function, pointers = frame.only"

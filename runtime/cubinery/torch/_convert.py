@@ -56,7 +56,8 @@ def convert(
     """Put a model's linear layers, MLPs and experts on cubinery's kernels, in place.
 
     Each plain `torch.nn.Linear` becomes a `Linear`. MLPs, GPT-2's `Conv1D`, FP8 layers and transformers' experts are
-    taken over where the library has their kernels; `cubinery trace --model NAME` writes a manifest of those.
+    taken over where the library has their kernels; `cubinery trace --model NAME` writes a manifest of those. With
+    any of those, RMSNorms that the model writes out go to torch's fused kernel.
 
     The model computes what it did. Its modules keep their identity, attributes, hooks and state-dict keys, and torch
     runs the calls that the kernels do not take, such as those on the CPU or of fp32 LoRA factors. An error leaves the
@@ -122,7 +123,7 @@ def convert(
         warnings.warn(f"{path or 'The model'} is not fused: {reason}. Only its Linears are converted.", stacklevel=2)
     for change in changes:
         change()
-    # A library of plain GEMMs changes only the Linears, as it always has.
+    # A library of plain GEMMs changes only the Linears.
     if any(isinstance(it, Extension) or "_cubinery" in vars(it) for it in model.modules()):
         for module in model.modules():
             if id(module) not in skipped:

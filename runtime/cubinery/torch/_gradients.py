@@ -208,4 +208,4 @@ def _first_gradients(ctx: Any, x: Tensor, first: Tensor, up: Tensor | None, grad
 
 
 def _bias_gradient(grad: Tensor) -> Tensor:
-    return grad.sum_to_size(grad.shape[-1])
+    return grad.sum(tuple(range(grad.dim() - 1))) if grad.dim() > 1 else grad
