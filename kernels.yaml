@@ -112,7 +112,8 @@ kernels:
     configs:
       - {accumulate: [exact, fast], epilogue: rowvec_scale+colvec_scale}
       - {accumulate: fast, epilogue: rowvec_scale+colvec_scale, tile: 224x128, swap_ab: true, cluster: 1x2}
-      - {tile: [128x256, 128x128]}  # Unused scales cost time only in large products.
+      - {tile: 128x128}  # Unused scales cost time only in large products.
+      - {tile: 128x256, stages: 3}
   block_scaled:
     op: gemm_amax
     out_dtype: [fp32, bf16]

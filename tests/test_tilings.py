@@ -133,6 +133,7 @@ def test_the_widest_tiles_that_pass_the_check_build(tmp_path):
         accepted(256, split_k=2),
         accepted(256, dtype="e4m3"),
         accepted(256, dtype="e4m3", pingpong=True),
+        accepted(256, dtype="e4m3", b_scale="128x128"),
         accepted(256, swap_ab=True, pingpong=True),
         accepted(256, layout="mnn", ragged="k", scheduler="dynamic"),
         accepted(192, op="gemm_sq_reduce", epilogue=("c", "rowvec_scale")),

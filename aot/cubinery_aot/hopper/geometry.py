@@ -329,7 +329,7 @@ class Geometry:
         if not self._defers and not self.variant.pingpong:
             choices.insert(0, (widths[0], max(2, self._run_steps(widths[0]))))
         ample = min(self.max_stages, _AMPLE_STAGES - (self.tile_k * self.operand_b.layout.bits > 1024))
-        if self.promotes and self.tile_warpgroups > 1:
+        if self.scale_slot and self.tile_warpgroups > 1:
             # These store nothing during the main loop, and gain more from buffers for the whole tile.
             ample = min(ample, -(-_AMPLE_BYTES // self.stage_bytes))
         depths = (stages_beside(width, inbox_bytes(width) > _MAX_OWN_INBOX_BYTES, count) for width, count in choices)
