@@ -83,6 +83,23 @@ def test_many_tokens_are_copied_for_wide_experts(deployed_calls, inner, tokens, 
     assert found.any() and torch.equal(found, gathered)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+@torch.no_grad()
+def test_many_tokens_also_trace_what_few_need_and_export_for_any_number(traced_calls, fp8):
+    weights = [block_scaled(2, *shape) for shape in ((2048, 256), (256, 1024))]
+    weights = weights if fp8 else [Weight(it.widened(torch.bfloat16)) for it in weights]
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, ids):
+            return layer(x, *weights, ids, ids.float(), Gate("swiglu"), False, Settings("", False))
+
+    given, tokens = (torch.randn(512, 256).bfloat16(), torch.rand(512, 2).argsort()), torch.export.Dim("m", max=4096)
+    want = Layer()(*given)
+    assert {it.entry["ragged"] for it in traced_calls if it.op == "gemm_gated"} == ({"m", "m+gather"} if fp8 else {"m"})
+    exported = torch.export.export(Layer(), given, dynamic_shapes=[{0: tokens}] * 2).module()
+    torch.testing.assert_close(exported(*(it[:8] for it in given)), want[:8], rtol=0.02, atol=0.02 * float(want.std()))
+
+
 def block_scaled(experts, n, k):
     return Weight(torch.randn(experts, n, k).to(torch.float8_e4m3fn), None, torch.rand(experts, n // 128, k // 128) / 8)
 

@@ -15,7 +15,7 @@ from torch import nn  # noqa: E402
 from transformers.models.llama.modeling_llama import LlamaRMSNorm  # noqa: E402
 
 from cubinery.torch import convert  # noqa: E402
-from cubinery.torch._convert import _fuse_if_a_norm  # noqa: E402
+from cubinery.torch._convert import _as_norm  # noqa: E402
 from cubinery.torch._norms import FusedNorm  # noqa: E402
 from model_support import make, outcome  # noqa: E402
 
@@ -30,7 +30,8 @@ def fused(monkeypatch, traced_calls):
 
 def taken_over(norm):
     nn.init.normal_(norm.weight)
-    _fuse_if_a_norm(norm := norm.bfloat16())
+    for change in _as_norm(norm.bfloat16()):
+        change()
     return norm
 
 
@@ -51,6 +52,21 @@ def test_skipped_norms_keep_their_class(fused):
     assert not fused and type(model.model.norm) is LlamaRMSNorm
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lazy_scripted_and_parametrized_modules_do_no_harm(fused):
+    others = nn.LazyLinear(4), torch.jit.script(nn.LayerNorm(4))
+    norm = convert(nn.Sequential(make("LlamaForCausalLM"), *others))[0].model.norm
+    nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh())
+    x = torch.randn(2, 64).bfloat16()
+    assert isinstance(norm, FusedNorm) and torch.equal(copy.deepcopy(norm)(x), LlamaRMSNorm.forward(norm, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tracer_sees_the_norms_own_operations(fused):
+    traced = torch.jit.trace(taken_over(LlamaRMSNorm(8)), torch.randn(2, 8).bfloat16(), check_trace=False)
+    assert "rsqrt" in str(traced.graph) and not fused
+
+
 def test_a_call_that_would_differ_runs_the_norms_own_forward(fused):
     norm, x = taken_over(LlamaRMSNorm(8)), torch.randn(8, 8).bfloat16()
     for other in (x.float(), x.half(), x.T, x[:, :1].contiguous()):
@@ -68,9 +84,10 @@ def test_a_call_that_would_differ_runs_the_norms_own_forward(fused):
         lambda m, x: (1 + m.weight) * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
         lambda m, x: m.weight * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * 1.001,
         lambda m, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
-        lambda m, x: m.weight * x,
+        lambda m, x: m.weight * x**0.5,
+        lambda m, x: m.weight * x * 1e-200,
     ],
-    ids=["columns", "eps outside", "fp32 result", "offset", "factor", "no weight", "no norm"],
+    ids=["columns", "eps outside", "fp32 result", "offset", "factor", "no weight", "root", "tiny"],
 )
 def test_what_is_nearly_an_rms_norm_is_left(body):
     cls = type("Nearly", (LlamaRMSNorm,), {"forward": body})

@@ -57,6 +57,19 @@ def test_an_fp8_checkpoint_is_as_close_as_its_activations_allow(number):
     expect_alike(model, plain)
 
 
+def test_a_residual_can_be_added_in_place_after_a_fused_norm():
+    pytest.importorskip("transformers")
+    from model_support import make
+
+    norm = convert(make("LlamaForCausalLM").to(DEVICE)).model.norm
+    x, gradients = torch.randn(4, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True), []
+    for forward in (type(norm).forward, norm._own_class.forward):
+        hidden = x * 2
+        hidden += forward(norm, hidden)
+        gradients += torch.autograd.grad(hidden.sum(), x)
+    torch.testing.assert_close(*gradients, rtol=2**-6, atol=2**-6)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_layer_that_has_run_still_sees_what_torch_must_compute():
     plain = torch.nn.Linear(64, 64, dtype=torch.bfloat16, device=DEVICE)

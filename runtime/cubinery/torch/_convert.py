@@ -121,13 +121,13 @@ def convert(
         changes.append(partial(_fp8_layers.keep_compressed, model))
     for reason, path in refusals.items():
         warnings.warn(f"{path or 'The model'} is not fused: {reason}. Only its Linears are converted.", stacklevel=2)
+    norms = [change for it in model.modules() if id(it) not in skipped for change in _as_norm(it)]
     for change in changes:
         change()
     # A library of plain GEMMs changes only the Linears.
     if any(isinstance(it, Extension) or "_cubinery" in vars(it) for it in model.modules()):
-        for module in model.modules():
-            if id(module) not in skipped:
-                _fuse_if_a_norm(module)
+        for change in norms:
+            change()
     return model
 
 
@@ -209,10 +209,11 @@ def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:
     return []
 
 
-def _fuse_if_a_norm(module: nn.Module) -> None:
-    if may_be_a_norm(module) and "forward" not in vars(module) and _is_extensible(own := own_class_of(module)):
+def _as_norm(module: nn.Module) -> list[Change]:
+    if may_be_a_norm(module) and _is_extensible(own := own_class_of(module)):
         with suppress(Unproven):
-            extend(module, FusedNorm, _formulas=prove_norm(own, module))
+            return [partial(extend, module, FusedNorm, _formulas=prove_norm(own, module))]
+    return []
 
 
 def _is_extensible(cls: type) -> bool:

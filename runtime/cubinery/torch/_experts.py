@@ -51,7 +51,7 @@ class Takeover:
 
 def is_experts(module: nn.Module) -> bool:
     """Whether its `forward` asks the registry."""
-    asks = hasattr(type(module).forward, "__wrapped__") and hasattr(module, "_apply_gate")
+    asks = hasattr(module, "_apply_gate") and hasattr(type(module).forward, "__wrapped__")
     return asks and hasattr(module, "is_transposed") and hasattr(module, "config")
 
 
@@ -105,7 +105,7 @@ def _probe(
 
 def plan(module: Any, kernels: Kernels) -> Takeover:
     def cases(gate: Gate | None) -> Cases:
-        """The kernels for few tokens also serve many, and the reverse."""
+        """The kernels for few tokens also serve many, and but for FP8 the reverse."""
         return tuple({it: None for tokens in (8, MANY_ROWS) for it in kernels.cases(_probe, gate, form, tokens)})
 
     formulas, form = _formulas(module), Form.of(weights_of(module)[0])

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from cubinery.torch._extensions import Extension
 from cubinery.torch._fusion import Proven
-from cubinery.torch._operands import HALVES, on_device
+from cubinery.torch._operands import HALVES, is_ordinary
 from cubinery.torch._proof.norms import prove_norm
 
 
 def may_be_a_norm(module: nn.Module) -> bool:
-    weight = module._parameters.get("weight")
-    return weight is not None and weight.dim() == 1 and not module._modules
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    return type(weight) is nn.Parameter and weight.dim() == 1 and not module._modules
 
 
 class FusedNorm(Extension, Proven):
@@ -29,13 +29,16 @@ class FusedNorm(Extension, Proven):
             x, weight = arguments[0], self._parameters.get("weight")
             for formula in self._formulas:
                 if _fits(x, weight) and formula.guard(self, formula.constants):
+                    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+                        # Torch saves the very input, to which a residual may yet be added in place.
+                        x = x.clone()
                     return torch.rms_norm(x, weight.shape, weight, formula.eps)
         return super().forward(*arguments, **keywords)
 
 
 def _fits(x: Any, weight: Any) -> bool:
     """Whether torch's result would have the type and the strides of the module's own."""
-    if type(x) is not Tensor or type(weight) is not nn.Parameter or x.is_nested or not on_device(x):
+    if type(x) is not Tensor or type(weight) is not nn.Parameter or not is_ordinary(x):
         return False
     alike = x.dtype is weight.dtype and x.dtype in HALVES and x.shape[-1:] == weight.shape
     return alike and x.is_contiguous() and not torch.is_autocast_enabled("cuda")

@@ -37,7 +37,7 @@ def prepare(tensors: tuple, optional: bool) -> tuple[bool, tuple] | None:
     if optional and not isinstance(x, Tensor):
         return None
     autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-    suits = not optional or (_is_ordinary(x) and (autocast or x.dtype) in HALVES)
+    suits = not optional or (is_ordinary(x) and (autocast or x.dtype) in HALVES)
     for tensor in tensors:
         if tensor is None:
             continue
@@ -97,7 +97,7 @@ def expect_on_device(x: Tensor) -> None:
         raise ArgumentError(f"x is on {x.device}; move it to a CUDA device{hint}")
 
 
-def _is_ordinary(x: Tensor) -> bool:
+def is_ordinary(x: Tensor) -> bool:
     """Whether a launch can stand for torch's operator. `torch.func`, forward mode and `jit.trace` would not see it."""
     if type(x) not in PLAIN_TENSORS or x.is_nested or not on_device(x):
         return False

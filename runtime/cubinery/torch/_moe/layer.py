@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cubinery import tracing
 from cubinery._device.torch_private import is_exporting
 from cubinery._traced.alignment import new_aligned
 from cubinery.errors import ArgumentError
@@ -35,6 +36,11 @@ _WIDE_FP8 = 2048
 def expand(how: Settings, x: Any, up: Weight, routing: Routing, gate: Gate | None, **more: Any) -> Any:
     """Gathers each row's token, and applies its expert's first weight and the gate."""
     if gate is not None and _copies_fp8(how, up, gate, more.get("then"), routing.tokens.shape[0]):
+        if tracing.recordings:
+            # Fewer tokens need this kernel, so a trace lists it even if it sees only many.
+            project(
+                how, "gemm_gated", x, up, cu_seqlens_m=routing.offsets, a_idx=routing.tokens, **gate.options, **more
+            )
         x = quantized(how, x, up).rows(routing.tokens)
     elif up.scale is not None or _gathers(how, x, up, gate, "preact_out" in more, routing.tokens.shape[0]):
         more["a_idx"] = routing.tokens
@@ -45,10 +51,15 @@ def expand(how: Settings, x: Any, up: Weight, routing: Routing, gate: Gate | Non
     return project(how, "gemm_gated", x, up, cu_seqlens_m=routing.offsets, **gate.options, **more)
 
 
+def _are_few(rows: int, many: int) -> bool:
+    """An exported program must serve every number of tokens with one graph."""
+    return is_exporting() or rows < many
+
+
 def _copies_fp8(how: Settings, up: Weight, gate: Gate, down: Weight | None, rows: int) -> bool:
     if not (up.has_blocks and down is not None and down.has_blocks) or how.batch_invariant or up.bias is not None:
         return False
-    if rows < 2 * MANY_ROWS * up.matrix.shape[0] or up.matrix.shape[1] < _WIDE_FP8:
+    if up.matrix.shape[1] < _WIDE_FP8 or _are_few(rows, 2 * MANY_ROWS * up.matrix.shape[0]):
         return False
     keys = ("op", "gemm_gated"), *gate.keys, ("ragged", "m"), ("b_scale", "128x128")
     return has_kernel(how[0], False, FP8, *keys, ("epilogue", (*gate.terms, "out_scale")))
@@ -57,7 +68,7 @@ def _copies_fp8(how: Settings, up: Weight, gate: Gate, down: Weight | None, rows
 def _gathers(how: Settings, x: Tensor, up: Weight, gate: Gate | None, trains: bool, rows: int) -> bool:
     """Whether the GEMM does. A library that has only one of the two forms uses it for any number of rows."""
     # A packed gate has its large tiles among the kernels that gather.
-    if how.batch_invariant or rows < MANY_ROWS * up.matrix.shape[0] or (up.is_quantized and gate is not None):
+    if how.batch_invariant or _are_few(rows, MANY_ROWS * up.matrix.shape[0]) or (up.is_quantized and gate is not None):
         return _has(how, x, up, gate, trains, "m+gather") or not _has(how, x, up, gate, trains, "m")
     return not _has(how, x, up, gate, trains, "m") and _has(how, x, up, gate, trains, "m+gather")
 

@@ -27,6 +27,10 @@ class NormFormula(NamedTuple):
     guard: Guard
     constants: tuple
 
+    def __deepcopy__(self, memo: dict) -> NormFormula:
+        """A parametrized module is copied without its `__getstate__`, and the constants include Python modules."""
+        return self
+
 
 class _Rows:
     """Stands for a tensor. Each row has a value for each column, or one for them all."""
@@ -72,14 +76,14 @@ _METHODS: dict[str, Callable] = {
     "to": _to,
     "float": lambda input: _to(input, torch.float32),
     "type_as": lambda input, other: _to(input, other.dtype),
-    "pow": partial(_map, operator.pow),
+    "pow": partial(_map, math.pow),
     "square": partial(_map, lambda x: x * x),
     "sqrt": partial(_map, math.sqrt),
-    "rsqrt": partial(_map, lambda x: x**-0.5),
+    "rsqrt": partial(_map, lambda x: 1 / math.sqrt(x)),
 }
 _FUNCTIONS = {getattr(torch, name): it for name, it in _METHODS.items() if callable(getattr(torch, name, None))}
 for _name in ("add", "mul", "truediv", "pow"):
-    _operator = getattr(operator, _name)
+    _operator = getattr(math if _name == "pow" else operator, _name)
     setattr(_Rows, f"__{_name}__", lambda a, b, function=_operator: _map(function, a, b))
     setattr(_Rows, f"__r{_name}__", lambda a, b, function=_operator: _map(function, b, a))
 
@@ -90,7 +94,8 @@ def prove_norm(cls: type, module: nn.Module) -> tuple[NormFormula, ...]:
     result = interpreter.run(cls, "forward", module, _Rows(_ROWS, _HALF))
     if isinstance(result, _Rows) and result.dtype is _HALF and result._rows[0][0]:
         squares = [sum(it * it for it in row) / len(row) for row in _ROWS]
-        eps = (_WEIGHTS[0] * _ROWS[0][0] / result._rows[0][0]) ** 2 - squares[0]
+        divisor = _WEIGHTS[0] * _ROWS[0][0] / result._rows[0][0]
+        eps = divisor * divisor - squares[0]
         found = [it for row in result._rows for it in row]
         expected = [
             weight * x / math.sqrt(square + abs(eps))
