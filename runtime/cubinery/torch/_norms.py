@@ -15,7 +15,7 @@ from cubinery.torch._proof.norms import prove_norm
 
 def may_be_a_norm(module: nn.Module) -> bool:
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    return type(weight) is nn.Parameter and weight.dim() == 1 and not module._modules
+    return weight is not None and type(weight) is nn.Parameter and weight.dim() == 1 and not module._modules
 
 
 class FusedNorm(Extension, Proven):
