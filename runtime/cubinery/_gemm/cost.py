@@ -90,7 +90,7 @@ def rough(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
 def fine(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
     # fmt: off
     (launch, ramp, prepare, multiply, issue, edge_m, edge_n, edge_k, feed_a, feed_b, l2_a, l2_b, memory_a, memory_b,
-     memory_out, cold, misaligned, droop, gap, drain, shared_drain, order, join, join_part) = rates
+     memory_out, cold, misaligned, droop, gap, drain, shared_drain, order, join, join_part, straggle) = rates
     # fmt: on
     span_m, span_n, span_k, resident = grid
     l, m, n, k, is_misaligned, spilled, _, extra_parts = work
@@ -108,7 +108,8 @@ def fine(rates: Any, grid: Any, work: Any, counts: Any) -> Any:
     shared = ((m * l2_a + n * l2_b) * loaded) ** order + (fetch + area * memory_out * spilled) ** order
     multiply = multiply * steps
     droop, root = droop * multiply * area / (span_m * span_n), 1 / order
-    last_wave = ((multiply + droop * last) ** order + loads + shared * last**order) ** root
+    sharers = last + straggle * (waves > 0) * (resident - last)
+    last_wave = ((multiply + droop * last) ** order + loads + shared * sharers**order) ** root
     full_wave = ((multiply + droop * resident + gap) ** order + loads + shared * resident**order) ** root
     return fixed + waves * full_wave + last_wave + area * (drain + last * shared_drain)
 

@@ -67,6 +67,8 @@ class Fine(NamedTuple):
     #: With stream-K: for bringing a tile's parts together, and for each part beside the first.
     join: float
     join_part: float
+    #: A last wave that follows others does not fill the memory bus. This share of its idle clusters counts as loading.
+    straggle: float
 
 
 class Grid(NamedTuple):
@@ -173,6 +175,7 @@ def nominal_fine(variant: Variant, request: Variant, device: Device) -> Fine:
         order=4,
         join=2.5,
         join_part=0.1 + math.prod(variant.block_tile) / splits / 3e4,
+        straggle=0.2,
     )
 
 
