@@ -1,5 +1,6 @@
 """What the runtime's tests share: one small build, and a stand-in for the driver."""
 
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -70,3 +71,20 @@ def deployed_calls(monkeypatch):
 @pytest.fixture
 def lib(folder, gpu):
     return cubinery.load(folder)
+
+
+@pytest.fixture(autouse=True)
+def _dynamo_never_meets_the_table_of_modules(monkeypatch):
+    """In torch 2.11 it then fails now and then, with "dictionary changed size during iteration"."""
+    if "torch" in sys.modules:
+        from torch._dynamo.variables import builder
+
+        wrap = builder.VariableBuilder._wrap
+
+        def checked(self, value):
+            if value is sys.modules:
+                code = self.tx.output.current_tx.f_code
+                assert "/runtime/cubinery/" not in code.co_filename, f"{code} reads sys.modules"
+            return wrap(self, value)
+
+        monkeypatch.setattr(builder.VariableBuilder, "_wrap", checked)

@@ -35,7 +35,7 @@ def test_the_key_covers_the_files_that_compiling_imports_and_not_the_rest():
     # only other providers use.
     spared = {"errors.py", "rules.py", "oracle.py", "toolchain.py", "packages.py", "user_variant.py"}
     # Epilogue functions ask it whether they were given torch tensors, which a build never gives them.
-    spared.add("frameworks.py")
+    spared |= {"frameworks.py", "torch_private.py"}
     assert {path.name for path in used - registry} - keyed == spared
     assert not keyed & {"tilings.py", "oracle.py", "cost.py", "library.py", "wheel.py", "making.py"}
 

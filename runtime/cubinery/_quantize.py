@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import sys
 from contextlib import nullcontext
 from typing import Any
 
 from cubinery import _small
 from cubinery._device import allocators, arrays, streams, views
 from cubinery._device.frameworks import is_dynamo_tracing
+from cubinery._device.torch_private import imported_torch
 from cubinery._device.views import View
 from cubinery._gemm.dispatcher import Dispatcher
 from cubinery._launch import guards
@@ -75,7 +75,7 @@ def _checked_call(
 ) -> tuple[Any, Any]:
     if not arrays.is_torch(x):
         raise ArgumentError(f"x is of type {type(x).__name__}; quantize_fp8 takes torch tensors")
-    torch = sys.modules["torch"]
+    torch = imported_torch()
     if str(x.dtype) not in _DTYPES or not x.dim():
         raise ArgumentError(
             f"x is {x.dtype} with the shape {tuple(x.shape)}; it must be (..., k) of bf16, fp16 or fp32"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cubinery._device import arrays, streams, torch_private
 from cubinery._device.arrays import Array
 from cubinery._device.frameworks import is_cupy, is_torch
+from cubinery._device.torch_private import imported_torch
 from cubinery.errors import ArgumentError
 
 _TORCH_NAMES = {ours: theirs for theirs, ours in arrays.TORCH_DTYPES.items()}
@@ -29,13 +30,13 @@ def serves(operand: Any) -> bool:
 
 def of(operand: Any) -> Allocator:
     if is_torch(operand):
-        return Allocator(_torch_maker, sys.modules["torch"].Tensor.data_ptr, _on_torch_stream)
+        return Allocator(_torch_maker, imported_torch().Tensor.data_ptr, _on_torch_stream)
     maker = _cupy_maker if is_cupy(operand) else _refuse
     return Allocator(maker, operator.attrgetter("data.ptr"), _on_cupy_stream)
 
 
 def torch_dtype(name: str) -> Any:
-    return getattr(sys.modules["torch"], _TORCH_NAMES.get(name, name))
+    return getattr(imported_torch(), _TORCH_NAMES.get(name, name))
 
 
 def _torch_maker(name: str, array: Array) -> Callable[[tuple, tuple], Any]:
@@ -65,7 +66,7 @@ def _cupy_maker(name: str, array: Array) -> Callable[[tuple, tuple], Any]:
 
 def _on_torch_stream(stream: int, ordinal: int) -> AbstractContextManager:
     """Torch reuses freed memory at once on the stream that it was allocated for, so that must be the launch's."""
-    cuda = sys.modules["torch"].cuda
+    cuda = imported_torch().cuda
     # Torch takes no odd handle as an external one.
     is_default = stream in (0, streams.LEGACY)
     return cuda.stream(cuda.default_stream(ordinal) if is_default else cuda.ExternalStream(stream, ordinal))

@@ -1,12 +1,12 @@
 """Other libraries' arrays, in our terms."""
 
 import numbers
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cubinery._device import driver, streams
 from cubinery._device.frameworks import is_jax, is_torch
+from cubinery._device.torch_private import imported_torch
 from cubinery.errors import ArgumentError
 
 #: Our name for each of torch's. A packed pair of e2m1 values is one element.
@@ -81,7 +81,7 @@ def _from_torch(name: str, value: Any) -> Array:
     if not value.is_cuda:
         traces = ", or trace the call under cubinery.compile_only()" if value.is_meta else ""
         raise ArgumentError(f"{name} is on {value.device}; move it to a CUDA device{traces}")
-    if value.is_nested or value.layout != sys.modules["torch"].strided:
+    if value.is_nested or value.layout != imported_torch().strided:
         raise ArgumentError(f"{name} is a sparse or nested tensor; it must be a dense one")
     if value.is_neg():
         raise ArgumentError(f"{name} is negated lazily, so its memory has the other sign; pass {name}.resolve_neg()")

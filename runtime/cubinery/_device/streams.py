@@ -7,6 +7,7 @@ from typing import Any
 
 from cubinery._device import driver
 from cubinery._device.frameworks import is_cupy, is_torch
+from cubinery._device.torch_private import imported_torch
 from cubinery.errors import ArgumentError
 
 #: `CU_STREAM_LEGACY`, another name for the stream 0.
@@ -32,7 +33,7 @@ def handle(stream: Any) -> int:
 def current(array: Any) -> int:
     """The current stream of the library that made an array; the legacy default stream if it does not say."""
     if is_torch(array):
-        return sys.modules["torch"].cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
+        return imported_torch().cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
     if is_cupy(array):
         with array.device:
             return sys.modules["cupy"].cuda.get_current_stream().ptr

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
 
+def imported_torch() -> Any:
+    """For a caller that has one of its tensors. Dynamo must not meet `sys.modules`: see `frameworks`."""
+    import torch
+
+    return torch
+
+
 def _find(path: str, fallback: Any = None) -> Any:
     try:
-        return reduce(getattr, path.split("."), sys.modules["torch"])
+        return reduce(getattr, path.split("."), imported_torch())
     except AttributeError:
         return fallback
 
 
 def current_stream() -> Callable[[int], int]:
     """From a device's number to a handle. Making a `Stream` object costs as much as the launch."""
-    cuda = sys.modules["torch"].cuda
+    cuda = imported_torch().cuda
     return _find("_C._cuda_getCurrentRawStream", lambda device: cuda.current_stream(device).cuda_stream)
 
 
 def empty_strided(dtype: Any, ordinal: int) -> Callable[[tuple, tuple], Any]:
     """From a shape and strides. Inductor's way skips the dispatcher, but serves only the current device."""
-    torch = sys.modules["torch"]
+    torch = imported_torch()
     public = partial(torch.empty_strided, dtype=dtype, device=torch.device("cuda", ordinal))
     direct, current = _find("_C._dynamo.guards._empty_strided_cuda"), _find("_C._cuda_getDevice")
     if not (direct and current and torch.cuda.is_initialized()):
@@ -34,12 +40,12 @@ def empty_strided(dtype: Any, ordinal: int) -> Callable[[tuple, tuple], Any]:
 
 def increment_version() -> Callable[[Sequence[Any]], None]:
     """It tells autograd that these tensors were written."""
-    return _find("_C._increment_version", sys.modules["torch"].autograd.graph.increment_version)
+    return _find("_C._increment_version", imported_torch().autograd.graph.increment_version)
 
 
 def forward_ad() -> Any:
     """While its `_current_level` is negative, no tensor has a tangent."""
-    module = sys.modules["torch"].autograd.forward_ad
+    module = imported_torch().autograd.forward_ad
     return module if hasattr(module, "_current_level") else SimpleNamespace(_current_level=0)
 
 
@@ -55,12 +61,12 @@ def dispatch_modes() -> Callable[[], int]:
 
 def jit_tracer() -> Callable[[], Any]:
     """It is true under `torch.jit.trace`. Dynamo cannot follow it."""
-    return _find("_C._get_tracing_state", sys.modules["torch"].jit.is_tracing)
+    return _find("_C._get_tracing_state", imported_torch().jit.is_tracing)
 
 
 def is_exporting() -> bool:
     """In torch 2.11, the public function is also true under `torch.compile`."""
-    compiler = sys.modules["torch"].compiler
+    compiler = imported_torch().compiler
     flag = getattr(compiler, "_is_exporting_flag", None)
     return compiler.is_exporting() if flag is None else flag
 
@@ -88,7 +94,7 @@ def has_global_hooks(home: Any) -> bool:
 
 def bare_apply(function: Any) -> Callable[..., Any]:
     """An autograd function's `apply`, without the microseconds that it spends on `torch.func`. Not for dynamo."""
-    return getattr(super(sys.modules["torch"].autograd.Function, function), "apply", function.apply)
+    return getattr(super(imported_torch().autograd.Function, function), "apply", function.apply)
 
 
 def wrap_dispatch(operator: Any, wrap: Callable[[Any], Any]) -> None:
@@ -125,3 +131,13 @@ def constant_for_dynamo(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without the seconds that its import of dynamo takes."""
     function._dynamo_marked_constant = True
     return function
+
+
+def traced_as(other: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Dynamo follows `other` in place of the decorated function. `substitute_in_graph` would need torch imported."""
+
+    def decorate(function: Any) -> Any:
+        function._torchdynamo_inline = other
+        return function
+
+    return decorate

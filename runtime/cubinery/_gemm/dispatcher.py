@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from cubinery import tracing
 from cubinery._device import driver, views
+from cubinery._device.frameworks import is_dynamo_tracing
 from cubinery._gemm import selection
 from cubinery._gemm.problem import Problem, describe
 from cubinery._gemm.selection import Candidate, Explanation
@@ -34,7 +35,6 @@ from cubinery._store import discovery, tuning
 from cubinery._store.artifact import Index
 from cubinery.errors import ArgumentError, NoKernelError
 
-_modules = sys.modules
 #: Sizes of B that have prepared calls. Beyond this, all are forgotten.
 _MOST_WEIGHTS = 4096
 _Self = TypeVar("_Self", bound="Dispatcher")
@@ -49,7 +49,7 @@ def entry_point(operation: Operation) -> Callable[..., Any]:
     any_size = operation, None
 
     def call(self: Dispatcher, /, *arguments: Any, **keywords: Any) -> Any:
-        if (compiler := _modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
+        if is_dynamo_tracing():
             return self._trace(operation, arguments, keywords)
         try:
             b = arguments[1]

@@ -5,11 +5,11 @@ It runs on every call, so it is generated: straight-line comparisons of the argu
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cubinery._device import arrays, driver, streams, torch_private
+from cubinery._device.torch_private import imported_torch
 from cubinery._launch.call import Call
 from cubinery._launch.launcher import Launcher
 from cubinery._launch.sizes import Size
@@ -60,7 +60,7 @@ def prepare(
             f"    {x[name]}, {x[second]} = {x[name]}",
         ]
     lines += ["except (KeyError, ValueError): return None", *writer.others(watched or {}), *writer.arrays()]
-    lines += [f"if {share(sys.modules['torch'].is_grad_enabled)}(): {share(hook)}()" for hook in launcher.hooks]
+    lines += [f"if {share(imported_torch().is_grad_enabled)}(): {share(hook)}()" for hook in launcher.hooks]
     lines += [f"{share(hook)}()" for hook in hooks]
 
     lines.append(f"sizes = ({''.join(f'{writer.read(*read)}, ' for read in call.reads)})")
@@ -162,5 +162,5 @@ def _fixed(array: arrays.Array) -> tuple[list, list]:
 
 def _expect_no_tangent(*tensors: tuple[str, Any]) -> None:
     for name, tensor in tensors:
-        if sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        if imported_torch().autograd.forward_ad.unpack_dual(tensor).tangent is not None:
             raise ArgumentError(f"{name} has a forward-mode tangent, which this call would drop. Detach it.")

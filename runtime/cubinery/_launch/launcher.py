@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from typing import Any
 
 from cubinery._device import allocators, arrays, driver, streams, torch_private
 from cubinery._device.arrays import Array
+from cubinery._device.torch_private import imported_torch
 from cubinery._launch import overlap
 from cubinery._launch.binding import Binding
 from cubinery._launch.call import Call
@@ -195,5 +195,5 @@ class Launcher:
 
 
 def _expect_no_gradient(name: str) -> None:
-    if sys.modules["torch"].is_grad_enabled():
+    if imported_torch().is_grad_enabled():
         raise gradient_refusal(name)

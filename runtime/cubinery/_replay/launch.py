@@ -10,6 +10,7 @@ import cutlass
 
 from cubinery._device import arrays, driver, torch_private
 from cubinery._device.frameworks import is_dynamo_tracing, is_torch
+from cubinery._device.torch_private import imported_torch
 from cubinery._replay.request import Request
 from cubinery._spec.signature import Argument, dsl_dtype_name
 from cubinery._user.arguments import members
@@ -43,7 +44,7 @@ class Replayed:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         if is_dynamo_tracing():
-            return sys.modules["torch.compiler"].disable(self._call)(arguments, keywords)
+            return imported_torch().compiler.disable(self._call)(arguments, keywords)
         return self._call(arguments, keywords)
 
     def _call(self, arguments: tuple, keywords: dict[str, Any]) -> None:

@@ -148,9 +148,12 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     own = asking = type(self).forward
     while own.__code__ is asking.__code__:
         own = own.__wrapped__
-    home = FINEGRAINED if hasattr(self, "down_proj_scale_inv") else _MOE
-    stock = getattr(sys.modules[home], _REGISTRIES[home]).get(stock_of(self), own)
-    return stock(self, hidden_states, top_k_index, top_k_weights)
+    # These are loaded already, and dynamo must not meet `sys.modules`.
+    if hasattr(self, "down_proj_scale_inv"):
+        from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS as registry
+    else:
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as registry
+    return registry.get(stock_of(self), own)(self, hidden_states, top_k_index, top_k_weights)
 
 
 def run(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor | None:
