@@ -87,6 +87,29 @@ def test_the_built_in_functions_agree_with_the_reference_and_its_autograd(op):
             )
 
 
+def test_the_exact_gelu_is_as_close_to_float64_as_torchs_at_every_16_bit_value():
+    torch = pytest.importorskip("torch")
+    from cubinery_aot.epilogue.builtin import ACTIVATIONS
+
+    def with_slope(function, x):
+        value = function(x := x.clone().requires_grad_())
+        return torch.stack((value.detach(), *torch.autograd.grad(value.sum(), x)))
+
+    codes = torch.arange(-(2**15), 2**15).short()
+    x = torch.cat([codes.view(it).float() for it in (torch.bfloat16, torch.float16)])
+    x = x[x.isfinite()]
+    value, backward = ACTIVATIONS["gelu_erf"](x)
+    exact = with_slope(lambda it: it * torch.special.erfc(-it / 2**0.5) / 2, x.double())
+    ours, torchs = torch.stack((value, backward(1.0))), with_slope(torch.nn.functional.gelu, x)
+    for bound in (0.01, 1, 4, 1e30):
+        errors = [(it - exact)[:, x.abs() < bound].abs().amax(1) for it in (ours, torchs)]
+        assert (errors[0] <= errors[1] + 2**-24 * min(bound, 1)).all()
+    # In the tail, where `erf` cancels, and beyond it.
+    assert ((value - exact[0]) / exact[0])[(x > -4) & (x < -2)].abs().max() < 1e-4
+    assert not value[x < -15].any() and torch.equal(value[x > 10], x[x > 10])
+    assert ACTIVATIONS["gelu_erf"](torch.tensor(torch.inf))[0] == torch.inf
+
+
 def test_the_bound_admits_a_jump_only_where_x_could_cross_it(tmp_path):
     torch = pytest.importorskip("torch")
     from cubinery_aot.verify.functions import Bounded, run

@@ -6,9 +6,11 @@ pytest.importorskip("torch")
 
 import torch
 
+import torch_twin
 from cubinery._spec import rules
 from cubinery._spec.operations import ACTIVATIONS, GATES
 from cubinery._spec.variant import CHOICES, VECTORS, Variant
+from cubinery_aot.epilogue import builtin
 from cubinery_aot.verify import formats, reference
 from cubinery_aot.verify.call import Call
 from cubinery_aot.verify.cases import Case, cases
@@ -62,6 +64,12 @@ CORRECT = [
 @pytest.mark.parametrize("built", CORRECT, ids=lambda built: built.name)
 def test_a_correct_library_passes(built):
     assert failures(Twin(), built) == []
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS[1:])
+def test_the_kernels_own_formulas_pass_in_fp32(name, monkeypatch):
+    monkeypatch.setitem(torch_twin.ACTIVATIONS, name, lambda x: builtin.ACTIVATIONS[name](x)[0])
+    assert failures(Twin(), variant("gemm_act", activation=name, out_dtype="fp32")) == []
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,10 @@ from cubinery_aot.epilogue.values import Value, as_value
 
 #: From x: the value, and the function from its gradient to that of x. What no output needs is not compiled.
 Curve = Callable[[Any], tuple[Any, Callable[[Any], Any]]]
+#: The polynomial in u ≥ 0, from its highest power down, that stands for log2 of the normal tail beyond u. It is the
+#: minimax fit of the tail times max(1, u), to 2e-8. It falls without end, so the tail of a large u is 0.
+_LOG2_TAIL = (-2.2866484e-6, 3.3212986e-5, -1.5905796e-4, -1.9646208e-4, 7.132197e-3, -0.052536644, -0.45919752)
+_LOG2_TAIL += (-1.1511061, -1.0)
 
 
 def _relu(x: Any) -> Any:
@@ -42,10 +46,18 @@ def _gelu_tanh_approx(x: Any) -> Any:
     return _swish(x, x * (square * cubic + 1) * factor, square * (3 * cubic * factor) + factor)
 
 
+def _normal_cdf(x: Any) -> Any:
+    """Half the instructions of `erf`, and no cancellation where x is negative."""
+    size, power = math.abs(x), _LOG2_TAIL[0]
+    for coefficient in _LOG2_TAIL[1:]:
+        power = size * power + coefficient
+    tail = math.exp2(power)
+    return math.where(x < 0, tail, 1 - tail)
+
+
 def _gelu_erf(x: Any) -> Any:
-    half, erf = x * 0.5, math.erf(x * math.sqrt(0.5))
-    density = math.exp(x * x * -0.5) * math.rsqrt(2 * math.pi)
-    return half * erf + half, lambda dy: (x * density + (erf * 0.5 + 0.5)) * dy
+    share, density = _normal_cdf(x), math.exp(x * x * -0.5) * math.rsqrt(2 * math.pi)
+    return x * share, lambda dy: (x * density + share) * dy
 
 
 def _tanh(x: Any) -> Any:
