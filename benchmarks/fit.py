@@ -153,7 +153,7 @@ def losses(measurements: list[Measurement]) -> dict[str, list[float]]:
     return found
 
 
-def _among(measurement: Measurement, built: set[Variant]) -> Measurement:
+def among(measurement: Measurement, built: set[Variant]) -> Measurement:
     return measurement._replace(times={it: time for it, time in measurement.times.items() if it in built})
 
 
@@ -172,7 +172,7 @@ def main() -> None:
         store([it for it in measurements if not it.held_out], options.steps, options.update)
     if options.manifest:
         built = set(manifest.read(options.manifest).variants)
-        measurements = [_among(it, built) for it in measurements]
+        measurements = [among(it, built) for it in measurements]
     for held_out in (False, True):
         print("Held-out models" if held_out else "Fitted models")
         for kind, ratios in sorted(losses([it for it in measurements if it.held_out == held_out]).items()):

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+import statistics
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -84,6 +85,13 @@ def scripts(monkeypatch, tmp_path):
     for name in ("stored", "_factors"):
         monkeypatch.setattr(rates, name, cache(getattr(rates, name).__wrapped__))
     return SimpleNamespace(**{name: __import__(name) for name in ("fit", "measurements")})
+
+
+def test_the_pick_is_within_2_percent_of_the_best_on_held_out_models(scripts):
+    held_out = [it for it in scripts.measurements.read(ROOT / "benchmarks/sweeps/h100.jsonl.xz") if it.held_out]
+    built = set(manifest.read(ROOT / "kernels.yaml").variants)
+    losses = scripts.fit.losses([scripts.fit.among(it, built) for it in held_out])
+    assert len(losses["all"]) > 1000 and all(statistics.geometric_mean(it) < 1.02 for it in losses.values())
 
 
 @pytest.mark.parametrize("update", [False, True])
