@@ -350,6 +350,16 @@ def test_pickles_stay_fused_and_those_of_the_first_release_open(launches):
     assert launches.count("gemm_gated") == 2
 
 
+def test_a_gated_module_keeps_every_kind_of_member_of_its_class():
+    class Members(Mine):
+        static, of_class = staticmethod(lambda it: it), classmethod(lambda cls: cls.__name__)
+        width = property(lambda self: self.w1.in_features)
+
+    mlp = convert(Members().eval(), gated=[Members])
+    assert type(mlp) is GatedMLP and mlp.activation.__self__ is mlp
+    assert (mlp.static(3), mlp.of_class(), mlp.width, mlp.gain) == (3, "Members", WIDTH, 1)
+
+
 def gemma_mlp():
     return GemmaMLP(transformers.GemmaConfig(**SMALL))
 

@@ -20,6 +20,7 @@ from checkpoint_support import CHECKPOINTS  # noqa: E402
 from cubinery import ArgumentError, tracing  # noqa: E402
 from cubinery._spec.variant import Variant  # noqa: E402
 from cubinery.torch import GatedMLP, Linear, _experts, _served, convert, coverage  # noqa: E402
+from cubinery.torch._extensions import Extension  # noqa: E402
 from cubinery.torch._gradients import Settings  # noqa: E402
 from model_support import ARCHITECTURES, converted_and_as_close_to_fp32, make, outcome  # noqa: E402
 from moe_support import expect_right, inputs  # noqa: E402
@@ -123,13 +124,35 @@ def test_the_default_manifest_serves_an_expert_layer(sizes, deployed_calls):
     assert {"m", "m+gather", "k"} == {it["ragged"] for it in deployed_calls}
 
 
-def test_a_pickle_of_an_earlier_release_keeps_its_settings(traced_calls):
+@pytest.mark.parametrize("with_how", [False, True])
+def test_a_pickle_of_an_earlier_release_keeps_its_settings(with_how, traced_calls, monkeypatch):
+    def earlier_state(module):
+        state = {key: it for key, it in vars(module).items() if not key.startswith("_findings")}
+        state.update(_served=module._findings.served, _form=module._findings.form)
+        if with_how:
+            state.update(_how=Settings(state.pop("_library_name"), state.pop("_batch_invariant")))
+            state.update(_biased=state.pop("_form").biased)
+        return state
+
     model = convert(make("GPT2LMHeadModel"), batch_invariant=True)
-    for state in (vars(it) for it in model.modules() if "_form" in vars(it)):
-        state.update(_how=Settings(state.pop("_library_name"), state.pop("_batch_invariant")))
-        state.update(_biased=state.pop("_form").biased)
+    monkeypatch.setattr(Extension, "__getstate__", earlier_state)
     outcome(pickle.loads(pickle.dumps(model)), False)
     assert [it._problem.batch_invariant for it in traced_calls] == [True] * 9
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel", "GptOssForCausalLM"])
+def test_a_training_step_compiles_with_filtered_guards(name, deployed_calls):
+    class Compiled(BaseException):
+        pass
+
+    def run(*inputs):
+        raise Compiled
+
+    torch._dynamo.reset()
+    model = convert(make(name, num_hidden_layers=1))
+    model.compile(backend=lambda *_, **__: run, options={"guard_filter_fn": lambda guards: [True] * len(guards)})
+    with pytest.raises(Compiled):
+        outcome(model, True)
 
 
 def test_experts_run_as_far_as_the_library_allows(with_kernels, traced_calls):

@@ -84,7 +84,7 @@ def _checked_call(
         raise ArgumentError(f"block is {block!r}; it must be {SCALE_BLOCK}, or None for one scale in each row")
     if type(power_of_two) is not bool:
         raise ArgumentError(f"power_of_two is {power_of_two!r}; it must be False or True")
-    if x.requires_grad and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and x.requires_grad:
         raise gradient_refusal("x")
     *lead, k = x.shape
     rows, results = math.prod(lead), _results(tuple(x.shape), block)

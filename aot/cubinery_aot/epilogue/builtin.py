@@ -15,8 +15,10 @@ from cubinery_aot.epilogue.values import Value, as_value
 Curve = Callable[[Any], tuple[Any, Callable[[Any], Any]]]
 #: The polynomial in u ≥ 0, from its highest power down, that stands for log2 of the normal tail beyond u. It is the
 #: minimax fit of the tail times max(1, u), to 2e-8. It falls without end, so the tail of a large u is 0.
-_LOG2_TAIL = (-2.2866484e-6, 3.3212986e-5, -1.5905796e-4, -1.9646208e-4, 7.132197e-3, -0.052536644, -0.45919752)
-_LOG2_TAIL += (-1.1511061, -1.0)
+_LOG2_TAIL = (
+    *(-2.2866484e-6, 3.3212986e-5, -1.5905796e-4, -1.9646208e-4, 7.132197e-3),
+    *(-0.052536644, -0.45919752, -1.1511061, -1.0),
+)
 
 
 def _relu(x: Any) -> Any:

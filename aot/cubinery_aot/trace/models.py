@@ -31,7 +31,7 @@ def run_layers(name: str, train: bool) -> str:
     model, seen = convert(_on_meta(name)), set()
     for module in model.modules():
         weights = tuple((key, it.shape, it.dtype) for key, it in module.state_dict(keep_vars=True).items())
-        formulas = module._formulas if isinstance(module, FusedMLP) else ()
+        formulas = module._findings.formulas if isinstance(module, FusedMLP) else ()
         if (kind := (type(module), weights, *(it.activation for it in formulas))) in seen:
             continue
         seen.add(kind)
@@ -92,7 +92,7 @@ def _inputs(module: Any, dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...
         weight = _experts.weights_of(module)[0]
     elif isinstance(module, (Linear, Projection, FusedMLP)):
         weight = stored_weight(
-            module.get_submodule(module._formulas[0].gate) if isinstance(module, FusedMLP) else module
+            module.get_submodule(module._findings.formulas[0].gate) if isinstance(module, FusedMLP) else module
         )
     else:
         return

@@ -56,7 +56,8 @@ def call(library: str, operation: Operation, arguments: tuple, keywords: dict[st
     if operation is not OPERATIONS[operation.name]:
         raise ArgumentError(f"this signature of cubinery.compat cannot be traced. Call cubinery.{operation.name}.")
     for key, value in given.items():
-        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        # In this order: dynamo makes a guard of a `weight.mT.requires_grad`, and then fails if guards are filtered.
+        if torch.is_grad_enabled() and isinstance(value, torch.Tensor) and value.requires_grad:
             raise gradient_refusal(key)
     if (config := given.pop("config", None)) is not None:
         if not isinstance(config, Config):

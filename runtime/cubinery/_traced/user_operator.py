@@ -66,7 +66,7 @@ class TracedKernel:
         read: list[torch.Tensor] = []
         written: list[torch.Tensor] = []
         for tensor, name, is_written in zip(lists["tensors"], names, writes, strict=True):
-            if tensor.requires_grad and torch.is_grad_enabled():
+            if torch.is_grad_enabled() and tensor.requires_grad:
                 raise gradient_refusal(name)
             (written if is_written else read).append(tensor)
         torch.ops.cubinery.user_kernel(call, read, written, lists["integers"], lists["floats"])

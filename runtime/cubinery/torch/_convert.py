@@ -24,6 +24,7 @@ from cubinery.torch._extensions import (
     linear_cases,
     own_class_of,
 )
+from cubinery.torch._findings import attributes
 from cubinery.torch._fusion import fusion_cases
 from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import Linear, redirect, shallow_copy
@@ -187,15 +188,17 @@ def _as_gated(module: nn.Module, how: Settings) -> Change:
         raise Unproven(f"{own.__name__}'s forward {why}") from None
 
 
-def _extended(module: Any, extension: type[Extension], kernels: Kernels, served: Cases, **more: Any) -> list[Change]:
-    attributes = {**kernels.how.attributes, "_converted": True, "_served": served, **more}
-    return [partial(extend, module, extension, **attributes)] if served or isinstance(module, extension) else []
+def _extended(
+    module: Any, extension: type[Extension], kernels: Kernels, served: Cases, form: Form, formulas: tuple = ()
+) -> list[Change]:
+    given = {**kernels.how.attributes, "_converted": True, **attributes(served, form, formulas)}
+    return [partial(extend, module, extension, **given)] if served or isinstance(module, extension) else []
 
 
 def _as_projection(module: nn.Module, kernels: Kernels) -> list[Change]:
     if not (kind := projection_of(module)) or not (weight := stored_weight(module)):
         return []
-    return _extended(module, kind, kernels, linear_cases(Form.of(weight), kernels), _form=Form.of(weight))
+    return _extended(module, kind, kernels, linear_cases(Form.of(weight), kernels), Form.of(weight))
 
 
 def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:
@@ -205,14 +208,14 @@ def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:
             formulas = prove(own, module, gated=False)
             if weight := stored_weight(module._modules[formulas[0].gate]):
                 served = fusion_cases(formulas[0], form := Form.of(weight), kernels)
-                return _extended(module, FusedMLP, kernels, served, _formulas=formulas, _form=form)
+                return _extended(module, FusedMLP, kernels, served, form, formulas)
     return []
 
 
 def _as_norm(module: nn.Module) -> list[Change]:
     if may_be_a_norm(module) and _is_extensible(own := own_class_of(module)):
         with suppress(Unproven):
-            return [partial(extend, module, FusedNorm, _formulas=prove_norm(own, module))]
+            return [partial(extend, module, FusedNorm, **attributes(formulas=prove_norm(own, module)))]
     return []
 
 

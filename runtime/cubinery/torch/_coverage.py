@@ -109,7 +109,7 @@ def _reason(module: Any, weight: Any, kernels: Any) -> str | None:
             return "the kernels do not take its format"
         if not isinstance(module, Projection):
             return _LEFT
-        served, is_quantized = module._served, stored.is_quantized
+        served, is_quantized = module._findings.served, stored.is_quantized
     elif isinstance(module, nn.Linear) and hasattr(module, "_library_name"):
         form, is_quantized = Form(biased=module.bias is not None), False
         served = linear_cases(form, kernels(module._library_name, module._batch_invariant))

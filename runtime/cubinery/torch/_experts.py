@@ -17,6 +17,7 @@ from cubinery.torch._fp8_layers import FINEGRAINED, scaled
 from cubinery.torch._gates import Gate
 from cubinery.torch._gradients import Settings
 from cubinery.torch._moe.layer import MANY_ROWS, can_fuse, layer
+from cubinery.torch._operands import transposed
 from cubinery.torch._proof.formulas import GateFormula, prove_gate
 from cubinery.torch._proof.interpreter import Unproven
 from cubinery.torch._served import EVERY_CASE, Cases, Kernels
@@ -86,7 +87,7 @@ def _weight(module: Any, name: str) -> Weight | None:
     matrix, bias = getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
     if matrix.dtype == FP8:
         return scaled(matrix, bias, getattr(module, f"{name}_scale_inv"), module.block_size)
-    return Weight(matrix.mT if module.is_transposed else matrix, bias)
+    return Weight(transposed(matrix) if module.is_transposed else matrix, bias)
 
 
 def _formulas(module: Any) -> tuple[GateFormula, ...]:

@@ -12,29 +12,30 @@ from typing import Any, Generic
 from torch import Tensor, nn
 
 from cubinery._device.torch_private import is_exporting
-from cubinery.torch._fusion import Proven, run_fused
+from cubinery.torch._findings import Examined, findings_of
+from cubinery.torch._fusion import run_fused
 from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import redirect
+from cubinery.torch._operands import transposed
 from cubinery.torch._proof.formulas import prove
 from cubinery.torch._served import Cases, Kernels
 from cubinery.torch._weights import Form, Weight, linear, prepare_layer
 
 
-class Extension(nn.Module):
-    _own_class: Any
+class Extension(Examined):
+    #: As that class had it when this one was made.
+    _own_forward: Any
     _library_name, _batch_invariant = "", False
-    #: In any other case, the `forward` of the module's own class runs.
-    _served: Cases = ()
-    #: Of the weight for which those were found.
-    _form = Form()
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return _new, type(self).__bases__, self.__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # As an earlier release pickled them.
+        # As earlier releases pickled them.
         if how := state.pop("_how", None):
             state.update(how.attributes, _converted=True, _form=Form(biased=state.pop("_biased", False)))
+        if "_findings" not in state and "_served" in state:
+            state["_findings"] = state.pop("_served"), state.pop("_form", None)
         super().__setstate__(state)
 
 
@@ -44,7 +45,8 @@ def _subclass(extension: Any, own: Any) -> type:
     shared = extension.forward
     forward = wraps(own.forward)(FunctionType(shared.__code__, shared.__globals__, closure=shared.__closure__))
     weight = {"_weight": extension._weight} if issubclass(extension, Projection) else {}
-    return type(own.__name__, (extension, own), {"_own_class": own, "forward": forward, **weight})
+    members = {"_own_class": own, "_own_forward": own.forward, "forward": forward, **weight}
+    return type(own.__name__, (extension, own), members)
 
 
 def _new(extension: type, own: type) -> Any:
@@ -66,7 +68,7 @@ def extend(module: nn.Module, extension: type[Extension], **attributes: Any) -> 
 
 def own_class_of(module: nn.Module) -> Any:
     """The class that it had before it was taken over."""
-    return module._own_class if isinstance(module, (Extension, Proven)) else type(module)
+    return module._own_class if isinstance(module, Examined) else type(module)
 
 
 def has_class(module: nn.Module, home: str, name: str) -> bool:
@@ -97,12 +99,12 @@ class Projection(Extension):
         return super().forward(x)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
-        [x], weight = (*arguments, *keywords.values()), self._weight()
-        if weight is None or not self._form.serves(weight) or (prepared := prepare_layer(x, (weight,), True)) is None:
+        [x], weight, found = (*arguments, *keywords.values()), self._weight(), findings_of(self)
+        if weight is None or not found.form.serves(weight) or (prepared := prepare_layer(x, (weight,), True)) is None:
             return self._in_torch(x)
         differentiates, taken, (weight,) = prepared
         # An exported program would lose the gradient of a quantised layer's input.
-        if (taken.dtype, differentiates) not in self._served or (
+        if (taken.dtype, differentiates) not in found.served or (
             differentiates and weight.is_quantized and is_exporting()
         ):
             return self._in_torch(x)
@@ -117,19 +119,20 @@ class Conv1D(Projection):
         return has_class(module, "transformers.pytorch_utils", "Conv1D")
 
     def _weight(self) -> Weight | None:
-        return Weight(self.weight.mT, self.bias) if self.weight.dim() == 2 else None
+        return Weight(transposed(self.weight), self.bias) if self.weight.dim() == 2 else None
 
 
-class FusedMLP(Extension, Proven):
+class FusedMLP(Extension):
     """Its gate or its activation runs in the epilogue of the projection before it."""
 
     def _prove(self) -> tuple:
         return prove(self._own_class, self, gated=False)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        is_usual = len(arguments) == 1 and not keywords
-        out = run_fused(self, self._formulas, arguments[0], self._served, self._form) if is_usual else None
+        is_usual, found = len(arguments) == 1 and not keywords, findings_of(self)
+        out = run_fused(self, found.formulas, arguments[0], found.served, found.form) if is_usual else None
         return super().forward(*arguments, **keywords) if out is None else out
 
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, (super().extra_repr(), *(f"fused={it.activation}" for it in self._formulas[:1]))))
+        fused = [f"fused={it.activation}" for it in self._findings.formulas[:1]]
+        return ", ".join(filter(None, (super().extra_repr(), *fused)))

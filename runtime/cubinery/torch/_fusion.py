@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,32 +17,11 @@ from cubinery.torch._gates import GATES
 from cubinery.torch._gradients import Settings, is_transposed
 from cubinery.torch._linear import Linear
 from cubinery.torch._operands import PLAIN_TENSORS, prepare
-from cubinery.torch._proof.formulas import Formula, prove
-from cubinery.torch._proof.interpreter import Unproven
+from cubinery.torch._proof.formulas import Formula
 from cubinery.torch._served import Cases, Kernels, has_kernel
 from cubinery.torch._weights import Form, Weight, linear, prepare_layer, project
 
 _KNN = "layout", "knn"
-
-
-class Proven(nn.Module):
-    """A module that has formulas for the `forward` of its own class, which runs when none of them holds."""
-
-    _own_class: Any = None
-    _formulas: tuple = ()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "_formulas"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The formulas are proved again, since the class may have changed since this was saved."""
-        super().__setstate__(state)
-        if self._own_class is not None:
-            with suppress(Unproven):
-                self._formulas = self._prove()
-
-    def _prove(self) -> tuple:
-        return prove(self._own_class, self)
 
 
 def weight_of(module: Any) -> Weight | None:

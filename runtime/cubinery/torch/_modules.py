@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from cubinery.errors import ArgumentError
 from cubinery.library import Library
 from cubinery.torch._extensions import own_class_of
-from cubinery.torch._fusion import Proven, run_fused
+from cubinery.torch._findings import Examined, attributes, findings_of
+from cubinery.torch._fusion import run_fused
 from cubinery.torch._gates import GATES, expect_gate
 from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import Linear, expect_plain, is_plain, shallow_copy
@@ -29,7 +30,7 @@ _REPLACEABLE = {"__init__", "forward", "extra_repr", "activation", "__module__",
 _REPLACEABLE |= {"__firstlineno__", "__static_attributes__", "__dict__", "__weakref__"}
 
 
-class GatedMLP(Proven):
+class GatedMLP(Examined):
     """`down_proj(gate(gate_proj(x)) * up_proj(x))` in two launches, with gradients.
 
     It treats its input as `Linear` does. While `gate_proj` or `up_proj` is wrapped or has a hook, as with LoRA, each is
@@ -104,7 +105,7 @@ class GatedMLP(Proven):
         own_class, served = self._own_class, EVERY_CASE if self._converted else None
         is_usual = x is not _ABSENT and not arguments and not keywords
         if own_class is not None:
-            if is_usual and (out := run_fused(self, self._formulas, x, served)) is not None:
+            if is_usual and (out := run_fused(self, findings_of(self).formulas, x, served)) is not None:
                 return out
             return own_class.forward(self, *(() if x is _ABSENT else (x,)), *arguments, **keywords)
         if not is_usual:
@@ -128,7 +129,7 @@ class GatedMLP(Proven):
             _replace_activation(changed, value)
             with suppress(Unproven):
                 if (formulas := prove(self._own_class, changed))[0].activation == value:
-                    return self.__dict__.update(vars(changed), _formulas=formulas, activation=value)
+                    return self.__dict__.update(vars(changed), **attributes(formulas=formulas), activation=value)
             raise ArgumentError(f"the forward of {self._own_class.__name__} does not take its gate from act_fn")
         super().__setattr__(name, value)
 
@@ -137,10 +138,13 @@ class GatedMLP(Proven):
         if "_library_name" not in state:
             self._library_name = self.gate_proj._library_name
 
+    def _prove(self) -> tuple:
+        return prove(self._own_class, self)
+
     def extra_repr(self) -> str:
         if self._own_class is None:
             return f"activation={self.activation}"
-        return f"activation={self._formulas[0].activation}" if self._formulas else "not fused"
+        return next((f"activation={it.activation}" for it in self._findings.formulas), "not fused")
 
 
 class ThreeProjections(nn.Module):
@@ -192,4 +196,4 @@ def become_gated(module: nn.Module, cls: type, own_class: type, formulas: tuple[
     if formulas and not hasattr(module, "activation"):
         module.activation = formulas[0].activation
     module.__class__ = cls
-    vars(module).update(settings, _own_class=own_class, _formulas=formulas)
+    vars(module).update(settings, _own_class=own_class, **attributes(formulas=formulas))

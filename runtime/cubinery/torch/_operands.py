@@ -79,6 +79,11 @@ def dense(x: Tensor) -> Tensor:
     return x if x.stride()[-1] == 1 else x.contiguous()
 
 
+def transposed(weight: Tensor) -> Tensor:
+    """For `prepare`. Dynamo would make a guard of `weight.mT.requires_grad`, and then fails if guards are filtered."""
+    return weight.transpose(-2, -1)
+
+
 def _autocasts(tensor: Tensor) -> bool:
     """Torch's rule: autocast leaves integers and float64 alone."""
     return tensor.is_floating_point() and tensor.dtype != torch.float64

@@ -12,6 +12,7 @@ from cubinery._spec.packing import VERSION
 from cubinery.errors import ArgumentError
 from cubinery.torch import _experts
 from cubinery.torch._extensions import Extension, Projection, extend
+from cubinery.torch._findings import attributes
 from cubinery.torch._four_bit.weight import PackedWeight
 from cubinery.torch._gradients import Settings
 from cubinery.torch._moe.layer import contract, expand
@@ -58,8 +59,7 @@ class PackedLinear(Projection):
         bias: `(out_features,)`. It becomes a frozen parameter.
     """
 
-    _own_class: Any = None
-    _served = INFERENCE
+    _findings, _findings_key = attributes(INFERENCE).values()
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None = None) -> None:
         super().__init__()

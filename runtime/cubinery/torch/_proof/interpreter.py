@@ -18,7 +18,7 @@ from torch import nn
 
 from cubinery._device.torch_private import is_unhooked
 
-_CONSTANTS = (type(None), bool, int, float, str)
+CONSTANTS = (type(None), bool, int, float, str)
 #: With these, code could act beyond its stand-ins, or catch their refusals.
 _FORBIDDEN = {
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF"), "assigns to a variable that is not local"),
@@ -79,7 +79,7 @@ class Interpreter:
 
     def watch(self, value: Any, source: str, label: str = "") -> Any:
         """A stand-in for what the expression `source` gives."""
-        if type(value) in _CONSTANTS:
+        if type(value) in CONSTANTS:
             self._require(f"type({source}) is {self._name(type(value))} and {source} == {self._name(value)}")
             return value
         if value is self._module:
@@ -137,7 +137,7 @@ class Interpreter:
                 scope[instruction.argval] = self._global(function.__globals__, instruction.argval)
 
         def fixed(value: Any) -> Any:
-            return value if type(value) in _CONSTANTS else _Object(self, value, self._name(value))
+            return value if type(value) in CONSTANTS else _Object(self, value, self._name(value))
 
         cells = [self.watch(it.cell_contents, f"{self._name(it)}.cell_contents") for it in function.__closure__ or ()]
         defaults = tuple(map(fixed, function.__defaults__ or ()))
