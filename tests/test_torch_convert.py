@@ -350,6 +350,13 @@ def test_pickles_stay_fused_and_those_of_the_first_release_open(launches):
     assert launches.count("gemm_gated") == 2
 
 
+def test_a_saved_gated_module_needs_only_the_public_classes_to_load(tmp_path):
+    mlp = llama_mlp()
+    torch.save(GatedMLP(mlp.gate_proj, mlp.up_proj, mlp.down_proj), tmp_path / "mlp.pt")
+    with torch.serialization.safe_globals([GatedMLP, Linear]):
+        assert torch.equal(torch.load(tmp_path / "mlp.pt", weights_only=True).up_proj.weight, mlp.up_proj.weight)
+
+
 def test_a_gated_module_keeps_every_kind_of_member_of_its_class():
     class Members(Mine):
         static, of_class = staticmethod(lambda it: it), classmethod(lambda cls: cls.__name__)

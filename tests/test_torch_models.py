@@ -141,7 +141,7 @@ def test_a_pickle_of_an_earlier_release_keeps_its_settings(with_how, traced_call
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel", "GptOssForCausalLM"])
-def test_a_training_step_compiles_with_filtered_guards(name, deployed_calls):
+def test_a_training_step_compiles_with_dynamic_shapes_and_filtered_guards(name, deployed_calls):
     class Compiled(BaseException):
         pass
 
@@ -149,8 +149,8 @@ def test_a_training_step_compiles_with_filtered_guards(name, deployed_calls):
         raise Compiled
 
     torch._dynamo.reset()
-    model = convert(make(name, num_hidden_layers=1))
-    model.compile(backend=lambda *_, **__: run, options={"guard_filter_fn": lambda guards: [True] * len(guards)})
+    model, options = convert(make(name)), {"guard_filter_fn": lambda guards: [True] * len(guards)}
+    model.compile(backend=lambda *_, **__: run, dynamic=True, options=options)
     with pytest.raises(Compiled):
         outcome(model, True)
 

@@ -35,11 +35,11 @@ def width(n: Any, columns: float) -> Any:
 def results(forms: tuple, shapes: Shapes, out_dtype: str) -> dict[str, tuple[tuple, tuple, str]]:
     """For an operation's `forms`: each one's shape, the strides with which it is allocated, and its type."""
     lead, found = leading(shapes), {}
-    for name, axes, share, dtype in forms:
+    for name, axes, for_two, dtype in forms:
         dtype = out_dtype if dtype == "out" else dtype
         shape = allocated = lead if axes else (1,)
         if axes == "mn":
-            last = width(columns(shapes), share) // per_unit(dtype)
+            last = width(columns(shapes), for_two / 2) // per_unit(dtype)
             shape, allocated = (*lead, last), (*lead, padded(last, item_bytes(dtype)))
         found[name] = shape, row_major(allocated), dtype
     return found

@@ -221,12 +221,13 @@ class Operation:
         self.results = tuple(it.name for it in function.outputs) if function else self.results
         written = (str(term.array) for term in with_arrays if term.role != "input")
         self.written = (*["out"] * bool(self.columns), "workspace", *written)
-        #: Each result's name, axes, columns and type.
-        self.forms = tuple(
+        forms = (
             next(((name, it.axes, it.columns, it.dtype or "fp32") for it in with_arrays if it.array == name), None)
             or (name, "mn", self.columns, "out")
             for name in self.results
         )
+        #: Each result's name, axes, columns for two of the product's, and type. Dynamo would make a symbol of a float.
+        self.forms = tuple((name, axes, int(2 * columns), dtype) for name, axes, columns, dtype in forms)
         groups = (*(f"cu_seqlens_{axis}" for axis in ragged), "a_idx", "batch_idx_permute") if ragged else ()
         #: Numbers that only guide selection.
         self.hints = ("expected_m",) if "m" in ragged else ()

@@ -35,7 +35,7 @@ class Extension(Examined):
         if how := state.pop("_how", None):
             state.update(how.attributes, _converted=True, _form=Form(biased=state.pop("_biased", False)))
         if "_findings" not in state and "_served" in state:
-            state["_findings"] = state.pop("_served"), state.pop("_form", None)
+            state["_findings"] = state.pop("_served"), state.pop("_form", ())
         super().__setstate__(state)
 
 

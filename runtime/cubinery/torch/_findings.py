@@ -57,17 +57,18 @@ class Examined(nn.Module):
     _findings, _findings_key = attributes().values()
 
     def __getstate__(self) -> dict[str, Any]:
+        """With no class of ours, which `torch.load` would refuse."""
         state = {key: value for key, value in super().__getstate__().items() if key != "_findings_key"}
-        return {**state, "_findings": (self._findings.served, self._findings.form)}
+        return {**state, "_findings": (self._findings.served, tuple(self._findings.form))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The formulas are proved again, since the class may have changed since this was saved."""
-        served, form = state.pop("_findings", (self._findings.served, None))
+        served, form = state.pop("_findings", (self._findings.served, ()))
         super().__setstate__(state)
         formulas: tuple = ()
         with suppress(Unproven):
             formulas = () if self._own_class is None else self._prove()
-        self.__dict__.update(attributes(served, form, formulas))
+        self.__dict__.update(attributes(served, Form(*form), formulas))
 
     def _prove(self) -> tuple:
         return ()
