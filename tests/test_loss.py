@@ -31,6 +31,15 @@ def test_fp16_and_a_compiled_graph_are_too():
     assert_as_close_as_torch(*draw("random", 130, 1001, 32), compiled)
 
 
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_a_dynamic_graph_with_two_losses_is_too(softcap):
+    def twice(*arguments, **keywords):
+        return (linear_cross_entropy(*arguments, **keywords) + linear_cross_entropy(*arguments, **keywords)) / 2
+
+    compiled = torch.compile(twice, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_as_close_as_torch(*draw("random", 130, 1001, 32), compiled, softcap=softcap)
+
+
 def test_no_logit_is_stored_without_gradients_and_a_sum_takes_three_gemms(traced_calls):
     x, w, labels = draw("random", 40, 1001, 32)
     loss = linear_cross_entropy(x.view(4, 10, 32), w, labels.view(4, 10).int(), reduction="none")

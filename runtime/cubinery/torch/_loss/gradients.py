@@ -23,8 +23,8 @@ _MODULE = "cubinery_aot.epilogue.loss"
 #: Of a chunk's exponentials. Its tokens are a multiple of a number that fills whole waves, where that many fit.
 _CHUNK_BYTES, _CHUNK_TOKENS = 800e6, (1024, 128, 1)
 #: bf16 has fp32's range. The first shift lies this far above the label's logit, and serves if the largest logit is
-#: within reach of it: that is, for a token's loss of up to 100.
-_HEADROOM, _REACH = 40.0, 60.0
+#: within reach of it: that is, for a token's loss of up to 100. Dynamo would make a symbol of a float.
+_HEADROOM, _REACH = 40, 60
 #: Where the sum is known, the exponentials add up to e¹⁰, and 2⁻¹⁴ leaves with alpha. So they and `x` fit fp16.
 _KNOWN_SUM, _UNIT = 10.0, 2.0**-14
 
