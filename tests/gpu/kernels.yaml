@@ -8,6 +8,7 @@ kernels:
     epilogue: c+rowvec_bias+colvec_bias+rowvec_scale+colvec_scale
     scheduler: [static, dynamic, grid]
   backward: {op: gemm, layout: [knn, mnn]}
+  bias_grad: {op: gemm, layout: mnn, tile: 16x64x128, swap_ab: true, split_k: 4}
   half: {op: gemm, dtype: fp16, epilogue: c}
   adding: {op: gemm, out_dtype: fp32, epilogue: add_to_output}
   stream_k: {extends: adding, scheduler: stream_k, split_k: [1, 2]}

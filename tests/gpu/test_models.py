@@ -1,5 +1,7 @@
 """Expert layers and whole models."""
 
+import copy
+
 import pytest
 
 pytest.importorskip("torch")
@@ -9,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from cubinery.torch import convert, coverage, moe
 from moe_support import expect_right, inputs, outcome
+from patch_support import Stem, expect_alike
 
 from .support import DEVICE, capture
 
@@ -50,11 +53,21 @@ def test_a_converted_model_is_as_close_to_fp32_as_before(number):
 @pytest.mark.parametrize("number", range(4))
 def test_an_fp8_checkpoint_is_as_close_as_its_activations_allow(number):
     pytest.importorskip("transformers")
-    from checkpoint_support import CHECKPOINTS, expect_alike
+    import checkpoint_support
 
-    model, plain = (it.to(DEVICE) for it in list(CHECKPOINTS.values())[number]())
+    model, plain = (it.to(DEVICE) for it in list(checkpoint_support.CHECKPOINTS.values())[number]())
     assert coverage(convert(model)).fraction > 0.99, str(coverage(model))
-    expect_alike(model, plain)
+    checkpoint_support.expect_alike(model, plain)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("side", [14, 16])
+def test_a_patch_embedding_is_right(side, compiled):
+    stock = Stem(3, 264, side, side).to(DEVICE)
+    ours = convert(copy.deepcopy(stock)).conv
+    assert type(ours) is not type(stock.conv)
+    torch._dynamo.reset()
+    expect_alike(torch.compile(ours, fullgraph=True) if compiled else ours, stock.conv)
 
 
 def test_a_residual_can_be_added_in_place_after_a_fused_norm():

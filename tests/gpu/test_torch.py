@@ -82,6 +82,36 @@ def test_an_exported_linear_trains(width, inner, strict):
         assert_exact(of_weight, product(grad.T, x.T))
 
 
+@pytest.mark.parametrize("tokens", [(1,), (5,), (3, 197), (2, 1, 4099), (0,)])
+@pytest.mark.parametrize("width", [8, 77, 768])
+def test_a_bias_gradient_is_the_sum_over_the_tokens(width, tokens, monkeypatch):
+    linear = Linear(64, width, device=DEVICE, dtype=torch.bfloat16)
+    x, grad = ints(*tokens, 64), ints(*tokens, width).contiguous()
+    want = grad.double().flatten(0, -2).sum(0)
+    if width % 8 == 0 and len(x):
+        monkeypatch.setattr(torch.Tensor, "sum", None)
+    assert_exact(*torch.autograd.grad(linear(x), linear.bias, grad), want)
+
+
+def test_a_bias_gradient_is_right_in_a_graph_and_before_its_first_replay():
+    linear, graph = Linear(64, 256, device=DEVICE, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    x, grad, stream = ints(301, 64), ints(301, 256), torch.cuda.Stream()
+    torch.cuda.synchronize()
+
+    def step(tokens):
+        return torch.autograd.grad(linear(x[:tokens]), linear.bias, grad[:tokens])[0]
+
+    with torch.cuda.stream(stream):
+        step(300)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = step(301)
+        assert_exact(step(301), grad.double().sum(0))
+        for tokens in range(2, 40):
+            assert_exact(step(tokens), grad[:tokens].double().sum(0))
+        graph.replay()
+        assert_exact(captured, grad.double().sum(0))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autograd_notices_a_write_through_out(compiled):
     x, saved, factor = ints(64, 64), ints(64, 64).clone(), ints(64, 64).clone().requires_grad_()

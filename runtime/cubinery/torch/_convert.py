@@ -30,6 +30,7 @@ from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import Linear, redirect, shallow_copy
 from cubinery.torch._modules import GatedMLP, ThreeProjections, become_gated, what_gating_loses
 from cubinery.torch._norms import FusedNorm, may_be_a_norm
+from cubinery.torch._patches import PatchEmbedding, embeds_patches
 from cubinery.torch._proof.formulas import prove
 from cubinery.torch._proof.interpreter import Unproven
 from cubinery.torch._proof.norms import prove_norm
@@ -58,7 +59,8 @@ def convert(
 
     Each plain `torch.nn.Linear` becomes a `Linear`. MLPs, GPT-2's `Conv1D`, FP8 layers and transformers' experts are
     taken over where the library has their kernels; `cubinery trace --model NAME` writes a manifest of those. With
-    any of those, RMSNorms that the model writes out go to torch's fused kernel.
+    any of those, an image's patch embedding becomes a GEMM, and RMSNorms that the model writes out go to torch's fused
+    kernel.
 
     The model computes what it did. Its modules keep their identity, attributes, hooks and state-dict keys, and torch
     runs the calls that the kernels do not take, such as those on the CPU or of fp32 LoRA factors. An error leaves the
@@ -99,6 +101,7 @@ def convert(
     if not all(id(it) not in skipped and _as_projection(it, kernels) for it in compressed):
         skipped.update(map(id, compressed))
     refusals: dict[str, str] = {}
+    patches: list[Change] = []
     for path, module in model.named_modules():
         if id(module) in skipped:
             continue
@@ -110,6 +113,8 @@ def convert(
             changes += _as_projection(module, kernels)
         elif "forward" in vars(module) or any(id(it) in skipped for it in module.children()):
             continue
+        elif embeds_patches(module):
+            patches += _as_patch_embedding(module, kernels)
         elif own_class_of(module) in classes:
             try:
                 changes.append(_as_gated(module, how))
@@ -127,7 +132,7 @@ def convert(
         change()
     # A library of plain GEMMs changes only the Linears.
     if any(isinstance(it, Extension) or "_cubinery" in vars(it) for it in model.modules()):
-        for change in norms:
+        for change in (*norms, *patches):
             change()
     return model
 
@@ -199,6 +204,11 @@ def _as_projection(module: nn.Module, kernels: Kernels) -> list[Change]:
     if not (kind := projection_of(module)) or not (weight := stored_weight(module)):
         return []
     return _extended(module, kind, kernels, linear_cases(Form.of(weight), kernels), Form.of(weight))
+
+
+def _as_patch_embedding(module: nn.Module, kernels: Kernels) -> list[Change]:
+    form = Form(biased=module.bias is not None)
+    return _extended(module, PatchEmbedding, kernels, linear_cases(form, kernels), form)
 
 
 def _as_fused(module: nn.Module, kernels: Kernels) -> list[Change]:

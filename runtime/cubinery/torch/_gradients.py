@@ -15,6 +15,7 @@ from cubinery._spec.operations import Operation
 from cubinery._traced.alignment import new_aligned, realigning
 from cubinery._traced.projections import traced_call
 from cubinery.errors import ArgumentError, NoKernelError
+from cubinery.torch._bias import sum_by_product
 from cubinery.torch._gates import GATES
 from cubinery.torch._operands import dense
 
@@ -67,12 +68,13 @@ def rows(x: Tensor) -> Tensor:
     return dense(x if rank == 2 else x.flatten(0, -2) if rank > 2 else x[None])
 
 
-def _without_views(call: Any, name: str, a: Tensor, b: Tensor) -> Tensor | None:
+def _without_views(call: Any, name: str, *operands: Tensor) -> Tensor | None:
     """One of the backward calls, if it can take these as they are. In a model, five views cost as much as a launch."""
+    a = operands[0]
     if is_dynamo_compiling() or type(a) is not Tensor or not a.is_cuda or _dispatch_modes() or a.stride(-1) != 1:
         return None
     try:
-        return call(library.named(name) if name else library.DEFAULT, a, b)
+        return call(library.named(name) if name else library.DEFAULT, *operands)
     except (ArgumentError, NoKernelError):
         return None
 
@@ -120,7 +122,7 @@ class LinearFunction(torch.autograd.Function):
         return (
             input_gradient(name, grad, weight) if wants[0] else None,
             weight_gradient(name, grad, x, weight) if wants[1] else None,
-            _bias_gradient(grad) if wants[2] else None,
+            _bias_gradient(name, grad) if wants[2] else None,
             None,
             None,
         )
@@ -190,7 +192,7 @@ class MLPFunction(torch.autograd.Function):
             both = multiply(name, False, op, dense(grad), down.mT, preact=preact, activation=ctx.activation, **layout)
             before = _first_gradients(ctx, x, first, up, both)
         of_down = weight_gradient(name, grad, hidden, down) if wants[4] else None
-        return *before, of_down, _bias_gradient(grad) if wants[5] else None, None, None, None
+        return *before, of_down, _bias_gradient(name, grad) if wants[5] else None, None, None, None
 
 
 def _first_gradients(ctx: Any, x: Tensor, first: Tensor, up: Tensor | None, grad: Tensor) -> tuple:
@@ -204,8 +206,10 @@ def _first_gradients(ctx: Any, x: Tensor, first: Tensor, up: Tensor | None, grad
     if wants[1] or wants[2]:
         of_first = weight_gradient(name, grad, x, first)
         of_first, of_up = (of_first, None) if up is None else of_first.chunk(2)
-    return of_x, of_first, of_up, _bias_gradient(grad) if wants[3] else None
+    return of_x, of_first, of_up, _bias_gradient(name, grad) if wants[3] else None
 
 
-def _bias_gradient(grad: Tensor) -> Tensor:
+def _bias_gradient(name: str, grad: Tensor) -> Tensor:
+    if (found := _without_views(sum_by_product, name, grad)) is not None:
+        return found
     return grad.sum(tuple(range(grad.dim() - 1))) if grad.dim() > 1 else grad
