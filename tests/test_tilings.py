@@ -38,6 +38,7 @@ def wide():
         ({"tile": (24, 64), "layout": "mnn"}, "tile M must be a multiple of 16, unless A is contiguous in k"),
         ({"tile": (128, 48), "op": "gemm_gated"}, "multiple of 32"),
         ({"tile": (128, 128, 48)}, "tile K must be"),
+        ({"tile": (128, 128, 16), "dtype": "e4m3"}, "tile K 16 needs 16-bit operands"),
         ({"tile": (256, 192, 256)}, "two stages"),
         ({"tile": (128, 128, 64), "dtype": "e4m3", "b_scale": "128x128"}, "tile K must be 128 or 256"),
         ({"tile": (16, 128), "dtype": "e4m3", "b_scale": "1x128", "op": "gemm_gated", "swap_ab": True}, "concatenated"),

@@ -21,6 +21,18 @@ kernels:
       - {tile: [16x256, 256x64], swap_ab: true, cluster: 1x2}
       - {tile: [192x208, 192x256], layout: [kkn, mnn], epilogue: none}
       - {tile: 256x192, swap_ab: true}
+  shallow_tiles:
+    tile: 128x128x16
+    configs:
+      - {layout: [kkn, knm, mkn, mnn], cluster: [1x1, 2x2]}
+      - {dtype: fp16, epilogue: rowvec_bias, split_k: 2}
+      - {tile: 128x256x16, epilogue: c+colvec_scale}
+      - {tile: [8x64x16, 72x128x16], swap_ab: true}
+      - {tile: 16x32x16, swap_ab: false}
+      - {op: gemm_gated, gate_layout: [concat, interleaved], layout: [kkn, knn]}
+      - {ragged: m}
+      - {ragged: k, layout: mnn}
+      - {scheduler: stream_k}
   fine_tiles:
     swap_ab: true
     configs:

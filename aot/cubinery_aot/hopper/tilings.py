@@ -162,8 +162,10 @@ def _faults(v: Variant) -> Iterator[str]:
     multiple = 32 if (halved or v.out_dtype == "e2m1") and not v.swap_ab else 8
     if cols % multiple or not 0 < cols <= 256:
         yield f"tile {cols_name} must be a multiple of {multiple}, up to 256"
-    if depth not in (32, 64, 128, 256):
-        yield "tile K must be 32, 64, 128 or 256"
+    if depth not in (16, 32, 64, 128, 256):
+        yield "tile K must be 16, 32, 64, 128 or 256"
+    if depth == 16 and v.dtype not in HALF:
+        yield "tile K 16 needs 16-bit operands"
     if v.b_scale and depth < SCALE_BLOCK:
         yield "with b_scale, tile K must be 128 or 256"
     if v.b_scale and v.swap_ab and v.has("gate") and not v.halves_b:
