@@ -13,13 +13,11 @@ from cubinery.torch import convert  # noqa: E402
 from patch_support import Stem, expect_alike, image  # noqa: E402
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("channels", "side", "bias"), [(3, 16, True), (3, 14, False), (1, (8, 10), True)])
-def test_it_runs_as_a_gemm_with_the_same_result_and_gradients(traced_calls, channels, side, bias, compiled):
+def test_it_runs_as_a_gemm_with_the_same_result_and_gradients(traced_calls, channels, side, bias):
     stock = Stem(channels, 24, side, side, bias=bias)
     ours = convert(copy.deepcopy(stock))
-    torch._dynamo.reset()
-    expect_alike(torch.compile(ours.conv, backend="aot_eager", fullgraph=True) if compiled else ours.conv, stock.conv)
+    expect_alike(ours.conv, stock.conv)
     assert {it._problem.requests[0].layout for it in traced_calls} == {"kkn", "knn", "mnn"}
 
 
@@ -72,3 +70,39 @@ def test_a_call_that_would_differ_is_torchs(traced_calls):
     conv.float().stride = (16, 16)
     expect_torchs(x.float())
     assert not traced_calls
+
+
+def test_a_single_channel_that_is_last_keeps_its_strides(traced_calls):
+    conv, x = convert(Stem(1, 8, 16, 16)).conv, torch.randn(2, 32, 48, 1).bfloat16().permute(0, 3, 1, 2)
+    assert conv(x).stride() == nn.Conv2d.forward(conv, x).stride()
+
+
+def test_what_was_put_into_the_module_later_runs_once(traced_calls):
+    conv, runs = convert(Stem(3, 24, 16, 16)).conv, []
+    conv._conv_forward = lambda *given: "replaced"
+    assert conv(image(conv)) == "replaced"
+    del conv._conv_forward
+    x, tanh = image(conv), nn.Tanh()
+    nn.utils.parametrize.register_parametrization(conv, "weight", tanh)
+    tanh.register_forward_hook(lambda *given: runs.append(1))
+    conv(x[0])
+    assert runs == [1]
+
+
+def test_it_compiles_for_a_batch_that_depends_on_the_data(traced_calls):
+    conv = convert(Stem(3, 24, 16, 16)).conv
+    x, kept = image(conv).detach(), torch.arange(5) % 2 == 0
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda: conv(x[kept]), backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(), nn.Conv2d.forward(conv, x[kept]))
+
+
+def test_a_second_convert_reaches_modules_that_were_wrapped_since(traced_calls):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = convert(Stem(3, 24, 16, 16))
+    for module in model.children():
+        hooks.add_hook_to_module(module, hooks.ModelHook())
+    convert(model, batch_invariant=True).conv(image(model.conv))
+    with torch.no_grad():
+        model.mlp(torch.randn(4, 8).bfloat16())
+    assert [(it.op, it.config.split_k) for it in traced_calls] == [("gemm", 1), ("gemm_act", 1), ("gemm", 1)]

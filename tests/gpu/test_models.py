@@ -60,14 +60,12 @@ def test_an_fp8_checkpoint_is_as_close_as_its_activations_allow(number):
     checkpoint_support.expect_alike(model, plain)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("side", [14, 16])
-def test_a_patch_embedding_is_right(side, compiled):
+def test_a_patch_embedding_is_right(side):
     stock = Stem(3, 264, side, side).to(DEVICE)
     ours = convert(copy.deepcopy(stock)).conv
     assert type(ours) is not type(stock.conv)
-    torch._dynamo.reset()
-    expect_alike(torch.compile(ours, fullgraph=True) if compiled else ours, stock.conv)
+    expect_alike(ours, stock.conv)
 
 
 def test_a_residual_can_be_added_in_place_after_a_fused_norm():

@@ -41,5 +41,5 @@ def _ones(tokens: tuple[int, ...], dtype: torch.dtype, device: int, stream: int)
 def _splits_k(name: str, dtype: torch.dtype) -> bool:
     """Without split K, a few multiprocessors would read the whole matrix."""
     kind = Variant.create(op="gemm", dtype=dtype_name(dtype), layout="mnn")
-    variants = (it.variant for index in library.named(name).indexes for it in index.kernels)
+    variants = (it.variant for index in library.named(name)._indexes_for([kind]) for it in index.kernels)
     return any(isinstance(it, Variant) and (it.split_k or 1) > 1 and it.untiled() == kind for it in variants)

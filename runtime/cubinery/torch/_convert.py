@@ -111,10 +111,13 @@ def convert(
             changes.append(partial(module.__dict__.update, settings(module).attributes))
         elif projection_of(module):
             changes += _as_projection(module, kernels)
-        elif "forward" in vars(module) or any(id(it) in skipped for it in module.children()):
-            continue
         elif embeds_patches(module):
             patches += _as_patch_embedding(module, kernels)
+        elif any(id(it) in skipped for it in module.children()):
+            continue
+        elif "forward" in vars(module):
+            # A wrapper, such as accelerate's, may still call ours.
+            changes += _as_fused(module, kernels) if isinstance(module, FusedMLP) else []
         elif own_class_of(module) in classes:
             try:
                 changes.append(_as_gated(module, how))

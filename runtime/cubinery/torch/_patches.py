@@ -6,12 +6,12 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from cubinery._device.torch_private import is_exporting
 from cubinery.torch._extensions import Extension, own_class_of
 from cubinery.torch._findings import findings_of
 from cubinery.torch._gradients import Settings
-from cubinery.torch._operands import PLAIN_TENSORS
+from cubinery.torch._operands import PLAIN_TENSORS, is_ordinary
 from cubinery.torch._weights import Weight, linear, prepare_layer
 
 #: cuDNN pads an image's few channels to 8, in a pass of its own. With more channels, or smaller patches, it does well.
@@ -31,22 +31,29 @@ def _tiles_its_input(conv: Any) -> bool:
 
 
 class PatchEmbedding(Extension):
+    """A compiler gets the convolution, whose dynamic sizes need not be whole patches."""
+
     def forward(self, input: Tensor) -> Tensor:
-        out = _embedded(self, input)
+        out = None if is_compiling() else _embedded(self, input)
         return super().forward(input) if out is None else out
 
 
+def _is_channels_first(it: Any) -> bool:
+    """Torch's result would have other strides after a tensor whose channels are last, even a single one."""
+    return type(it) in PLAIN_TENSORS and it.dim() == 4 and it.is_contiguous() and it.stride(1) != 1
+
+
 def _embedded(conv: Any, x: Any) -> Tensor | None:
-    """None for a call that is torch's. In another memory format, its result would have other strides."""
-    kernel, found = conv.weight, findings_of(conv)
-    if type(x) not in PLAIN_TENSORS or type(kernel) not in PLAIN_TENSORS or x.is_nested or is_exporting():
+    """None for a call that is torch's. To read a parametrized weight here would compute it twice."""
+    held, found = conv._parameters, findings_of(conv)
+    if not (is_ordinary(x) and _is_channels_first(x) and _is_channels_first(kernel := held.get("weight"))):
         return None
-    if x.dim() != 4 or not (_tiles_its_input(conv) and x.is_contiguous() and kernel.is_contiguous()):
+    if "bias" not in held or "_conv_forward" in vars(conv) or not _tiles_its_input(conv):
         return None
     (batch, channels, rows, cols), (height, width) = x.shape, conv.kernel_size
     if kernel.shape[1:] != (channels, height, width) or rows % height or cols % width or x.numel() == 0:
         return None
-    weight = Weight(kernel.flatten(1), conv.bias)
+    weight = Weight(kernel.flatten(1), held["bias"])
     if not found.form.serves(weight) or (prepared := prepare_layer(x, (weight,), True)) is None:
         return None
     differentiates, x, (weight,) = prepared
