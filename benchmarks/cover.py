@@ -40,6 +40,12 @@ _LARGEST_OF = {
     "gathered m": "128x256x64 c1x1",
     "ragged k": "128x256x64 c1x1 dynamic",
 }
+#: And some keep more: for calls at the power limit, and for gradients over more tokens than a sweep has.
+_BEYOND_A_SWEEP = {
+    "forward": ["256x128x64 c1x2 swap", "240x128x64 c1x2 swap"],
+    "input gradient": ["256x128x64 c1x2 swap"],
+    "weight gradient": ["256x192x64 c1x2", "128x128x64 c1x1 stream_k"],
+}
 
 
 @cache
@@ -69,7 +75,7 @@ def _tables(measurements: list[Measurement]) -> tuple[list[str], torch.Tensor, t
     return labels, estimated.masked_fill(idle, torch.inf), likely
 
 
-def cover(measurements: list[Measurement], count: int) -> dict[str, float]:
+def cover(measurements: list[Measurement], count: int, kept: list[str]) -> dict[str, float]:
     """The tilings by what each adds to those before it, with the set's mean loss against the best of all."""
     labels, estimated, times = _tables(measurements)
     peer = torch.tensor([[it.peer or torch.inf] for it in measurements])
@@ -91,11 +97,14 @@ def cover(measurements: list[Measurement], count: int) -> dict[str, float]:
             chosen.append(addition(chosen, pool))
         return chosen
 
-    chosen = greedy(every := list(range(len(labels))))
+    if missing := [it for it in kept if it not in labels]:
+        raise SystemExit(f"the set must keep {missing[0]}, which the sweeps lack")
+    every, fixed = list(range(len(labels))), [labels.index(it) for it in kept]
+    free = [at for at in greedy(every) if at not in fixed][: count - len(fixed)]
     # The first choices are compromises, which later ones make needless.
-    for _ in range(2 * len(chosen)):
-        chosen = [*chosen[1:], addition(chosen[1:], every)]
-    chosen = greedy(chosen)
+    for _ in range(2 * len(free)):
+        free = [*free[1:], addition(free[1:] + fixed, every)]
+    chosen = greedy(free + fixed)
     picks = (
         torch.tensor(chosen)[estimated[:, chosen[: end + 1]].argmin(1, keepdim=True)] for end in range(len(chosen))
     )
@@ -115,8 +124,9 @@ def main() -> None:
     for it in (it for path in options.sweeps for it in read(path) if not it.held_out):
         families[tilings.family(it.kind)].append(it)
     for name, measurements in families.items():
-        losses, largest = cover(measurements, sizes[name]), _LARGEST_OF.get(name, _LARGEST)
-        sets[name] = list(losses) if largest in losses else [*list(losses)[:-1], largest]
+        kept = [*_BEYOND_A_SWEEP.get(name, ()), _LARGEST_OF.get(name, _LARGEST)]
+        losses = cover(measurements, sizes[name], kept)
+        sets[name] = list(losses)
         steps = [f"{at} lose {it:.1%}" for at, it in enumerate(losses.values(), 1) if at % 8 == 0 or at == len(losses)]
         print(f"{name}, on {len(measurements)} shapes: {', '.join(steps)}")
     heading = "# What `tile: auto` stands for, the most useful first. benchmarks/cover.py writes this file.\n"

@@ -120,23 +120,30 @@ def _format(trait: str) -> str:
 
 
 def store(measurements: list[Measurement], steps: int, update: bool = False) -> None:
-    """With `update`, the fit starts from the stored rates, and is held to those in place of the nominal ones."""
+    """Each regime's fit starts from the stored rates, and is held to those. Without `update`, they are fitted anew."""
     regimes: dict[str, list[Measurement]] = {}
     for it in measurements:
         work = cost.work(it.shape.request, *it.selected_sizes)
-        regimes.setdefault(cost.regime(work.m, work.k), []).append(it)
-    fitted = {"fine": fit(FINE._replace(nominal=rates.fine) if update else FINE, measurements, steps)}
-    for name, part in regimes.items():
-        tier = ROUGH._replace(nominal=partial(rates.rough, regime=name)) if update else ROUGH
-        fitted[f"rough, {name}"] = fit(tier, part, steps // 2)
-    # A format whose traits are its own keeps its factors, unless the sweeps have it.
-    replaced = set() if update else set(map(_format, fitted["fine"]))
+        regimes.setdefault(cost.regime(work.m, work.n, work.k), []).append(it)
     document: dict[str, Any] = {**rates.stored(), "gpu": measurements[0].gpu.name}
-    for model in document.keys() - {"gpu"}:
-        kept = document[model] = {name: it for name, it in document[model].items() if _format(name) not in replaced}
-        for name, factors in fitted.get(model, {}).items():
-            before = map(float, kept[name].split()) if name in kept else [1.0] * len(factors)
-            kept[name] = " ".join(f"{old * new:.3g}" for old, new in zip(before, factors, strict=True))
+    if not update:
+        # A format whose traits are its own keeps its factors, unless the sweeps have it.
+        replaced = set(map(_format, fine := fit(FINE, measurements, steps)))
+        for model in document.keys() - {"gpu"}:
+            document[model] = {name: it for name, it in document[model].items() if _format(name) not in replaced}
+        _multiply(document, "fine", fine)
+    for name, part in regimes.items():
+        for model, tier, stored in (("fine", FINE, rates.fine), ("rough", ROUGH, rates.rough)):
+            fitted = fit(tier._replace(nominal=partial(stored, regime=name)), part, steps // 2)
+            _multiply(document, f"{model}, {name}", fitted)
+
+
+def _multiply(document: dict[str, Any], model: str, fitted: dict[str, list[float]]) -> None:
+    """And stores the document, for the next fit to build on."""
+    kept = document.setdefault(model, {})
+    for name, factors in fitted.items():
+        before = map(float, kept[name].split()) if name in kept else [1.0] * len(factors)
+        kept[name] = " ".join(f"{old * new:.3g}" for old, new in zip(before, factors, strict=True))
     Path(rates.FACTORS).write_text(json.dumps(document, indent=0) + "\n")
     rates.stored.cache_clear()
     rates._factors.cache_clear()
@@ -169,7 +176,12 @@ def main() -> None:
     torch.set_default_dtype(torch.float64)
     measurements = [it for path in options.sweeps for it in read(path)]
     if options.steps:
-        store([it for it in measurements if not it.held_out], options.steps, options.update)
+        before = Path(rates.FACTORS).read_bytes()
+        try:
+            store([it for it in measurements if not it.held_out], options.steps, options.update)
+        except BaseException:
+            Path(rates.FACTORS).write_bytes(before)
+            raise
     if options.manifest:
         built = set(manifest.read(options.manifest).variants)
         measurements = [among(it, built) for it in measurements]

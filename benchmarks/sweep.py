@@ -47,6 +47,9 @@ STALL = 8
 HELD_OUT_SHARE, BATCHED_SHARE = 0.15, 0.12
 #: This share of the fitted layers is stretched, as other models' would be, to a multiple of one of these.
 STRETCHED_SHARE, MULTIPLES = 0.4, (16, 32, 64, 128, 128, 256)
+#: Routers and LoRA's factors are few among a model's layers, and need tilings of their own. So this share of the draws
+#: is repeated until the weight has a side of at most so many.
+NARROW_SHARE, NARROW = 0.25, 256
 
 #: What cuBLAS is raced on, and how many times more often than another kind it comes up.
 PLAIN = [Variant.create(op="gemm", dtype=it, layout=at) for it in ("bf16", "fp16") for at in ("kkn", "knn", "mnn")]
@@ -74,7 +77,7 @@ def tasks(kinds: Sequence[Variant], seed: int) -> Iterator[Task]:
     draw = random.Random(seed)
     problems = {
         (form, held_out): [
-            it for it in suites.of_models(part, 1500, held_out=held_out, seed=seed) if it.form == form[-3:]
+            it for it in suites.of_models(part, 4000, held_out=held_out, seed=seed) if it.form == form[-3:]
         ]
         for part, forms in (
             ("forward", ["kkn"]),
@@ -92,7 +95,10 @@ def tasks(kinds: Sequence[Variant], seed: int) -> Iterator[Task]:
             sizes = _experts(kind, held_out, draw)
         else:
             batched = plain and kind.layout[0] == "k" and draw.random() < BATCHED_SHARE
-            p = draw.choice(problems["batched " * batched + kind.layout, held_out])
+            pool = problems["batched " * batched + kind.layout, held_out]
+            p, narrow = draw.choice(pool), not batched and draw.random() < NARROW_SHARE
+            while narrow and min(p.n, p.m if kind.layout[0] == "m" else p.k) > NARROW:
+                p = draw.choice(pool)
             sizes = (p.l, p.m, p.n, p.k)
             if not held_out and draw.random() < STRETCHED_SHARE:
                 tokens = 3 if kind.layout[0] == "m" else 1

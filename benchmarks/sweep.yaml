@@ -3,8 +3,8 @@ defaults: {dtype: bf16, cluster: 1x1, pingpong: false, swap_ab: false}
 
 x-forward: &forward
   - {tile: [16x16x256, 16x32x256, 32x16x256, 32x32, 32x32x256, 64x32x128, 64x48x128, 64x64x32, 64x64, 64x64x128,
-      64x80x128, 64x96x128, 64x128x32, 64x128, 64x160, 64x192, 64x256, 128x48x128, 128x64, 128x80, 128x96, 128x112,
-      128x128x32, 128x128, 128x144]}
+      64x80x128, 64x96x128, 64x128x16, 64x128x32, 64x128, 64x160, 64x192, 64x256, 128x48x128, 128x64, 128x80, 128x96,
+      128x112, 128x128x32, 128x128, 128x144]}
   - {cluster: 1x2, tile: [128x128, 192x160, 256x96, 256x128, 256x144, 256x160]}
   - {cluster: 1x2, pingpong: true, tile: [192x128]}
   - {cluster: 1x4, tile: [64x32x128]}
@@ -13,24 +13,26 @@ x-forward: &forward
   - {cluster: 2x1, pingpong: true, tile: [128x128, 128x192]}
   - {cluster: 2x1, split_k: 2, tile: [128x128]}
   - {cluster: 2x2, tile: [64x64x128]}
-  - {pingpong: true, tile: [64x128x32, 64x128, 128x64, 128x128x32, 128x128]}
+  - {pingpong: true, tile: [64x128x32, 64x128, 64x192x32, 128x64, 128x128x16, 128x128x32, 128x128, 128x192x16]}
+  - {scheduler: stream_k, tile: [128x64]}
   - {split_k: 2, tile: [64x32x128, 128x96, 128x128, 192x96]}
-  - {split_k: 2, scheduler: stream_k, tile: [128x128]}
+  - {split_k: 2, scheduler: stream_k, tile: [64x128, 128x128]}
   - {split_k: 3, tile: [128x64]}
   - {split_k: 4, tile: [64x16x128, 64x32x128, 64x64x128, 128x64, 128x128]}
   - {split_k: 8, tile: [16x16x128, 32x32x128]}
   - {swap_ab: true, tile: [8x64x128, 8x64x256, 8x128x128, 16x64, 16x64x128, 16x64x256, 16x128x128, 16x256, 24x64x128,
       24x128, 32x64x128, 40x64x128, 48x64x128, 48x128, 56x64x128, 56x128, 64x128x32, 64x128, 72x64x128, 72x128,
       80x64x128, 80x128, 88x64x128, 88x128, 96x64x128, 96x128, 96x256, 104x64x128, 104x128, 112x64x128, 112x128,
-      112x192, 120x128, 128x64, 136x128, 144x128, 144x192, 144x256, 152x64, 152x128, 160x128, 160x192, 176x128, 176x192,
-      176x256, 192x128, 208x128, 224x128]}
+      112x192, 120x128, 128x64, 128x128x16, 136x128, 144x128, 144x192, 144x256, 152x64, 152x128, 160x128, 160x192,
+      168x128, 176x128, 176x192, 176x256, 192x128, 200x128, 208x128, 224x128]}
   - {swap_ab: true, cluster: 1x2, tile: [128x128, 160x256, 192x128, 208x128, 224x128, 240x128, 256x128]}
   - {swap_ab: true, cluster: 1x2, pingpong: true, tile: [208x128]}
-  - {swap_ab: true, cluster: 1x4, tile: [72x128, 96x128, 112x64, 144x128, 152x64]}
+  - {swap_ab: true, cluster: 1x4, tile: [48x64x128, 72x128, 96x128, 112x64, 144x128, 152x64]}
   - {swap_ab: true, cluster: 2x1, tile: [72x128, 96x128, 112x128, 136x256, 144x128, 144x256, 160x256, 176x256, 192x256,
       248x128]}
   - {swap_ab: true, cluster: 2x4, tile: [72x64, 96x64]}
   - {swap_ab: true, cluster: 4x2, tile: [80x128]}
+  - {swap_ab: true, scheduler: stream_k, tile: [16x64x128]}
   - {swap_ab: true, split_k: 2, tile: [8x64x128, 64x64x128, 64x128, 72x64x128, 112x128, 128x64x128, 144x128, 176x128]}
   - {swap_ab: true, split_k: 3, tile: [8x64x128]}
   - {swap_ab: true, split_k: 4, tile: [8x64x128, 16x64x128, 16x128x128, 32x64x128, 48x64x128, 64x128]}
@@ -82,56 +84,63 @@ x-unswapped: &unswapped
   - {split_k: 2, tile: [16x64x128]}
   - {split_k: 4, tile: [16x32x128, 64x32x128, 64x64x128]}
 x-input_gradient: &input_gradient
-  - {tile: [16x16x256, 16x32x256, 32x32x256, 64x48x128, 64x64, 64x64x128, 64x80x128, 64x96x128, 64x128, 64x160, 64x192,
-      64x256, 128x32x128, 128x48x128, 128x80, 128x96, 128x112, 128x144, 128x192, 128x256, 192x64, 192x128, 192x192]}
+  - {tile: [16x16x256, 16x32x256, 32x32x256, 64x48x128, 64x64, 64x64x128, 64x80x128, 64x96x128, 64x128x16, 64x128,
+      64x160, 64x192, 64x256x16, 64x256, 128x32x128, 128x48x128, 128x80, 128x96, 128x112, 128x144, 128x192, 128x256,
+      192x64, 192x128, 192x192]}
   - {cluster: 1x2, tile: [256x128, 256x144, 256x160]}
+  - {cluster: 1x2, scheduler: stream_k, tile: [192x128]}
   - {cluster: 1x4, tile: [64x32x128]}
   - {cluster: 2x1, tile: [128x64, 128x80, 128x96, 128x112, 128x128, 128x160, 128x224, 128x256]}
   - {cluster: 2x1, pingpong: true, tile: [128x64, 128x128, 128x192]}
-  - {cluster: 2x1, split_k: 2, tile: [128x128]}
+  - {cluster: 2x1, scheduler: stream_k, tile: [128x128, 128x192]}
+  - {cluster: 2x1, split_k: 2, tile: [64x32x128, 128x128]}
   - {cluster: 2x2, tile: [64x64x128]}
-  - {pingpong: true, tile: [64x128, 128x128x32, 128x128]}
+  - {cluster: 4x1, tile: [32x16x256, 64x16x128, 64x64x128, 128x32]}
+  - {pingpong: true, tile: [64x128x32, 64x128, 128x128x32, 128x128]}
   - {split_k: 2, tile: [64x64x128, 128x128, 128x192, 128x256]}
   - {split_k: 2, scheduler: stream_k, tile: [64x128, 128x128]}
   - {split_k: 3, tile: [128x128, 128x192]}
   - {split_k: 4, tile: [64x16x128, 64x32x128, 64x64x128, 128x64, 128x128, 128x256, 192x128]}
-  - {split_k: 8, tile: [16x16x128, 128x128, 128x256]}
+  - {split_k: 8, tile: [16x16x128, 64x16x128, 128x128, 128x256]}
   - {swap_ab: true, tile: [8x64x128, 8x64x256, 16x64x128, 32x64x128, 48x64x128, 48x128, 56x64x128, 56x128, 64x128,
       72x128, 80x64x128, 80x128, 88x64x128, 88x128, 96x64x128, 96x128, 104x64x128, 104x128, 112x128, 120x128, 128x64,
-      136x128, 144x128, 144x192, 152x64, 152x128, 160x128, 160x192, 176x128, 208x128]}
-  - {swap_ab: true, cluster: 1x2, tile: [80x128, 208x128, 224x128, 240x128, 256x128]}
-  - {swap_ab: true, cluster: 1x4, tile: [72x128, 96x128, 112x64, 152x64, 184x64]}
+      136x128, 144x128, 144x192, 152x64, 152x128, 160x128, 160x192, 168x128, 176x128, 200x128, 208x128]}
+  - {swap_ab: true, cluster: 1x2, tile: [80x128, 208x128, 216x128, 224x128, 240x128, 256x128]}
+  - {swap_ab: true, cluster: 1x2, scheduler: stream_k, tile: [208x128]}
+  - {swap_ab: true, cluster: 1x4, tile: [48x64x128, 72x128, 96x128, 112x64, 152x64, 184x64]}
   - {swap_ab: true, cluster: 2x1, tile: [72x128, 96x192, 96x256, 112x128, 136x256, 160x256, 176x256, 192x256]}
   - {swap_ab: true, cluster: 2x4, tile: [72x64, 96x64, 136x64]}
+  - {swap_ab: true, cluster: 4x1, tile: [96x64]}
   - {swap_ab: true, cluster: 4x2, tile: [80x128]}
   - {swap_ab: true, pingpong: true, tile: [160x128]}
-  - {swap_ab: true, scheduler: stream_k, tile: [144x128, 176x128, 216x128]}
+  - {swap_ab: true, scheduler: stream_k, tile: [112x256, 144x128, 176x128, 216x128]}
   - {swap_ab: true, split_k: 2, tile: [8x64x128, 32x64x128, 64x128, 96x64x128, 112x128, 112x256, 144x128, 144x256,
       168x128, 176x128, 208x128]}
   - {swap_ab: true, split_k: 3, tile: [16x64x128, 64x128, 96x128, 112x256]}
   - {swap_ab: true, split_k: 4, tile: [8x64x128, 16x64x128, 16x128, 32x128, 64x128, 96x128, 96x256, 144x128, 176x128]}
   - {swap_ab: true, split_k: 8, tile: [8x64x128, 16x128, 64x128, 96x128]}
 x-weight_gradient: &weight_gradient
-  - {tile: [64x16x128, 64x32x128, 64x64x32, 64x64, 64x64x128, 64x96, 64x128x32, 64x128, 64x256x32, 128x64x32, 128x64,
-      128x80, 128x96, 128x112, 128x128x32, 128x128, 128x144, 128x160, 128x176, 128x192, 128x256x32, 128x256, 192x64,
-      192x96, 192x128, 192x192]}
+  - {tile: [64x16x128, 64x32x128, 64x64x32, 64x64, 64x64x128, 64x96, 64x128x16, 64x128x32, 64x128, 64x256x32, 128x64x32,
+      128x64, 128x80, 128x96, 128x112, 128x128x32, 128x128, 128x144, 128x160, 128x176, 128x192, 128x256x16, 128x256x32,
+      128x256, 192x64, 192x96, 192x128, 192x192]}
   - {cluster: 1x2, tile: [256x96, 256x128, 256x160, 256x192]}
-  - {cluster: 1x4, tile: [64x160]}
-  - {cluster: 2x1, tile: [128x32, 128x64, 128x96, 128x128, 128x160, 128x224, 128x256, 192x192]}
+  - {cluster: 1x4, tile: [64x64, 64x160, 128x64]}
+  - {cluster: 2x1, tile: [128x32, 128x64, 128x96, 128x128, 128x160, 128x192, 128x224, 128x256, 192x192]}
   - {cluster: 2x1, pingpong: true, tile: [128x128, 128x192]}
   - {cluster: 2x1, split_k: 2, tile: [128x128]}
-  - {cluster: 2x2, tile: [128x64]}
+  - {cluster: 2x2, tile: [128x64, 128x128]}
+  - {cluster: 4x1, tile: [64x16x128, 64x32, 64x128]}
   - {cluster: 4x2, tile: [64x96]}
-  - {pingpong: true, tile: [128x128x32, 128x128, 128x192x32, 128x192]}
-  - {scheduler: stream_k, tile: [128x128]}
+  - {pingpong: true, tile: [64x192, 128x128x32, 128x128, 128x192x32, 128x192]}
+  - {scheduler: stream_k, tile: [128x64, 128x128]}
   - {split_k: 2, tile: [64x64x128, 64x128, 128x64, 128x128, 128x192, 128x256, 192x96, 192x128]}
   - {split_k: 2, scheduler: stream_k, tile: [128x128]}
   - {split_k: 3, tile: [128x128]}
-  - {split_k: 4, tile: [64x16x128, 64x64x128, 128x64, 128x128]}
+  - {split_k: 4, tile: [64x16x128, 64x64x128, 128x32, 128x64, 128x128]}
   - {split_k: 8, tile: [64x32x128, 64x64x128, 128x128]}
   - {swap_ab: true, tile: [16x64x128, 32x64x128, 80x128, 96x64, 96x128, 112x128, 160x128]}
-  - {swap_ab: true, cluster: 1x2, tile: [96x192, 160x256, 256x128]}
-  - {swap_ab: true, cluster: 1x4, tile: [96x128]}
+  - {swap_ab: true, cluster: 1x2, tile: [16x128, 96x192, 160x256, 256x128]}
+  - {swap_ab: true, cluster: 1x4, tile: [16x64x128, 96x128, 160x64]}
   - {swap_ab: true, cluster: 2x1, tile: [160x256, 192x256]}
   - {swap_ab: true, cluster: 4x2, tile: [96x128]}
   - {swap_ab: true, split_k: 4, tile: [16x64x128, 32x64x128]}

@@ -2,82 +2,82 @@
 forward:
 - 112x64x64 c1x4 swap
 - 128x128x64 c1x1 pingpong
-- 32x64x128 c1x1 swap
-- 96x128x64 c1x1 swap
-- 224x128x64 c1x2 swap
-- 160x128x64 c1x1 swap
+- 40x64x128 c1x1 swap
 - 48x64x128 c1x1 swap split4
-- 192x128x64 c1x1 swap
-- 64x128x64 c1x1
-- 144x128x64 c1x1 swap
-- 64x80x128 c1x1
-- 240x128x64 c1x2 swap
-- 8x64x256 c1x1 swap
-- 136x256x64 c2x1 swap
-- 112x128x64 c1x1 swap
-- 176x128x64 c1x1 swap
-- 208x128x64 c1x1 swap
-- 72x128x64 c1x1 swap
-- 144x256x64 c1x1 swap
-- 8x64x128 c1x1 swap split8
-- 72x64x128 c1x1 swap
-- 128x192x64 c2x1 pingpong
-- 112x192x64 c1x1 swap
-- 64x64x64 c1x1
-- 128x64x64 c1x1 split4
-- 128x144x64 c1x1
-- 256x128x64 c1x2 swap
-- 256x160x64 c1x2
-- 136x128x64 c1x1 swap
-- 96x128x64 c1x4 swap
-- 176x192x64 c1x1 swap
+- 96x128x64 c1x1 swap
+- 160x128x64 c1x1 swap
+- 224x128x64 c1x2 swap
+- 64x128x64 c1x1 pingpong
 - 32x16x256 c1x1
-- 80x128x64 c1x1 swap
-- 128x112x64 c1x1
-- 152x128x64 c1x1 swap
+- 192x128x64 c1x1 swap
+- 72x64x128 c1x1 swap
+- 144x128x64 c1x1 swap
+- 8x64x128 c1x1 swap split8
+- 64x32x128 c1x4
+- 256x128x64 c1x2 swap
+- 208x128x64 c1x2 pingpong swap
+- 128x128x16 c1x1 pingpong
+- 176x192x64 c1x1 swap
+- 112x128x64 c1x1 swap
 - 144x192x64 c1x1 swap
+- 80x128x64 c1x1 swap
+- 176x128x64 c1x1 swap
+- 48x64x128 c1x4 swap
+- 192x160x64 c1x2
 - 96x64x64 c2x4 swap
 - 128x208x64 c2x1
-- 128x128x64 c1x2 swap
-- 128x256x64 c2x1
-- 192x160x64 c1x2
-- 64x128x32 c1x1 pingpong
-- 8x64x128 c1x1 swap split4
-- 80x128x64 c4x2 swap
-- 16x64x128 c1x1 swap
-- 128x224x64 c2x1
-- 64x32x128 c1x4
-- 88x64x128 c1x1 swap
-- 120x128x64 c1x1 swap
-- 104x128x64 c1x1 swap
+- 136x128x64 c1x1 swap
 - 152x64x64 c1x4 swap
-- 40x64x128 c1x1 swap
-- 72x64x64 c2x4 swap
+- 64x128x64 c1x1 split2 stream_k
+- 64x128x32 c1x1 pingpong
+- 64x80x128 c1x1
+- 144x256x64 c2x1 swap
+- 128x144x64 c1x1
+- 64x64x64 c1x1
+- 8x64x128 c1x1 swap split4
 - 128x64x64 c1x1 swap
-- 176x256x64 c1x1 swap
+- 200x128x64 c1x1 swap
+- 112x192x64 c1x1 swap
+- 120x128x64 c1x1 swap
+- 152x128x64 c1x1 swap
+- 64x48x128 c1x1
+- 128x112x64 c1x1
+- 64x128x16 c1x1
 - 160x192x64 c1x1 swap
 - 56x128x64 c1x1 swap
-- 64x128x64 c1x1 pingpong
-- 88x128x64 c1x1 swap
-- 192x192x64 c2x1
+- 32x64x128 c1x1 swap
 - 128x192x64 c2x1
-- 128x128x64 c1x1 split2 stream_k
-- 64x48x128 c1x1
-- 144x128x64 c1x4 swap
-- 64x64x128 c1x1
-- 64x32x128 c1x1 split2
-- 64x96x128 c2x1
 - 64x64x32 c1x1
-- 112x128x64 c2x1 swap
+- 96x128x64 c1x4 swap
 - 128x96x64 c1x1
-- 128x96x64 c1x1 split2
-- 8x64x128 c1x1 swap split3
-- 248x128x64 c2x1 swap
-- 112x128x64 c1x1 swap split2
-- 208x128x64 c1x2 pingpong swap
-- 160x256x64 c1x2 swap
-- 144x256x64 c2x1 swap
+- 136x256x64 c2x1 swap
+- 128x192x64 c2x1 pingpong
+- 128x128x32 c1x1 pingpong
+- 208x128x64 c1x1 swap
+- 128x192x16 c1x1 pingpong
+- 88x64x128 c1x1 swap
+- 72x128x64 c1x1 swap
+- 256x160x64 c1x2
+- 104x128x64 c1x1 swap
+- 16x64x128 c1x1 swap
+- 168x128x64 c1x1 swap
+- 128x64x64 c1x1 stream_k
+- 64x32x128 c1x1 split2
+- 88x128x64 c1x1 swap
+- 16x64x128 c1x1 swap stream_k
+- 128x224x64 c2x1
 - 192x128x64 c1x2 pingpong
+- 112x128x64 c2x1 swap
+- 128x128x16 c1x1 swap
+- 160x256x64 c1x2 swap
+- 64x96x128 c2x1
+- 8x64x128 c1x1 swap split3
+- 72x64x64 c2x4 swap
+- 64x64x128 c1x1
+- 8x64x256 c1x1 swap
+- 64x192x32 c1x1 pingpong
+- 128x256x64 c2x1
+- 240x128x64 c1x2 swap
 forward with terms:
 - 72x64x128 c1x1 swap
 - 128x128x64 c1x1 pingpong
@@ -137,112 +137,122 @@ unswapped:
 - 128x256x64 c2x1
 input gradient:
 - 112x64x64 c1x4 swap
-- 112x128x64 c1x1 swap
+- 128x128x64 c1x1 pingpong
 - 64x32x128 c1x4
+- 96x128x64 c1x1 swap
 - 160x128x64 c1x1 pingpong swap
-- 80x128x64 c1x1 swap
-- 144x128x64 c1x1 swap stream_k
-- 192x128x64 c1x1
-- 136x128x64 c1x1 swap
-- 48x64x128 c1x1 swap
 - 64x64x128 c1x1 split4
-- 128x64x64 c1x1 swap
-- 208x128x64 c1x1 swap
-- 256x128x64 c1x2 swap
+- 48x64x128 c1x1 swap
+- 144x128x64 c1x1 swap stream_k
+- 160x192x64 c1x1 swap
+- 96x64x64 c4x1 swap
+- 64x128x64 c1x1 pingpong
+- 144x128x64 c1x1 swap
+- 64x16x128 c1x1 split8
+- 192x128x64 c1x1
+- 112x128x64 c1x1 swap
+- 128x256x64 c2x1
+- 64x128x16 c1x1
+- 72x128x64 c1x4 swap
+- 136x128x64 c1x1 swap
 - 176x128x64 c1x1 swap
+- 48x64x128 c1x4 swap
+- 64x16x128 c4x1
+- 256x160x64 c1x2
+- 168x128x64 c1x1 swap
+- 32x64x128 c1x1 swap
+- 48x128x64 c1x1 swap
+- 80x128x64 c1x1 swap
+- 200x128x64 c1x1 swap
+- 128x128x64 c2x1 stream_k
+- 8x64x128 c1x1 swap split4
+- 192x192x64 c1x1
+- 192x64x64 c1x1
+- 216x128x64 c1x2 swap
+- 184x64x64 c1x4 swap
+- 96x128x64 c1x1 swap split3
+- 64x64x64 c1x1
+- 32x16x256 c4x1
+- 176x128x64 c1x1 swap stream_k
 - 152x128x64 c1x1 swap
 - 144x192x64 c1x1 swap
-- 64x128x64 c1x1 pingpong
-- 72x128x64 c1x4 swap
-- 240x128x64 c1x2 swap
-- 128x128x64 c1x1 pingpong
-- 64x64x64 c1x1
-- 32x64x128 c1x1 swap
-- 8x64x128 c1x1 swap split4
-- 96x128x64 c1x1 swap
-- 128x128x64 c1x1 split2 stream_k
-- 136x256x64 c2x1 swap
-- 176x128x64 c1x1 swap stream_k
-- 128x48x128 c1x1
-- 96x64x64 c2x4 swap
-- 192x192x64 c1x1
-- 128x224x64 c2x1
-- 120x128x64 c1x1 swap
-- 256x160x64 c1x2
-- 48x128x64 c1x1 swap
-- 8x64x128 c1x1 swap
-- 64x16x128 c1x1 split4
-- 128x128x32 c1x1 pingpong
-- 160x192x64 c1x1 swap
-- 160x128x64 c1x1 swap
-- 128x192x64 c1x1
-- 96x128x64 c1x1 swap split3
-- 104x128x64 c1x1 swap
-- 16x32x256 c1x1
-- 128x128x64 c1x1 split2
-- 56x64x128 c1x1 swap
-- 16x128x64 c1x1 swap split4
-- 72x64x64 c2x4 swap
-- 192x256x64 c2x1 swap
-- 184x64x64 c1x4 swap
-- 144x256x64 c1x1 swap split2
-- 144x128x64 c1x1 swap
-- 96x192x64 c2x1 swap
-- 160x256x64 c2x1 swap
-- 8x64x128 c1x1 swap split8
-- 128x160x64 c2x1
-- 112x128x64 c1x1 swap split2
 - 136x64x64 c2x4 swap
-- 64x128x64 c1x1 swap split3
+- 120x128x64 c1x1 swap
+- 64x256x16 c1x1
+- 104x128x64 c1x1 swap
+- 128x32x64 c4x1
+- 72x64x64 c2x4 swap
 - 16x16x256 c1x1
-- 16x64x128 c1x1 swap
-- 64x128x64 c1x1 split2 stream_k
-- 192x64x64 c1x1
-- 128x256x64 c1x1
-- 112x128x64 c2x1 swap
-- 128x256x64 c2x1
-weight gradient:
-- 128x128x32 c1x1
-- 128x64x64 c1x1
-- 128x192x32 c1x1 pingpong
-- 128x256x32 c1x1
-- 128x64x64 c1x1 split4
-- 192x192x64 c1x1
-- 64x64x64 c1x1
-- 128x64x32 c1x1
-- 256x128x64 c1x2 swap
-- 256x160x64 c1x2
-- 192x96x64 c1x1
-- 16x64x128 c1x1 swap
-- 64x16x128 c1x1
-- 192x64x64 c1x1
 - 128x224x64 c2x1
+- 64x128x64 c1x1 swap split3
+- 240x128x64 c1x2 swap
 - 128x128x32 c1x1 pingpong
-- 128x128x64 c1x1 split3
-- 128x160x64 c2x1
-- 64x128x32 c1x1
-- 128x128x64 c1x1 split2
-- 128x32x64 c2x1
-- 256x192x64 c1x2
-- 64x64x128 c1x1 split8
-- 64x64x32 c1x1
-- 160x256x64 c2x1 swap
-- 16x64x128 c1x1 swap split4
-- 64x160x64 c1x4
-- 64x96x64 c4x2
-- 96x128x64 c1x4 swap
-- 32x64x128 c1x1 swap
-- 64x256x32 c1x1
-- 128x128x64 c1x1 stream_k
-- 192x128x64 c1x1
-- 96x128x64 c4x2 swap
+- 8x64x128 c1x1 swap
+- 64x32x128 c2x1 split2
+- 128x192x64 c1x1
+- 112x256x64 c1x1 swap stream_k
+- 96x192x64 c2x1 swap
 - 128x128x64 c1x1 split2 stream_k
-- 64x16x128 c1x1 split4
-- 192x256x64 c2x1 swap
-- 160x256x64 c1x2 swap
 - 160x128x64 c1x1 swap
-- 96x192x64 c1x2 swap
+- 128x192x64 c2x1 stream_k
+- 8x64x128 c1x1 swap split8
+- 56x64x128 c1x1 swap
+- 192x128x64 c1x2 stream_k
+- 208x128x64 c1x2 swap stream_k
+- 64x128x32 c1x1 pingpong
+- 64x64x128 c4x1
+- 128x64x64 c2x1
+- 128x160x64 c2x1
+- 256x128x64 c1x2 swap
+weight gradient:
+- 128x64x64 c1x4
+- 128x128x32 c1x1 pingpong
+- 128x64x64 c1x1 split4
+- 64x128x32 c1x1
+- 128x192x32 c1x1 pingpong
+- 64x64x64 c1x4
+- 128x224x64 c2x1
+- 64x32x64 c4x1
+- 160x64x64 c1x4 swap
+- 64x96x64 c4x2
 - 128x256x64 c2x1
+- 64x128x16 c1x1
+- 64x64x128 c1x1 split8
+- 192x256x64 c2x1 swap
+- 192x128x64 c1x1
+- 64x192x64 c1x1 pingpong
+- 192x192x64 c1x1
+- 16x64x128 c1x1 swap
+- 192x96x64 c1x1
+- 160x256x64 c2x1 swap
+- 64x64x64 c1x1
+- 128x64x64 c1x1
+- 64x16x128 c4x1
+- 16x64x128 c1x4 swap
+- 128x64x32 c1x1
+- 64x64x32 c1x1
+- 128x256x16 c1x1
+- 128x160x64 c2x1
+- 32x64x128 c1x1 swap
+- 192x64x64 c1x1
+- 64x128x64 c4x1
+- 16x128x64 c1x2 swap
+- 16x64x128 c1x1 swap split4
+- 128x96x64 c2x1
+- 128x128x32 c1x1
+- 128x64x64 c1x1 stream_k
+- 64x16x128 c1x1 split4
+- 96x128x64 c4x2 swap
+- 64x256x32 c1x1
+- 128x256x32 c1x1
+- 160x256x64 c1x2 swap
+- 128x32x64 c1x1 split4
+- 128x192x64 c2x1
+- 128x128x64 c2x2
+- 64x16x128 c1x1
+- 128x128x64 c1x1 split2
+- 128x128x64 c1x1 stream_k
+- 256x192x64 c1x2
 weight gradient with terms:
 - 128x128x64 c1x1
 - 64x64x64 c1x1

@@ -6,6 +6,7 @@ shortlist: a wave is bound by a CTA's tensor cores, by its loads, or by what all
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,9 +58,10 @@ def work(request: Variant, l: int, m: int, n: int, k: int) -> Work:
     return Work(l, m, n, k, misaligned / 2, l * m * n / (l * m * n + _L2_VALUES), request.masked)
 
 
-def regime(m: float, k: int) -> str:
-    """The rough model has rates for each, since it knows nothing of memory or of the epilogue."""
-    return "shallow" if k <= 256 else "few rows" if m <= 64 else "deep"
+def regime(m: float, n: int, k: int) -> str:
+    """The rough model has rates for each, since it knows nothing of memory or of the epilogue. The fine one has
+    corrections."""
+    return "shallow" if k <= 256 else "few rows" if m <= 64 else "few columns" if n <= 128 else "deep"
 
 
 def counts(grid: tuple[int, ...], work: tuple) -> tuple[float, int, int, float]:
@@ -129,17 +131,17 @@ class Model:
         self._stream_k = {at: rates.grid(variants[at], device) for at in self._places if tilings[at][5] == "stream_k"}
         self._places = [at for at in self._places if at not in self._stream_k] or self._places
         self._rough: dict[str, list[tuple]] = {}
-        self._fine: list[tuple | None] = [None] * len(variants)
+        self._fine: dict[str, list[tuple | None]] = defaultdict(lambda: [None] * len(variants))
 
     def best(self, l: int, m: int, n: int, k: int) -> int:
-        it = tuple(work(self._request, l, m, n, k))
-        places = self._shortlist(it) + self.cutting(it)
-        return places[0] if len(places) == 1 else min([(self._microseconds(at, it), at) for at in places])[1]
+        it: tuple = tuple(work(self._request, l, m, n, k))
+        places = self._shortlist(it, name := regime(*it[1:4])) + self.cutting(it)
+        return places[0] if len(places) == 1 else min([(self._microseconds(at, it, name), at) for at in places])[1]
 
     def microseconds(self, l: int, m: int, n: int, k: int) -> list[float]:
         """Of every variant, shortlisted or not."""
         it = work(self._request, l, m, n, k)
-        return [self._microseconds(at, it) for at in range(len(self._variants))]
+        return [self._microseconds(at, it, regime(*it[1:4])) for at in range(len(self._variants))]
 
     def cutting(self, work: tuple) -> list[int]:
         """The stream-K variants that are worth their scratch memory: those that would cut tiles."""
@@ -147,9 +149,9 @@ class Model:
             return []
         return [at for at, grid in self._stream_k.items() if stream_k_parts(grid, work) > 1]
 
-    def _shortlist(self, work: tuple) -> list[int]:
+    def _shortlist(self, work: tuple, name: str) -> list[int]:
         l, m, n, k, _, _, uneven, _ = work
-        if (known := self._rough.get(name := regime(m, k))) is None:
+        if (known := self._rough.get(name)) is None:
             variants, device = (self._variants[at] for at in self._places), self._device
             known = [(*rates.grid(it, device), *rates.rough(it, self._request, device, name)) for it in variants]
             self._rough[name] = known
@@ -168,12 +170,13 @@ class Model:
         near = sorted([(time, at) for time, at in zip(times, self._places, strict=True) if time <= limit])
         return [at for _, at in near[:SHORTLIST]]
 
-    def _microseconds(self, place: int, work: tuple) -> float:
-        if not (known := self._fine[place]):
+    def _microseconds(self, place: int, work: tuple, name: str) -> float:
+        if not (known := self._fine[name][place]):
             variant = self._variants[place]
             grid = rates.grid(variant, self._device)
             energy = (grid.m + grid.n) * grid.k * BITS[variant.dtype] / 8 / _POWER_L2_BYTES
-            known = self._fine[place] = rates.fine(variant, self._request, self._device), tuple(grid), energy
+            known = rates.fine(variant, self._request, self._device, name), tuple(grid), energy
+            self._fine[name][place] = known
         fine_rates, sides, energy = known
         if place in self._stream_k:
             work = cut(work, stream_k_parts(sides, work))

@@ -212,8 +212,10 @@ def rough(variant: Variant, request: Variant, device: Device, regime: str) -> tu
     return _fitted(f"rough, {regime}", nominal_rough(variant, request, device), traits(variant, request))
 
 
-def fine(variant: Variant, request: Variant, device: Device) -> tuple[float, ...]:
-    return _fitted("fine", nominal_fine(variant, request, device), traits(variant, request))
+def fine(variant: Variant, request: Variant, device: Device, regime: str) -> tuple[float, ...]:
+    """A regime's factors correct those of all shapes."""
+    found = traits(variant, request)
+    return _fitted(f"fine, {regime}", _fitted("fine", nominal_fine(variant, request, device), found), found)
 
 
 def _fitted(model: str, nominal: tuple[float, ...], traits: list[str]) -> tuple[float, ...]:
