@@ -204,3 +204,24 @@ def test_a_weight_s_gradient_without_views_is_the_same_launch(lead, lib, gpu):
         assert gpu.launches[-1] == gpu.launches[-2] or grad.numel() == 128
         out = _gradients._without_views(_gradients._input_gradient, lib._name, grad, weight.mT.contiguous().mT)
         assert out.shape == x.shape and holds(gpu.launches[-1], grad, out)
+
+
+def test_a_bound_backward_pass_launches_what_the_checked_one_does(lib, gpu, monkeypatch):
+    from cubinery.torch import Linear, _bound_backward, _gradients
+
+    checked, weight_gradient = [], _gradients.weight_gradient
+    monkeypatch.setattr(_gradients, "weight_gradient", lambda *it: checked.append(1) or weight_gradient(*it))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    linear = Linear(64, 256, bias=False, dtype=torch.bfloat16, library=lib)
+
+    def step(x):
+        checked.clear()
+        (found,) = torch.autograd.grad(linear(x), linear.weight, grad := empty(*x.shape[:-1], 256))
+        launch = gpu.launches[-1]
+        assert holds(launch, grad, found) and found.shape == (256, 64)
+        return launch.kernel, launch.grid, holds(launch, x), bool(checked)
+
+    first, *_, last = (step(empty(6, 50, 64)) for _ in range(_bound_backward.CALLS_TO_BIND + 1))
+    assert first[2:] == (True, True) and last == (*first[:3], False)
+    for other in (empty(50, 6, 64), empty(6, 50, 128)[..., :64], empty(6 * 50 * 64 + 1)[1:].view(6, 50, 64)):
+        assert step(other)[3]

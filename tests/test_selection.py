@@ -67,6 +67,13 @@ def test_few_rows_and_a_long_k_are_split_and_a_large_product_is_not():
     assert narrow.split_k > 1 and large.split_k == 1 and min(large.tile[:2]) >= 128
 
 
+def test_variants_with_spare_terms_serve_only_beside_few_others():
+    biased = resolve(Variant.create(op="gemm", dtype="bf16", epilogue=["rowvec_bias"]))
+    for plain, serves in ((AUTO, False), (AUTO[:3], True)):
+        model = cost.Model([*plain, *biased], PLAIN, H100)
+        assert any(model.best(*it) >= len(plain) for it in shapes(300)) == serves
+
+
 def test_a_new_count_of_tokens_seldom_runs_the_model(lib, monkeypatch):
     asked = []
     monkeypatch.setattr("cubinery._gemm.selection.chooser", lambda fits, *_: lambda *it: asked.append(it) or fits[0])

@@ -13,6 +13,21 @@ from cubinery.torch import convert  # noqa: E402
 from patch_support import Stem, expect_alike, image  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def any_batch(monkeypatch):
+    monkeypatch.setattr("cubinery.torch._patches.LEAST_TO_TRAIN", 0)
+
+
+def test_a_small_batch_trains_in_torch_unless_its_bits_must_not_depend_on_it(traced_calls, monkeypatch):
+    monkeypatch.setattr("cubinery.torch._patches.LEAST_TO_TRAIN", 10**6)
+    for invariant, trains, calls in [(False, True, 0), (False, False, 1), (True, True, 1)]:
+        conv = convert(Stem(3, 24, 16, 16), batch_invariant=invariant).conv
+        traced_calls.clear()
+        with torch.set_grad_enabled(trains):
+            conv(image(conv))
+        assert len(traced_calls) == calls
+
+
 @pytest.mark.parametrize(("channels", "side", "bias"), [(3, 16, True), (3, 14, False), (1, (8, 10), True)])
 def test_it_runs_as_a_gemm_with_the_same_result_and_gradients(traced_calls, channels, side, bias):
     stock = Stem(channels, 24, side, side, bias=bias)

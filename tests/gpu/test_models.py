@@ -61,7 +61,8 @@ def test_an_fp8_checkpoint_is_as_close_as_its_activations_allow(number):
 
 
 @pytest.mark.parametrize("side", [14, 16])
-def test_a_patch_embedding_is_right(side):
+def test_a_patch_embedding_is_right(side, monkeypatch):
+    monkeypatch.setattr("cubinery.torch._patches.LEAST_TO_TRAIN", 0)
     stock = Stem(3, 264, side, side).to(DEVICE)
     ours = convert(copy.deepcopy(stock)).conv
     assert type(ours) is not type(stock.conv)

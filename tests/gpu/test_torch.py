@@ -1,6 +1,7 @@
 """The public calls under torch's compilers, and the modules."""
 
 import copy
+import math
 
 import pytest
 
@@ -12,7 +13,7 @@ from torch import nn
 import cubinery
 from cubinery.torch import GatedMLP, Linear, convert
 
-from .support import DEVICE, assert_exact, ints, nans, product
+from .support import DEVICE, assert_exact, capture, ints, nans, product
 
 pytestmark = pytest.mark.gpu
 
@@ -110,6 +111,38 @@ def test_a_bias_gradient_is_right_in_a_graph_and_before_its_first_replay():
             assert_exact(step(tokens), grad[:tokens].double().sum(0))
         graph.replay()
         assert_exact(captured, grad.double().sum(0))
+
+
+@pytest.mark.parametrize("frozen", [(), ("weight",), ("bias",), ("x",)], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_backward_pass_that_repeats_is_bound_and_stays_right(transposed, frozen, monkeypatch):
+    linear = Linear(64, 192, device=DEVICE, dtype=torch.bfloat16)
+    monkeypatch.setattr("cubinery.torch._bound_backward._seen", {})
+
+    def step(*tokens, start=0):
+        x, grad = ints(math.prod(tokens) * 64 + start)[start:].view(*tokens, 64), ints(*tokens, 192)
+        linear.weight = nn.Parameter(ints(64, 192).T if transposed else ints(192, 64))
+        linear.bias = nn.Parameter(ints(192))
+        leaves = {"x": x, "weight": linear.weight, "bias": linear.bias}
+        leaves = {name: it for name, it in leaves.items() if it.requires_grad_(name not in frozen).requires_grad}
+        found = torch.autograd.grad(linear(x), list(leaves.values()), grad)
+        rows = grad.flatten(0, -2).double()
+        want = {"x": product(grad, linear.weight.T), "weight": rows.T @ x.flatten(0, -2).double(), "bias": rows.sum(0)}
+        return [(it, want[name].detach()) for it, name in zip(found, leaves, strict=True)]
+
+    pairs = [it for _ in range(5) for it in step(6, 50)]
+    with monkeypatch.context() as patched:
+        patched.setattr("cubinery.torch._gradients._without_views", None)
+        pairs += step(6, 50)
+    pairs += step(50, 6) + step(300) + step(6, 50, start=1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        pairs += step(6, 50)
+    torch.cuda.synchronize()
+    graph, captured = capture(lambda: step(6, 50))
+    graph.replay()
+    for found, want in pairs + captured:
+        assert_exact(found, want)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -18,6 +18,9 @@ from cubinery._spec.variant import Variant
 
 #: The shortlist holds at most so many tilings, which the rough model expects within this factor of the best.
 SHORTLIST, MARGIN = 12, 1.5
+#: So many tilings suit every shape. Variants with spare epilogue terms then only add a risk: no sweep races them
+#: against those, so the one that seems best is often the one whose estimate is most wrong.
+_AMPLE_TILINGS = 32
 #: About how many values of the product stay in L2.
 _L2_VALUES = 1.5e7
 #: With a shorter k, adding up the parts of stream-K costs more than it saves.
@@ -127,6 +130,9 @@ class Model:
         for tiling, variant in zip(tilings, variants, strict=True):
             fewest[tiling] = min(len(variant.epilogue), fewest.get(tiling, math.inf))
         self._places = [at for at, it in enumerate(variants) if len(it.epilogue) == fewest[tilings[at]]]
+        least = min(fewest.values(), default=0)
+        if len(simplest := [at for at in self._places if len(variants[at].epilogue) == least]) >= _AMPLE_TILINGS:
+            self._places = simplest
         #: The rough model knows nothing of these.
         self._stream_k = {at: rates.grid(variants[at], device) for at in self._places if tilings[at][5] == "stream_k"}
         self._places = [at for at in self._places if at not in self._stream_k] or self._places

@@ -183,6 +183,11 @@ class Dispatcher:
         results = tuple(named[name] for name in operation.results)
         return call.waiting(self._launcher(problem, call).bind(call, results if len(results) > 1 else results[0]))
 
+    def _unchecked(self, operation: Operation, a: Any, b: Any) -> guards.Unchecked | None:
+        """For operands that are just like these. None unless such a call has been made."""
+        alike = (it for size in (b.nbytes, None) for it in self._prepared.get((operation, size), ()))
+        return next(filter(None, (guards.unchecked(it, (a, b)) for it in alike)), None)
+
     def _explain(self, operation: Operation, named: dict[str, Any]) -> Explanation:
         problem = Problem(operation, describe(operation, named))
         device = driver.device(problem.device)

@@ -18,9 +18,11 @@ from cubinery.errors import ArgumentError
 
 #: From positional and keyword arguments. It launches and gives the results, or gives `None` if the call is not its own.
 PreparedCall = Callable[[tuple, dict], Any]
+#: From a stream and the arrays' aligned addresses. It tests nothing, and launches and gives the results.
+Unchecked = Callable[..., Any]
 
 #: A lower address may be null, or only a view's offset into storage that was freed.
-_LOWEST_ADDRESS = 2**32
+LOWEST_ADDRESS = 2**32
 #: Each one that is tried in vain costs time.
 _MOST_ALIKE = 64
 
@@ -64,10 +66,23 @@ def prepare(
     lines += [f"{share(hook)}()" for hook in hooks]
 
     lines.append(f"sizes = ({''.join(f'{writer.read(*read)}, ' for read in call.reads)})")
-    lines += launcher.source(writer.scope, {name: writer.read(name, "value") for name in call.given}, x)
+    launch = [*launcher.source(writer.scope, {name: writer.read(name, "value") for name in call.given}, x)]
     allocated = [name for name in results if name not in call.arrays]
     returned = (f"made[{allocated.index(name)}]" if name in allocated else x[name] for name in results)
-    return writer.scope.define([*lines, f"return {', '.join(returned) or True}"])
+    launch.append(f"return {', '.join(returned) or True}")
+    prepared = writer.scope.define(lines + launch)
+    prepared.parts = writer.scope, lines, [f"{x[name]}p" for name in call.arrays], launch
+    return prepared
+
+
+def unchecked(prepared: Any, arguments: tuple) -> Unchecked | None:
+    """The launch alone, for the sizes of these arguments, if they are the prepared call's own. It must write none."""
+    if "splits" not in vars(prepared):
+        scope, recognition, addresses, launch = prepared.parts
+        inner = [f"def launch(stream, {', '.join(addresses)}):", *(f"    {it}" for it in launch)]
+        # The launch's first two lines test the guards on the sizes.
+        prepared.splits = scope.define([*recognition, *launch[:2], *inner, "return launch"])
+    return prepared.splits(arguments, {})
 
 
 class _Writer:
@@ -137,7 +152,7 @@ class _Writer:
             )
             if 0 not in array.shape:
                 misaligned = f"{x[name]}p & {share((array.address & -array.address) - 1)}"
-                freed = f"{x[name]}p < {_LOWEST_ADDRESS} and not {share(arrays.has_memory)}({x[name]})"
+                freed = f"{x[name]}p < {LOWEST_ADDRESS} and not {share(arrays.has_memory)}({x[name]})"
                 yield f"if {misaligned if name in described else f'{misaligned} or {freed}'}: return None"
 
     def _description(self, name: str, fixed: tuple[list, list]) -> Iterator[str]:

@@ -17,18 +17,24 @@ from cubinery._spec.variant import Variant
 
 _current_stream = torch_private.current_stream()
 #: A call tries its operation's signatures one by one, so these are kept apart from the weights'.
-_gradient = entry_point(Operation("gemm", "alpha", transposed=("a", "b")))
+BIAS_GRADIENT = Operation("gemm", "alpha", transposed=("a", "b"))
+_gradient = entry_point(BIAS_GRADIENT)
 
 
 def sum_by_product(kernels: library.Library, grad: Tensor) -> Tensor | None:
     """Over the tokens. None if the library has no good kernel for it."""
+    return None if (ones := ones_for(kernels, grad)) is None else _gradient(kernels, ones, grad)[0]
+
+
+def ones_for(kernels: library.Library, grad: Tensor) -> Tensor | None:
+    """That input, for use on the current stream."""
     shape, dtype, device = grad.shape, grad.dtype, grad.get_device()
     # The kernels refuse other widths, and a refusal is slow.
     if len(shape) < 2 or shape[-1] % 8 or tracing.recordings or not _splits_k(kernels._name, dtype):
         return None
     # A graph must own what it reads, and fills it only when it is replayed.
     ones = _ones.__wrapped__ if torch.cuda.is_current_stream_capturing() else _ones
-    return _gradient(kernels, ones(shape[:-1], dtype, device, _current_stream(device)), grad)[0]
+    return ones(shape[:-1], dtype, device, _current_stream(device))
 
 
 @lru_cache(maxsize=16)

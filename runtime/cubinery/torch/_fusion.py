@@ -14,9 +14,9 @@ from cubinery._spec.block_scales import SCALE_BLOCK
 from cubinery.torch._exported import differentiable_gate, differentiable_mlp
 from cubinery.torch._four_bit.weight import is_pair
 from cubinery.torch._gates import GATES
-from cubinery.torch._gradients import Settings, is_transposed
+from cubinery.torch._gradients import Settings
 from cubinery.torch._linear import Linear
-from cubinery.torch._operands import PLAIN_TENSORS, prepare
+from cubinery.torch._operands import PLAIN_TENSORS, is_transposed, prepare
 from cubinery.torch._proof.formulas import Formula
 from cubinery.torch._served import Cases, Kernels, has_kernel
 from cubinery.torch._weights import Form, Weight, linear, prepare_layer, project

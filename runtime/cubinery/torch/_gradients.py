@@ -11,17 +11,16 @@ from torch.compiler import is_dynamo_compiling
 from cubinery import library
 from cubinery._device import torch_private
 from cubinery._gemm.dispatcher import entry_point
-from cubinery._spec.operations import Operation
 from cubinery._traced.alignment import new_aligned, realigning
 from cubinery._traced.projections import traced_call
 from cubinery.errors import ArgumentError, NoKernelError
 from cubinery.torch._bias import sum_by_product
+from cubinery.torch._bound_backward import INPUT_GRADIENT, WEIGHT_GRADIENT, bound_gradients
 from cubinery.torch._gates import GATES
-from cubinery.torch._operands import dense
+from cubinery.torch._operands import dense, is_transposed
 
 _dispatch_modes = torch_private.dispatch_modes()
-_input_gradient = entry_point(Operation("gemm", "alpha", transposed=("b",)))
-_weight_gradient = entry_point(Operation("gemm", "alpha", transposed=("a", "b")))
+_input_gradient, _weight_gradient = entry_point(INPUT_GRADIENT), entry_point(WEIGHT_GRADIENT)
 
 
 class Settings(NamedTuple):
@@ -94,9 +93,15 @@ def weight_gradient(name: str, grad: Tensor, x: Tensor, weight: Tensor, **groups
     return found.mT if swaps else found
 
 
-def is_transposed(weight: Tensor) -> bool:
-    strides = weight.stride()
-    return strides[-1] != 1 and strides[-2] == 1
+def linear_gradients(name: str, grad: Tensor, x: Any, weight: Tensor, wants: tuple[bool, ...]) -> tuple:
+    """Those that are wanted of a layer's input, weight and bias. `x` is needed only for the weight's."""
+    if not is_dynamo_compiling() and (found := bound_gradients(name, grad, x, weight, wants)):
+        return found
+    return (
+        input_gradient(name, grad, weight) if wants[0] else None,
+        weight_gradient(name, grad, x, weight) if wants[1] else None,
+        _bias_gradient(name, grad) if wants[2] else None,
+    )
 
 
 def expect_first_derivative() -> None:
@@ -117,15 +122,8 @@ class LinearFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         expect_first_derivative()
-        (x, weight), name, wants = ctx.saved_tensors, ctx.name, ctx.needs_input_grad
-        grad = grad.contiguous()
-        return (
-            input_gradient(name, grad, weight) if wants[0] else None,
-            weight_gradient(name, grad, x, weight) if wants[1] else None,
-            _bias_gradient(name, grad) if wants[2] else None,
-            None,
-            None,
-        )
+        x, weight = ctx.saved_tensors
+        return *linear_gradients(ctx.name, grad.contiguous(), x, weight, ctx.needs_input_grad[:3]), None, None
 
 
 def activated(
@@ -191,22 +189,20 @@ class MLPFunction(torch.autograd.Function):
             op, layout = ("gemm_dgated", {"gate_layout": "concat"}) if ctx.activation in GATES else ("gemm_dact", {})
             both = multiply(name, False, op, dense(grad), down.mT, preact=preact, activation=ctx.activation, **layout)
             before = _first_gradients(ctx, x, first, up, both)
-        of_down = weight_gradient(name, grad, hidden, down) if wants[4] else None
-        return *before, of_down, _bias_gradient(name, grad) if wants[5] else None, None, None, None
+        return *before, *linear_gradients(name, grad, hidden, down, (False, *wants[4:6]))[1:], None, None, None
 
 
 def _first_gradients(ctx: Any, x: Tensor, first: Tensor, up: Tensor | None, grad: Tensor) -> tuple:
     """Of x, the first weight, the up weight and their bias, from the gradient before the activation."""
-    name, wants, of_x, of_first, of_up = ctx.name, ctx.needs_input_grad, None, None, None
-    if wants[0] and up is None:
-        of_x = input_gradient(name, grad, first)
-    elif wants[0] and up is not None:
+    name, wants = ctx.name, ctx.needs_input_grad
+    asked = wants[0] and up is None, wants[1] or wants[2], wants[3]
+    (of_x, of_first, of_bias), of_up = linear_gradients(name, grad, x, first, asked), None
+    if up is not None and wants[0]:
         halves = grad.chunk(2, -1)
         of_x = input_gradient(name, halves[0], first).add_(input_gradient(name, halves[1], up))
-    if wants[1] or wants[2]:
-        of_first = weight_gradient(name, grad, x, first)
-        of_first, of_up = (of_first, None) if up is None else of_first.chunk(2)
-    return of_x, of_first, of_up, _bias_gradient(name, grad) if wants[3] else None
+    if up is not None and of_first is not None:
+        of_first, of_up = of_first.chunk(2)
+    return of_x, of_first, of_up, of_bias
 
 
 def _bias_gradient(name: str, grad: Tensor) -> Tensor:

@@ -84,6 +84,11 @@ def transposed(weight: Tensor) -> Tensor:
     return weight.transpose(-2, -1)
 
 
+def is_transposed(weight: Tensor) -> bool:
+    strides = weight.stride()
+    return strides[-1] != 1 and strides[-2] == 1
+
+
 def _autocasts(tensor: Tensor) -> bool:
     """Torch's rule: autocast leaves integers and float64 alone."""
     return tensor.is_floating_point() and tensor.dtype != torch.float64

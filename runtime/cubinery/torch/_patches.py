@@ -16,6 +16,8 @@ from cubinery.torch._weights import Weight, linear, prepare_layer
 
 #: cuDNN pads an image's few channels to 8, in a pass of its own. With more channels, or smaller patches, it does well.
 _MOST_CHANNELS, _LEAST_SIDE = 4, 8
+#: A training step on fewer values, about 28 images of 224 by 224, is bound by the host, where the copies cost time.
+LEAST_TO_TRAIN = 2**22
 
 
 def embeds_patches(conv: Any) -> bool:
@@ -58,6 +60,8 @@ def _embedded(conv: Any, x: Any) -> Tensor | None:
         return None
     differentiates, x, (weight,) = prepared
     if (x.dtype, differentiates) not in found.served:
+        return None
+    if differentiates and x.numel() < LEAST_TO_TRAIN and not conv._batch_invariant:
         return None
     patches = x.view(batch, channels, rows // height, height, cols // width, width).permute(0, 2, 4, 1, 3, 5).flatten(3)
     # Patches of 14 by 14 make rows that are no multiple of 16 bytes.

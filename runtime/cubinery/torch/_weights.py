@@ -18,8 +18,8 @@ from cubinery._spec.packing import PACKED
 from cubinery.torch import _gradients
 from cubinery.torch._exported import differentiable_linear
 from cubinery.torch._four_bit.weight import placeholder
-from cubinery.torch._gradients import Settings, is_transposed, library_of
-from cubinery.torch._operands import prepare
+from cubinery.torch._gradients import Settings, library_of
+from cubinery.torch._operands import is_transposed, prepare
 
 FP8 = torch.float8_e4m3fn
 

@@ -20,9 +20,9 @@ from cubinery.library import Library
 from cubinery.torch import _gradients
 from cubinery.torch._four_bit.weight import PackedWeight
 from cubinery.torch._gates import EXPERT_GATES, Gate, expect_gate
-from cubinery.torch._gradients import Settings, expect_first_derivative, is_transposed, weight_gradient
+from cubinery.torch._gradients import Settings, expect_first_derivative, weight_gradient
 from cubinery.torch._moe.routing import Routing, combine, route
-from cubinery.torch._operands import HALVES, dense, expect_on_device, group_of_each_row
+from cubinery.torch._operands import HALVES, dense, expect_on_device, group_of_each_row, is_transposed
 from cubinery.torch._served import has_kernel
 from cubinery.torch._weights import FP8, Weight, prepare_layer, project, quantized
 
