@@ -23,7 +23,7 @@ _gradient = entry_point(BIAS_GRADIENT)
 
 def sum_by_product(kernels: library.Library, grad: Tensor) -> Tensor | None:
     """Over the tokens. None if the library has no good kernel for it."""
-    return None if (ones := ones_for(kernels, grad)) is None else _gradient(kernels, ones, grad)[0]
+    return None if (ones := ones_for(kernels, grad)) is None else _gradient(kernels, ones, grad).squeeze_(0)
 
 
 def ones_for(kernels: library.Library, grad: Tensor) -> Tensor | None:

@@ -84,7 +84,7 @@ def _bind(kernels: library.Library, grad: Tensor, x: Tensor, weight: Tensor, wan
         return (
             by_x and by_x(stream, at_grad, at_weight),
             by_weight and (by_weight(stream, at_x, at_grad).mT if swaps else by_weight(stream, at_grad, at_x)),
-            by_bias and by_bias(stream, Tensor.data_ptr(ones), at_grad)[0],
+            by_bias and by_bias(stream, Tensor.data_ptr(ones), at_grad).squeeze_(0),
         )
 
     return backward
