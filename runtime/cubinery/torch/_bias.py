@@ -1,4 +1,4 @@
-"""A bias is the weight of an input that is always one. As such, its gradient takes half the time of torch's sum."""
+"""A bias is the weight of an input that is always one. As such, its gradient takes the GPU less time than a sum."""
 
 from __future__ import annotations
 
