@@ -28,24 +28,29 @@ INVARIANT = 0.25
 UNMEASURED = 1.05
 #: The best of many noisy times is too good, so each is pulled toward its estimate by this share.
 DOUBT = 0.25
-#: A sweep stops short of the largest products, so every set keeps a tiling for them.
 _LARGEST = "128x256x64 c2x1"
-_LARGEST_OF = {
-    "FP8": "128x256x128 c2x1",
-    "FP8 blocks": "128x256x128 c2x1",
-    "FP8 blocks gated": "128x256x128 c2x1",
-    "FP8 blocks grouped": "128x256x128 c1x1",
-    "FP8 blocks grouped gated": "128x256x128 c1x1",
-    "ragged m": "128x256x64 c1x1",
-    "gathered m": "128x256x64 c1x1",
-    "ragged k": "128x256x64 c1x1 dynamic",
+#: A sweep stops short of the largest products, of the power limit and of the longest gradients. So a set keeps these
+#: tilings for them, or `_LARGEST` if it is not listed.
+_KEPT = {
+    "forward": ["256x128x64 c1x2 swap", "240x128x64 c1x2 swap", _LARGEST],
+    "input gradient": ["256x128x64 c1x2 swap", _LARGEST],
+    "weight gradient": ["256x192x64 c1x2", "128x128x64 c1x1 stream_k", _LARGEST],
+    "FP8": ["128x256x128 c2x1"],
+    "FP8 blocks": ["128x256x128 c2x1"],
+    "FP8 blocks gated": ["128x256x128 c2x1"],
+    "FP8 blocks grouped": ["128x256x128 c1x1"],
+    "FP8 blocks grouped gated": ["128x256x128 c1x1"],
+    "ragged m": ["128x256x64 c1x1"],
+    "gathered m": ["128x256x64 c1x1"],
+    "ragged k": ["128x256x64 c1x1 dynamic"],
+    "packed": [],
+    "packed ragged": [],
+    "packed ragged gated": [],
 }
-#: And some keep more: for calls at the power limit, and for gradients over more tokens than a sweep has.
-_BEYOND_A_SWEEP = {
-    "forward": ["256x128x64 c1x2 swap", "240x128x64 c1x2 swap"],
-    "input gradient": ["256x128x64 c1x2 swap"],
-    "weight gradient": ["256x192x64 c1x2", "128x128x64 c1x1 stream_k"],
-}
+
+
+def kept_by(name: str) -> list[str]:
+    return _KEPT.get(name, [_LARGEST])
 
 
 @cache
@@ -124,8 +129,7 @@ def main() -> None:
     for it in (it for path in options.sweeps for it in read(path) if not it.held_out):
         families[tilings.family(it.kind)].append(it)
     for name, measurements in families.items():
-        kept = [*_BEYOND_A_SWEEP.get(name, ()), _LARGEST_OF.get(name, _LARGEST)]
-        losses = cover(measurements, sizes[name], kept)
+        losses = cover(measurements, sizes[name], kept_by(name))
         sets[name] = list(losses)
         steps = [f"{at} lose {it:.1%}" for at, it in enumerate(losses.values(), 1) if at % 8 == 0 or at == len(losses)]
         print(f"{name}, on {len(measurements)} shapes: {', '.join(steps)}")

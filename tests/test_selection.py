@@ -15,6 +15,7 @@ from cubinery._gemm import cost, rates
 from cubinery._spec.variant import Variant
 from cubinery._store import tuning
 from cubinery_aot import manifest
+from cubinery_aot.hopper import tilings
 from cubinery_aot.hopper.geometry import Geometry
 from cubinery_aot.providers.registry import resolve
 from stand_in import Array
@@ -91,7 +92,7 @@ def scripts(monkeypatch, tmp_path):
     monkeypatch.setattr(rates, "FACTORS", Path(shutil.copy(rates.FACTORS, tmp_path)))
     for name in ("stored", "_factors"):
         monkeypatch.setattr(rates, name, cache(getattr(rates, name).__wrapped__))
-    return SimpleNamespace(**{name: __import__(name) for name in ("fit", "measurements")})
+    return SimpleNamespace(**{name: __import__(name) for name in ("cover", "fit", "measurements")})
 
 
 def test_the_pick_is_within_2_percent_of_the_best_on_held_out_models(scripts):
@@ -99,6 +100,15 @@ def test_the_pick_is_within_2_percent_of_the_best_on_held_out_models(scripts):
     built = set(manifest.read(ROOT / "kernels.yaml").variants)
     losses = scripts.fit.losses([scripts.fit.among(it, built) for it in held_out])
     assert len(losses["all"]) > 1000 and all(statistics.geometric_mean(it) < 1.02 for it in losses.values())
+
+
+def test_the_sweep_races_every_tiling_that_a_set_must_keep(scripts):
+    raced = {}
+    for it in manifest.read(ROOT / "benchmarks/sweep.yaml").variants:
+        raced.setdefault(it.untiled(), set()).add(scripts.cover._tiling(it))
+    for kind, labels in raced.items():
+        name = tilings.family(kind)
+        assert set(scripts.cover.kept_by(name)) <= labels & set(tilings.auto_sets()[name]), name
 
 
 @pytest.mark.parametrize("update", [False, True])
